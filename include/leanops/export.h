@@ -1,0 +1,3 @@
+#pragma once
+
+#define LEANOPS_API __attribute__((visibility("default")))

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+namespace leanops {
+
+/// Looks an op up by its qualified name. Keep the result in a static: the lookup takes a lock.
+template <class Signature>
+c10::TypedOperatorHandle<Signature> find_op(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+/// Defines a public op as a function of other ops. torch.func must see those, so it gets the same function.
+template <class Function>
+void define_composite(torch::Library& library, c10::FunctionSchema schema, Function function,
+                      const std::vector<at::Tag>& tags = {at::Tag::pt2_compliant_tag}) {
+  const std::string name = schema.name();
+  library.def(std::move(schema), tags);
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, Function(function)));
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::FuncTorchDynamicLayerFrontMode, Function(function)));
+}
+
+/// The schema of an op that TorchScript may neither merge with its twin nor fold into a constant.
+inline c10::FunctionSchema unmergeable(const char* schema) {
+  return torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE);
+}
+
+/// Defines a private op whose one kernel allocates the outputs and has the device's Backend fill them. Devices
+/// without a Backend get the plain definition.
+template <class Kernel, class Plain>
+void define_kernel(torch::Library& library, const char* schema_text, Kernel kernel, Plain plain) {
+  c10::FunctionSchema schema = torch::schema(schema_text);
+  const std::string name = schema.name();
+  library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
+  for (const auto device : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA, c10::DispatchKey::Meta}) {
+    library.impl(name.c_str(), torch::dispatch(device, Kernel(kernel)));
+  }
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, Plain(plain)));
+}
+
+}  // namespace leanops
