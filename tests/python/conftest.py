@@ -1,0 +1,58 @@
+"""Markers, devices and seeding, shared by every test."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+MARKERS = [
+    "cuda: needs a GPU",
+    "cpu_kernel: exercises the CPU kernels, so it is worth running at each ATEN_CPU_CAPABILITY",
+    "large: needs tens of gigabytes; runs only when -m names it",
+]
+
+hypothesis.settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=50,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # The workers already fill the cores. Two threads still split the kernels' work.
+    torch.set_num_threads(2)
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Takes `cpu_kernel` off the GPU variants of a test, before -m selects by it."""
+    for item in items:
+        if item.get_closest_marker("cuda"):
+            item.own_markers[:] = [marker for marker in item.own_markers if marker.name != "cpu_kernel"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("large") and "large" not in item.config.getoption("markexpr"):
+        pytest.skip("needs tens of gigabytes: run with -m large")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """The name of each kind of device."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
