@@ -1,0 +1,67 @@
+"""`leanops.nn.CudnnDropout`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanops._checks import checked_float, checked_int, no_rows
+from leanops._cudnn_dropout_state import CudnnDropoutState
+from leanops._functions import cudnn_dropout
+
+
+class CudnnDropout(torch.nn.Module):
+    """Dropout by cuDNN; see `leanops.cudnn_dropout`.
+
+    Args:
+        p: The probability of dropping an element, in [0, 1].
+        seed: With a seed, the module owns a `CudnnDropoutState`, which is its attribute `state` and the entry
+            "state" of its state dict. Without one, each call is seeded from torch's CPU generator.
+    """
+
+    def __init__(self, p: float = 0.5, seed: int | None = None) -> None:
+        super().__init__()
+        self.p = checked_float("nn.CudnnDropout", "p", p)
+        cudnn_dropout(no_rows(), self.p)
+        self.state = None if seed is None else CudnnDropoutState(_as_int64(seed))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Drops in training, and returns x itself in eval."""
+        return cudnn_dropout(x, self.p, self.training, state=self.state)
+
+    def extra_repr(self) -> str:
+        """The arguments that `print` shows."""
+        return f"p={self.p}" if self.state is None else f"p={self.p}, seed={self.state.initial_seed()}"
+
+    # Not get_extra_state: it would add an entry without a seed too, and torch.nn.Dropout's checkpoints would not load.
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.state is not None:
+            destination[prefix + "state"] = self.state.get_state()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        if self.state is not None:
+            if prefix + "state" in state_dict:
+                self.state.set_state(state_dict.pop(prefix + "state"))
+            else:
+                missing_keys.append(prefix + "state")
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+def _as_int64(seed: int) -> int:
+    """Seeds range as torch's do, and `torch.seed()` gives unsigned ones; TorchScript has only signed integers."""
+    seed = checked_int("nn.CudnnDropout", "seed", seed)
+    if not -(2**63) <= seed < 2**64:
+        raise ValueError(f"leanops.nn.CudnnDropout: seed must fit in 64 bits, but got {seed}")
+    return seed - 2**64 if seed >= 2**63 else seed
