@@ -1,23 +1,37 @@
 cmake_minimum_required(VERSION 3.25)
 project(leanops VERSION 0.1.0 LANGUAGES CXX)
 
-option(LEANOPS_WITH_CUDA "Build the CUDA, cuDNN and cuBLAS back ends" ON)
+set(LEANOPS_WITH_CUDA AUTO CACHE STRING "Build the CUDA, cuDNN and cuBLAS back ends: AUTO, ON or OFF")
+option(LEANOPS_BUILD_TESTS "Build the C++ tests" OFF)
 option(LEANOPS_WERROR "Treat warnings as errors" OFF)
 
-include(cmake/dependencies.cmake)
-
-add_library(leanops SHARED)
-add_library(leanops::leanops ALIAS leanops)
+include(cmake/toolchain.cmake)
+include(cmake/torch.cmake)
+leanops_find_torch()
+include(cmake/cuda.cmake)
+include(cmake/third_party.cmake)
 
 # What every part of the library compiles with.
 add_library(leanops_settings INTERFACE)
 target_include_directories(leanops_settings INTERFACE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/include")
+target_compile_definitions(leanops_settings INTERFACE "$<$<BOOL:${LEANOPS_WITH_CUDA}>:LEANOPS_WITH_CUDA>")
 target_compile_options(leanops_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fvisibility=hidden;-fvisibility-inlines-hidden>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${LEANOPS_WERROR}>>:-Werror>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall,-Wextra,-fvisibility=hidden>")
+if(LEANOPS_WERROR)
+  target_compile_options(leanops_settings INTERFACE "$<IF:$<COMPILE_LANGUAGE:CUDA>,-Werror=all-warnings,-Werror>")
+endif()
 
-target_include_directories(leanops PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+add_library(leanops SHARED)
+target_include_directories(leanops PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_link_libraries(leanops PUBLIC leanops::torch PRIVATE leanops_settings nlohmann_json::nlohmann_json)
+
+# What an app links. One that only loads a scripted model calls nothing of ours, so the linker would drop the library.
+add_library(leanops_kept INTERFACE)
+add_library(leanops::leanops ALIAS leanops_kept)
+target_link_libraries(leanops_kept INTERFACE
+  "-Wl,--push-state,--no-as-needed,\"$<TARGET_FILE:$<TARGET_NAME:leanops>>\",--pop-state" leanops)
 
 foreach(folder IN ITEMS ops autograd torchscript nn)
   if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
@@ -25,4 +39,9 @@ foreach(folder IN ITEMS ops autograd torchscript nn)
   endif()
 endforeach()
 
-install(TARGETS leanops LIBRARY DESTINATION lib)
+if(LEANOPS_BUILD_TESTS AND EXISTS "${PROJECT_SOURCE_DIR}/tests/cpp/CMakeLists.txt")
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+
+include(cmake/install.cmake)

@@ -1,0 +1,5 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(nlohmann_json REQUIRED)
+if(LEANOPS_BUILD_TESTS)
+  find_package(GTest REQUIRED)
+endif()
