@@ -1,0 +1,100 @@
+"""Times leanops beside a device copy and its peers, and says which targets it meets."""
+
+import argparse
+import platform
+import re
+import signal
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from benchmarks.cases import JOBS, Job
+from benchmarks.measure import measure
+from benchmarks.precompile import precompile
+from benchmarks.report import report
+from benchmarks.results import Run
+from benchmarks.timing import steady_the_process
+
+ALWAYS = {"ours", "floor", "dense"}
+PEERS = sorted({name for job in JOBS for name in job.plan.contenders} - ALWAYS)
+SAVE_EVERY_SECONDS = 3
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """The command line."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    parser.add_argument("--device", nargs="+", choices=devices, default=devices, help="default: all that are here")
+    parser.add_argument("--only", default="", metavar="REGEX", help="cases whose name matches")
+    parser.add_argument("--dtype", nargs="+", choices=sorted({job.setting.dtype for job in JOBS}))
+    parser.add_argument("--shape", nargs="+", metavar="ROWSxWIDTH", help="such as 16384x4096")
+    parser.add_argument("--peers", nargs="+", choices=[*PEERS, "none"], default=PEERS, help="default: all")
+    parser.add_argument("--repeats", type=int, help="samples behind each median")
+    parser.add_argument("--workers", type=int, default=torch.get_num_threads() - 1, help="processes that compile peers")
+    parser.add_argument("--out", type=Path, default=Path("out/bench"), help="default: %(default)s")
+    parser.add_argument("--no-plot", action="store_true")
+    return parser
+
+
+def select(args: argparse.Namespace) -> list[Job]:
+    """The jobs that pass every filter, device by device."""
+    return [
+        job
+        for device in dict.fromkeys(args.device)
+        for job in JOBS
+        if job.setting.device == device
+        and re.search(args.only, job.name)
+        and (args.dtype is None or job.setting.dtype in args.dtype)
+        and (args.shape is None or job.setting.shape in args.shape)
+    ]
+
+
+def describe_machine(devices: Sequence[str]) -> dict[str, str]:
+    """The hardware and versions that the figures belong to."""
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+    cpu = f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
+    gpu = {"GPU": torch.cuda.get_device_name()} if "cuda" in devices else {}
+    return {**gpu, "CPU": cpu, "torch": str(torch.__version__)}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 1 if one of our own ops failed. A missed target is a result, not an error."""
+    parser = make_parser()
+    args = parser.parse_args(arguments)
+    if args.repeats is not None and args.repeats < 1:
+        parser.error(f"--repeats must be at least 1, got {args.repeats}")
+    try:
+        jobs = select(args)
+    except re.error as error:
+        parser.error(f"--only {args.only!r} is not a regular expression: {error}")
+    if not jobs:
+        parser.error(f"no case passes the filters; the cases are {', '.join(dict.fromkeys(job.name for job in JOBS))}")
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    path = args.out / "results.json"
+    contenders = ALWAYS | set(args.peers)
+    run = Run(describe_machine(args.device), [])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        precompile(jobs, contenders, args.workers)
+        steady_the_process()
+        saved_at = time.monotonic()
+        for job in tqdm(jobs, "timing", leave=False, disable=None):
+            run.results.append(measure(job, contenders, args.repeats))
+            if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
+                run.save(path)
+                saved_at = time.monotonic()
+        run.complete = True
+    finally:
+        run.save(path)
+        report(run, path, with_plot=not args.no_plot)
+    return int(any("ours" in result.unavailable for result in run.results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,178 @@
+"""The table of what is timed, at which settings, against whom, and to what target. A new op adds a row to CASES."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from benchmarks import inputs, workloads
+from benchmarks.inputs import Setting
+from benchmarks.targets import DIRECTIONS, TOTAL, Target, ahead_of, within
+from benchmarks.workloads import Workload, activation, bias_add, dropout, dropout_shard, norm, residual
+
+Build = Callable[[Setting], Workload]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a case is measured and judged at some settings."""
+
+    section: str
+    settings: Sequence[Setting]
+    targets: Sequence[Target] = ()
+    beside: Sequence[str] = ()
+    """Contenders to time although no target names them."""
+    wall_clock: bool = False
+    """Whether the host's time to make the call counts."""
+    grad: bool = True
+
+    @property
+    def contenders(self) -> list[str]:
+        """Everything that is timed, ours first."""
+        floor = [] if self.wall_clock else ["floor"]
+        return list(dict.fromkeys(["ours", *floor, *(target.against for target in self.targets), *self.beside]))
+
+
+@dataclass(frozen=True)
+class Case:
+    """A row of the table."""
+
+    name: str
+    build: Build
+    plans: Sequence[Plan]
+
+
+def on_gpu(shapes: Sequence[tuple[int, int]], dtypes: Sequence[str] = ("bfloat16", "float32")) -> list[Setting]:
+    """Every dtype at every shape."""
+    return [Setting("cuda", dtype, *shape) for dtype in dtypes for shape in shapes]
+
+
+LARGE = [(16384, 4096), (65536, 768)]
+SMALL = [(8192, 1024)]
+# Each holds about as many elements as the first large shape.
+MODEL_WIDTHS = [(2**20 // width * 64, width) for width in (384, 768, 1024, 1600, 4096, 5120, 8192, 12288)]
+ONE_THREAD = [Setting("cpu", "float32", 4096, 1024)]
+ALL_THREADS = [Setting("cpu", "float32", 4096, 1024, torch.get_num_threads())] if torch.get_num_threads() > 1 else []
+TINY = [Setting(device, "float32", 32, 768) for device in ("cuda", "cpu")]
+STOCK = ("eager", "script", "compile")
+
+RESIDUAL_LIMIT, ACTIVATION_LIMIT, NORM_LIMIT = 1.08, 1.35, 1.15
+BIAS_GRADIENT_LIMIT = 1.15
+
+
+def fused(floor: Sequence[Target], cpu_speedup: float | None = None, *, also: Sequence[str] = ()) -> list[Plan]:
+    """A fused op: near the floor on the GPU, and ahead of stock PyTorch everywhere."""
+    speedup = within("eager", 1 / cpu_speedup) if cpu_speedup else []
+    return [
+        Plan("Fused ops", on_gpu(LARGE), [*floor, *ahead_of(*STOCK)], also),
+        Plan("Fused ops", on_gpu(SMALL), ahead_of(*STOCK), also),
+        Plan("Fused ops", ONE_THREAD, [*speedup, *ahead_of(*STOCK, directions=(TOTAL,))]),
+        Plan("Fused ops", ALL_THREADS, beside=["eager"]),
+    ]
+
+
+def near_floor(limit: float) -> list[Target]:
+    """One limit for both directions."""
+    return within("floor", limit, limit)
+
+
+def mixed(limit: float) -> list[Plan]:
+    """bfloat16 x with float32 parameters and residual."""
+    return [
+        Plan("Mixed precision", on_gpu(LARGE, ["bfloat16"]), [*near_floor(limit), *ahead_of(*STOCK)]),
+        Plan("Mixed precision", on_gpu(SMALL, ["bfloat16"]), ahead_of(*STOCK)),
+        Plan("Mixed precision", [Setting("cpu", "bfloat16", 4096, 1024)], beside=["eager"]),
+    ]
+
+
+def widths(limit: float) -> list[Plan]:
+    """The widths of real models, held to the limit of the large shapes."""
+    return [Plan("Model widths", on_gpu(MODEL_WIDTHS, ["bfloat16"]), near_floor(limit))]
+
+
+def small_call(targets: Sequence[Target] = (), *, grad: bool = True) -> list[Plan]:
+    """A call so small that the host's work is all of it."""
+    return [Plan("Small calls", TINY, targets, ["eager"], wall_clock=True, grad=grad)]
+
+
+DROPOUT = [
+    Plan("Base ops", on_gpu(LARGE), [*near_floor(1.05), *ahead_of(*STOCK, "cudnn")]),
+    Plan("Base ops", on_gpu(SMALL), ahead_of(*STOCK, "cudnn")),
+    Plan("Base ops", ONE_THREAD, [*within("x*2", 2, 2), *within("eager", 1 / 15)], STOCK),
+    # The same ratio on every thread count is the same scaling.
+    Plan("Base ops", ALL_THREADS, within("x*2", 2, 2), STOCK),
+]
+NO_SLOWER_ON_CPU = Plan("Base ops", ONE_THREAD + ALL_THREADS, ahead_of("eager"))
+BIAS = [
+    Plan("Base ops", on_gpu(LARGE), within("floor", 1.05, BIAS_GRADIENT_LIMIT), [*STOCK, "cublas"]),
+    Plan("Base ops", on_gpu(SMALL), beside=[*STOCK, "cublas"]),
+    NO_SLOWER_ON_CPU,
+]
+VALUE = [Plan("Base ops", on_gpu(LARGE[:1]), beside=["eager"]), NO_SLOWER_ON_CPU]
+# cuDNN refuses bfloat16, so there is no bare call to hold that dtype to.
+CUDNN = [Plan("Vendor paths", on_gpu(LARGE + SMALL, ["float16", "float32"]), within("cudnn", 1.05, 1.05))]
+CUBLAS = [Plan("Vendor paths", on_gpu(LARGE + SMALL), within("cublas", 1.05, 1.05))]
+LAYOUT = [Plan("Layouts", on_gpu(LARGE[:1]) + ONE_THREAD, within("dense", 1.5, 1.5), ["eager"])]
+LAYOUTS = [inputs.channels_last, inputs.transposed, inputs.odd_width, inputs.aligned_view, inputs.unaligned_view]
+
+CASES = [
+    Case("dropout", dropout, DROPOUT),
+    Case("bias_add", bias_add, BIAS),
+    Case("value", workloads.value, VALUE),
+    Case("residual", residual, fused(near_floor(RESIDUAL_LIMIT), 10)),
+    *(
+        Case(name, partial(activation, name=name), fused(near_floor(ACTIVATION_LIMIT), 5))
+        for name in workloads.ACTIVATIONS
+    ),
+    Case("layer_norm", partial(norm, name="layer"), fused(near_floor(NORM_LIMIT), 5)),
+    Case("rms_norm", partial(norm, name="rms"), fused(near_floor(NORM_LIMIT), 5)),
+    # Without a mask, this backward is the bias gradient and nothing else.
+    Case("residual/p0", partial(residual, p=0.0), fused(within("floor", RESIDUAL_LIMIT, BIAS_GRADIENT_LIMIT))),
+    Case("gelu/p0", partial(activation, name="gelu", p=0.0), fused(near_floor(ACTIVATION_LIMIT))),
+    Case("layer_norm/p0", partial(norm, name="layer", p=0.0), fused(near_floor(NORM_LIMIT))),
+    Case("rms_norm/p0", partial(norm, name="rms", p=0.0), fused(near_floor(NORM_LIMIT), also=["liger"])),
+    Case("residual/mixed", partial(residual, mixed=True), mixed(RESIDUAL_LIMIT)),
+    Case("gelu/mixed", partial(activation, name="gelu", mixed=True), mixed(ACTIVATION_LIMIT)),
+    Case("layer_norm/mixed", partial(norm, name="layer", mixed=True), mixed(NORM_LIMIT)),
+    Case("rms_norm/mixed", partial(norm, name="rms", mixed=True), mixed(NORM_LIMIT)),
+    Case("residual/widths", residual, widths(RESIDUAL_LIMIT)),
+    Case("gelu/widths", partial(activation, name="gelu"), widths(ACTIVATION_LIMIT)),
+    Case("layer_norm/widths", partial(norm, name="layer"), widths(NORM_LIMIT)),
+    Case("rms_norm/widths", partial(norm, name="rms"), widths(NORM_LIMIT)),
+    *(Case(f"dropout/{layout.__name__}", partial(dropout, layout=layout), LAYOUT) for layout in LAYOUTS),
+    Case("dropout/aligned_shard", dropout_shard, LAYOUT),
+    Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), LAYOUT),
+    *(Case(f"bias_add/{layout.__name__}", partial(bias_add, layout=layout), LAYOUT) for layout in LAYOUTS),
+    Case("bias_add/nchw", partial(bias_add, layout=inputs.nchw), LAYOUT),
+    Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),
+    Case("bias_add/cublas", partial(bias_add, backend="cublas"), CUBLAS),
+    Case("dropout/small", dropout, small_call(within("eager", 1.1))),
+    Case("dropout/small_no_grad", dropout, small_call(within("eager", 1.1), grad=False)),
+    Case("bias_add/small", bias_add, small_call()),
+    Case("layer_norm/small", partial(norm, name="layer"), small_call()),
+]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One case at one setting: a line of the report."""
+
+    name: str
+    build: Build
+    plan: Plan
+    setting: Setting
+
+    @property
+    def directions(self) -> tuple[str, ...]:
+        """The directions that are timed."""
+        return DIRECTIONS if self.plan.grad else DIRECTIONS[:1]
+
+
+JOBS = [Job(case.name, case.build, plan, setting) for case in CASES for plan in case.plans for setting in plan.settings]
+
+
+def dense_twin(job: Job) -> Workload:
+    """The op of a case named `op/variant`, on a row-major matrix."""
+    op = job.name.partition("/")[0]
+    return next(case for case in CASES if case.name == op).build(job.setting)

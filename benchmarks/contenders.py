@@ -1,0 +1,137 @@
+"""Turns a job and a contender's name into calls that are warm and ready to time."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from benchmarks import bare_vendor, timing
+from benchmarks.cases import Job, dense_twin
+from benchmarks.targets import DIRECTIONS
+from benchmarks.timing import Calls
+from benchmarks.workloads import Function, P, Tensors, Workload
+
+COMPILED = ("script", "compile", "liger")
+# TorchScript profiles a call before it fuses, and compiles on the call after.
+WARM_UP_CALLS = 3
+
+
+def bare_cudnn(x: Tensor, grad: Tensor) -> Calls:
+    """cuDNN's forward and backward. It has no bfloat16, so it gets float16, which is as many bytes."""
+    dtype = torch.float16 if x.dtype == torch.bfloat16 else x.dtype
+    x = x.detach().to(dtype)
+    cudnn = bare_vendor.CudnnDropout(x, P, seed=0)
+    return partial(cudnn.forward, x), partial(cudnn.backward, grad.to(dtype))
+
+
+def bare_cublas(x: Tensor, bias: Tensor, grad: Tensor) -> Calls:
+    """cuBLAS's forward and gradient."""
+    cublas = bare_vendor.CublasBias(x)
+    return partial(cublas.forward, x.detach(), bias.detach()), partial(cublas.gradient, grad)
+
+
+VENDORS: dict[str, Callable[..., Calls]] = {"cudnn": bare_cudnn, "cublas": bare_cublas}
+
+
+class Arena:
+    """A workload's tensors, which all its contenders share."""
+
+    def __init__(self, job: Job, workload: Workload, *, rotate: bool = True) -> None:
+        self.job, self.workload = job, workload
+        self.moved_bytes = {"forward": workload.forward_bytes, "backward": workload.backward_bytes}
+        self.times_kernels = job.setting.device == "cuda" and not job.plan.wall_clock
+        count = timing.sets_to_outsize_l2(min(self.moved_bytes.values())) if rotate and self.times_kernels else 1
+        self.inputs = [tuple(t.detach().requires_grad_(job.plan.grad) for t in workload.inputs()) for _ in range(count)]
+
+    @cached_property
+    def upstream(self) -> list[Tensors]:
+        """A random gradient for each output of each set, laid out as the output is."""
+        with torch.no_grad():
+            outputs = as_tuple(self.workload.stock(*self.inputs[0]))
+            return [tuple(torch.randn_like(output) for output in outputs) for _ in self.inputs]
+
+    def calls(self, contender: str) -> dict[str, Calls]:
+        """The contender's calls, by direction."""
+        if contender == "floor":
+            return {direction: self._copies(self.moved_bytes[direction]) for direction in self.job.directions}
+        if contender == "dense":
+            return Arena(self.job, dense_twin(self.job)).calls("ours")
+        if contender in VENDORS:
+            # One for each set, since each has its own output buffers.
+            pairs = [
+                VENDORS[contender](*inputs, *grad) for inputs, grad in zip(self.inputs, self.upstream, strict=True)
+            ]
+            return {direction: warmed([pair[index] for pair in pairs]) for index, direction in enumerate(DIRECTIONS)}
+        return self._through_autograd(self._function(contender))
+
+    def saved_bytes(self, contender: str) -> int:
+        """What one call saves for backward, parameters apart."""
+        sizes: dict[int, int] = {}
+
+        def record(tensor: Tensor) -> Tensor:
+            sizes[tensor.data_ptr()] = tensor.nbytes
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+            self._function(contender)(*self.inputs[0])
+        parameters = {tensor.data_ptr() for tensor in self.inputs[0] if tensor.dim() == 1}
+        return sum(size for address, size in sizes.items() if address not in parameters)
+
+    def _function(self, contender: str) -> Function:
+        if contender == "script":
+            return traced(self.workload.stock, self.inputs[0])
+        if contender == "compile":
+            return compiled(self.workload.stock, self.job.setting.device)
+        return {"ours": self.workload.ours, "eager": self.workload.stock, **self.workload.others}[contender]
+
+    def _through_autograd(self, function: Function) -> dict[str, Calls]:
+        forward = warmed([partial(function, *inputs) for inputs in self.inputs])
+        if not self.job.plan.grad:
+            return {"forward": forward}
+        backward = [
+            partial(torch.autograd.grad, function(*inputs), inputs, upstream, retain_graph=True, allow_unused=True)
+            for inputs, upstream in zip(self.inputs, self.upstream, strict=True)
+        ]
+        return {"forward": forward, "backward": warmed(backward)}
+
+    def _copies(self, moved_bytes: int) -> Calls:
+        """A copy reads half of the bytes and writes the other half."""
+        count = moved_bytes // 2 // torch.float32.itemsize
+        return warmed([torch.randn(count, device=self.job.setting.device).clone for _ in self.inputs])
+
+
+def as_tuple(outputs: Tensor | Tensors) -> Tensors:
+    """One or more outputs, in one form."""
+    return (outputs,) if isinstance(outputs, Tensor) else outputs
+
+
+def warmed(calls: Calls) -> Calls:
+    """The same calls, after whatever they load or compile at first."""
+    for _ in range(WARM_UP_CALLS):
+        calls[0]()
+    return calls
+
+
+def traced(function: Function, inputs: Tensors) -> Function:
+    """TorchScript with an executor of its own, so that its fuser specializes on this one shape."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        script: Function = torch.jit.trace(function, inputs, check_trace=False)
+    return script
+
+
+def compiled(function: Function, device: str) -> Function:
+    """torch.compile on static shapes, raising where it would fall back to something slower."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+    from torch._inductor import config as inductor
+    from torch._inductor import cpu_vec_isa
+
+    if device == "cpu" and not cpu_vec_isa.pick_vec_isa():
+        raise RuntimeError("Inductor found no vector instructions that it can compile, and would run scalar code")
+    dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 1024  # Many jobs share one code object.
+    functorch.donated_buffer = False  # Donation forbids running one backward twice.
+    inductor.compile_threads = 1  # Whole jobs are compiled in parallel instead.
+    return torch.compile(function, fullgraph=True, dynamic=False)

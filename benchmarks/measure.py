@@ -1,0 +1,70 @@
+"""Measures one job."""
+
+import contextlib
+import statistics
+from collections.abc import Collection, Iterator
+
+import torch
+
+from benchmarks.cases import Job
+from benchmarks.contenders import Arena
+from benchmarks.results import Result
+from benchmarks.targets import judge
+from benchmarks.timing import KernelTimer, Timer, WallTimer
+
+KERNEL_REPEATS = 5
+WALL_REPEATS = 11
+
+
+def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -> Result:
+    """Times those of the job's contenders that are asked for. One that fails is listed with the reason."""
+    setting = job.setting
+    torch.set_num_threads(setting.threads)
+    arena = Arena(job, job.build(setting))
+    unavailable: dict[str, str] = {}
+
+    @contextlib.contextmanager
+    def excusing(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Peers fail in ways of their own, and none may end the run.
+            unavailable[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+    timers: dict[tuple[str, str], Timer] = {}
+    for name in (name for name in job.plan.contenders if name in contenders):
+        with excusing(name):
+            for direction, calls in arena.calls(name).items():
+                timers[name, direction] = (
+                    KernelTimer(calls, arena.moved_bytes[direction])
+                    if arena.times_kernels
+                    else WallTimer(calls, setting.device)
+                )
+
+    # Contenders take turns, so that a drift in the machine's speed falls on all alike.
+    samples: dict[tuple[str, str], list[float]] = {key: [] for key in timers}
+    for _ in range(repeats or (KERNEL_REPEATS if arena.times_kernels else WALL_REPEATS)):
+        for (name, direction), timer in timers.items():
+            if name not in unavailable:
+                with excusing(name):
+                    samples[name, direction].append(timer.sample())
+
+    times: dict[str, dict[str, float]] = {}
+    for (name, direction), seconds in samples.items():
+        if name not in unavailable:
+            times.setdefault(name, {})[direction] = statistics.median(seconds)
+
+    saved: dict[str, int] = {name: arena.saved_bytes(name) for name in ("ours", "eager") if name in times}
+    return Result(
+        case=job.name,
+        section=job.plan.section,
+        device=setting.device,
+        dtype=setting.dtype,
+        shape=setting.shape,
+        threads=setting.threads,
+        moved_bytes=arena.moved_bytes,
+        times=times,
+        saved_bytes=saved,
+        saved_limit=arena.workload.saved_limit,
+        unavailable=unavailable,
+        verdicts=[judge(target, times) for target in job.plan.targets],
+    )

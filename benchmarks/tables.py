@@ -1,0 +1,74 @@
+"""A run as Markdown, padded so that it also reads well in a terminal."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from benchmarks.results import Result, Run
+from benchmarks.targets import Verdict, ratio
+
+DEVICE_NAMES = {"cuda": "GPU", "cpu": "CPU"}
+
+
+def markdown(run: Run) -> str:
+    """A table for each device and section, then the peers that failed and the count of targets."""
+    sections: dict[str, list[Result]] = {}
+    for result in run.results:
+        sections.setdefault(f"{result.section}, {DEVICE_NAMES[result.device]}", []).append(result)
+    parts = [
+        "; ".join(f"{name}: {text}" for name, text in run.machine.items()) + ".",
+        "Times in µs, forward + backward.",
+    ]
+    for title, results in sections.items():
+        parts += [f"### {title}", _table([_cells(result) for result in results])]
+    failures = Counter(failure for result in run.results for failure in result.unavailable.items())
+    parts += [f"`{name}` was unavailable in {count} rows: `{reason}`" for (name, reason), count in failures.items()]
+    outcomes = Counter(met for result in run.results for _, met in _outcomes(result))
+    parts.append(f"Targets: {outcomes[True]} met, {outcomes[False]} missed, {outcomes[None]} not measured.")
+    if not run.complete:
+        parts.append("The run was cut short.")
+    return "\n\n".join(parts) + "\n"
+
+
+def _cells(result: Result) -> dict[str, str]:
+    cells = {"case": result.case, "dtype": result.dtype, "shape": result.shape}
+    if result.device == "cpu":
+        cells["threads"] = str(result.threads)
+    for name, times in result.times.items():
+        cells[name] = " + ".join(f"{seconds * 1e6:.{1 if seconds < 1e-4 else 0}f}" for seconds in times.values())
+        if name == "floor" and "ours" in result.times:
+            cells["ours / floor"] = ", ".join(f"{ratio(result.times, 'ours', name, way):.2f}" for way in times)
+    cells |= dict.fromkeys(result.unavailable, "unavailable")
+    cells["saved"] = " vs ".join(_size(size) for size in result.saved_bytes.values())
+    outcomes = _outcomes(result)
+    missed = [text for text, met in outcomes if met is False]
+    measured = sum(met is not None for _, met in outcomes)
+    cells["targets"] = f"{measured - len(missed)}/{measured} met" + (f"; MISSED {', '.join(missed)}" if missed else "")
+    return cells
+
+
+def _outcomes(result: Result) -> list[tuple[str, bool | None]]:
+    """Each target of a row: what to say if it was missed, and whether it was met."""
+    saved = result.saved_bytes.get("ours")
+    return [
+        *((_describe(verdict), verdict.met) for verdict in result.verdicts),
+        (f"saved > {_size(result.saved_limit)}", None if saved is None else saved <= result.saved_limit),
+    ]
+
+
+def _describe(verdict: Verdict) -> str:
+    return f"{verdict.direction} {verdict.ratio or 0:.3g}x {verdict.against} > {verdict.limit:.3g}"
+
+
+def _size(count: int) -> str:
+    return f"{count} B" if count < 10**5 else f"{count / 1e6:.1f} MB"
+
+
+def _table(rows: Sequence[dict[str, str]]) -> str:
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = sorted(names, key=lambda name: (name == "targets", name == "saved"))
+    widths = {name: max(len(name), *(len(row.get(name, "")) for row in rows)) for name in columns}
+    widths["targets"] = len("targets")  # One long miss should not widen every line.
+    lines = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}, *rows]
+    return "\n".join(
+        "| " + " | ".join(line.get(name, "").ljust(widths[name]) for name in columns) + " |" for line in lines
+    )

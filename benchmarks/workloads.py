@@ -1,0 +1,178 @@
+"""Each op as the benchmark calls it: its inputs, our call, stock PyTorch's, and the bytes that it must move."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+import leanops
+from benchmarks.inputs import Layout, Setting, dense
+
+Tensors = tuple[Tensor, ...]
+Function = Callable[..., Tensor | Tensors]
+
+P = 0.1
+EPS = 1e-5
+KEY_BYTES = 16
+ROW_STATISTICS_BYTES = 8
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One op at one setting. Byte counts leave out parameters and row statistics, which are tiny."""
+
+    inputs: Callable[[], Tensors]
+    ours: Function
+    stock: Function
+    forward_bytes: int
+    backward_bytes: int
+    saved_limit: int
+    """The most bytes, parameters apart, that ours may save for backward."""
+    others: Mapping[str, Function] = field(default_factory=dict)
+    """Further contenders that take the same inputs."""
+
+
+def dropout(setting: Setting, layout: Layout = dense) -> Workload:
+    """Dropout with a fresh key for each call."""
+    return Workload(
+        inputs=lambda: (layout(setting),),
+        ours=lambda x: leanops.dropout(x, P),
+        stock=lambda x: F.dropout(x, P),
+        forward_bytes=2 * setting.x_bytes,
+        backward_bytes=2 * setting.x_bytes,
+        saved_limit=KEY_BYTES,
+        others={"x*2": lambda x: x * 2},
+    )
+
+
+def dropout_shard(setting: Setting, misalignment: int = 0) -> Workload:
+    """Dropout of a contiguous x that stands for the right-hand columns of a wider matrix."""
+    first_column = setting.width + misalignment
+    size, offset = [setting.rows, first_column + setting.width], [0, first_column]
+    return replace(dropout(setting), ours=lambda x: leanops.dropout(x, P, global_size=size, global_offset=offset))
+
+
+def cudnn_dropout(setting: Setting) -> Workload:
+    """cuDNN's dropout with a state."""
+    state = leanops.CudnnDropoutState(0)
+    return replace(
+        dropout(setting),
+        ours=lambda x: leanops.cudnn_dropout(x, P, state=state),
+        saved_limit=setting.rows * setting.width // 8,
+    )
+
+
+def bias_add(setting: Setting, layout: Layout = dense, backend: str = "auto") -> Workload:
+    """A bias along dimension 1: a matrix's columns or an image's channels."""
+
+    def inputs() -> Tensors:
+        x = layout(setting)
+        return x, setting.random(x.size(1))
+
+    return Workload(
+        inputs=inputs,
+        ours=lambda x, bias: leanops.bias_add(x, bias, 1, backend=backend),
+        stock=lambda x, bias: x + (bias if x.dim() == 2 else bias[:, None, None]),
+        forward_bytes=2 * setting.x_bytes,
+        backward_bytes=setting.x_bytes,
+        saved_limit=0,
+    )
+
+
+def value(setting: Setting) -> Workload:
+    """One tunable row, repeated over a batch."""
+    batch = [setting.rows]
+    return Workload(
+        inputs=lambda: (setting.random(setting.width),),
+        ours=lambda data: leanops.value(data, batch),
+        stock=lambda data: data.expand(*batch, -1).contiguous(),
+        forward_bytes=setting.x_bytes,
+        backward_bytes=setting.x_bytes,
+        saved_limit=0,
+    )
+
+
+def activation(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Workload:
+    """Bias, activation and dropout. Backward reads x and the gradient, and writes x's."""
+    activate = ACTIVATIONS[name]
+    return Workload(
+        inputs=lambda: (dense(setting), _stream(setting, mixed).random(setting.width)),
+        ours=lambda x, bias: leanops.bias_dropout_add(x, bias, None, p, activation=name),
+        stock=lambda x, bias: F.dropout(activate(x + bias.to(x.dtype)), p),
+        forward_bytes=2 * setting.x_bytes,
+        backward_bytes=3 * setting.x_bytes,
+        saved_limit=KEY_BYTES + setting.x_bytes,
+    )
+
+
+def residual(setting: Setting, p: float = P, mixed: bool = False) -> Workload:
+    """Bias, dropout and residual. The upstream gradient is the residual's as it stands."""
+    stream = _stream(setting, mixed)
+    return Workload(
+        inputs=lambda: (dense(setting), stream.random(setting.width), dense(stream)),
+        ours=lambda x, bias, skip: leanops.bias_dropout_add(x, bias, skip, p),
+        stock=lambda x, bias, skip: _stock_total(x, bias, skip, p),
+        forward_bytes=setting.x_bytes + 2 * stream.x_bytes,
+        backward_bytes=stream.x_bytes + _own_gradient_bytes(setting, stream, p),
+        saved_limit=KEY_BYTES,
+    )
+
+
+def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Workload:
+    """Bias, dropout, residual and norm, with a gradient on both outputs as in a pre-norm block."""
+    stream = _stream(setting, mixed)
+    dtype = setting.torch_dtype
+
+    def inputs() -> Tensors:
+        affine = [stream.random(setting.width) for _ in range(2 if name == "layer" else 1)]
+        return dense(setting), stream.random(setting.width), dense(stream), *affine
+
+    def ours(x: Tensor, bias: Tensor, skip: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensors:
+        return leanops.bias_dropout_add_norm(x, bias, skip, weight, shift, p, norm=name, eps=EPS, out_dtype=dtype)
+
+    def stock(x: Tensor, bias: Tensor, skip: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensors:
+        total = _stock_total(x, bias, skip, p)
+        if name == "layer":
+            return F.layer_norm(total, [setting.width], weight, shift, EPS).to(dtype), total
+        return F.rms_norm(total, [setting.width], weight, EPS).to(dtype), total
+
+    return Workload(
+        inputs=inputs,
+        ours=ours,
+        stock=stock,
+        forward_bytes=2 * setting.x_bytes + 2 * stream.x_bytes,
+        backward_bytes=setting.x_bytes + 3 * stream.x_bytes + _own_gradient_bytes(setting, stream, p),
+        saved_limit=KEY_BYTES + stream.x_bytes + ROW_STATISTICS_BYTES * setting.rows,
+        others={"liger": _liger_add_rms_norm} if name == "rms" and p == 0 else {},
+    )
+
+
+def _stream(setting: Setting, mixed: bool) -> Setting:
+    """The setting of the parameters and the residual: float32 under mixed precision."""
+    return replace(setting, dtype="float32") if mixed else setting
+
+
+def _own_gradient_bytes(setting: Setting, stream: Setting, p: float) -> int:
+    """Without a mask or a cast between them, x and the residual share one gradient tensor."""
+    return 0 if p == 0 and setting.dtype == stream.dtype else setting.x_bytes
+
+
+def _stock_total(x: Tensor, bias: Tensor, skip: Tensor, p: float) -> Tensor:
+    return skip + F.dropout(x + bias.to(x.dtype), p)
+
+
+def _liger_add_rms_norm(x: Tensor, _bias: Tensor, skip: Tensor, weight: Tensor) -> Tensors:
+    """Liger has no bias, and is not charged for one."""
+    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction  # type: ignore[import-not-found]
+
+    offset, casting_mode, in_place = 0.0, "llama", False
+    outputs: Tensors = LigerFusedAddRMSNormFunction.apply(x, skip, weight, EPS, offset, casting_mode, in_place)
+    return outputs

@@ -1,0 +1,144 @@
+"""The benchmark's verdicts, byte counts and files. Nothing here depends on a time that it measures."""
+
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks.cases import CASES, JOBS
+from benchmarks.contenders import Arena, as_tuple
+from benchmarks.measure import measure
+from benchmarks.results import Run
+from benchmarks.tables import markdown
+from benchmarks.targets import TOTAL, ahead_of, judge, within
+from benchmarks.timing import KernelTimer
+
+each_case = pytest.mark.parametrize("name", [case.name for case in CASES])
+
+
+def tiny_job(name, device="cpu", **changes):
+    job = next(job for job in JOBS if job.name == name)
+    setting = replace(job.setting, device=device, rows=16, width=24, threads=torch.get_num_threads())
+    return replace(job, setting=setting, **changes)
+
+
+def forward(**seconds):
+    return {name: {"forward": time} for name, time in seconds.items()}
+
+
+@pytest.mark.parametrize(
+    ("targets", "times", "met"),
+    [
+        (within("floor", 1.05), forward(ours=104, floor=100), True),
+        (within("floor", 1.05), forward(ours=106, floor=100), False),
+        (within("cudnn", 1.05), forward(ours=102, floor=100, cudnn=90), False),
+        (ahead_of("eager"), forward(ours=150, floor=100, eager=151), True),
+        (ahead_of("eager"), forward(ours=102, floor=100, eager=90), True),
+        (ahead_of("eager"), forward(ours=104, floor=100, eager=103), False),
+        (ahead_of("eager"), forward(ours=100, floor=100), None),
+        (ahead_of("eager"), forward(floor=100, eager=100), None),
+    ],
+)
+def test_a_target_is_met_missed_or_not_measured(targets, times, met):
+    assert judge(targets[0], times).met is met
+
+
+def test_a_total_target_adds_the_directions():
+    times = {"ours": {"forward": 1, "backward": 5}, "eager": {"forward": 10, "backward": 2}}
+    verdicts = [judge(target, times) for target in ahead_of("eager", directions=("backward", TOTAL))]
+    assert [(verdict.ratio, verdict.met) for verdict in verdicts] == [(2.5, False), (0.5, True)]
+
+
+@each_case
+def test_byte_counts_are_those_of_the_tensors_that_go_in_and_out(name):
+    job = tiny_job(name)
+    job = replace(job, plan=replace(job.plan, grad=True))
+    workload = job.build(job.setting)
+    arena = Arena(job, workload)
+    inputs, upstream = arena.inputs[0], arena.upstream[0]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        outputs = as_tuple(workload.ours(*inputs))
+    gradients = torch.autograd.grad(outputs, inputs, upstream)
+
+    def large_bytes(*tensors):
+        return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor.numel() >= 16 * 24}.values())
+
+    tolerance = 1 / 24 if name.endswith("odd_width") else 0
+    assert workload.forward_bytes == pytest.approx(large_bytes(*inputs, *outputs), rel=tolerance)
+    assert workload.backward_bytes == pytest.approx(large_bytes(*upstream, *saved, *gradients), rel=tolerance)
+
+
+@each_case
+def test_ours_and_stock_compute_the_same_function(name):
+    job = tiny_job(name)
+    workload = job.build(job.setting)
+    inputs = workload.inputs()
+
+    def commonest_outputs(function):
+        """Each mask keeps nine elements in ten, so the median over calls is the kept value. Norms mix elements."""
+        return torch.stack([as_tuple(function(*inputs))[-1] for _ in range(25)]).median(0).values
+
+    torch.testing.assert_close(
+        commonest_outputs(workload.ours), commonest_outputs(workload.stock), rtol=0.03, atol=0.05
+    )
+
+
+def test_a_peer_that_fails_is_reported_and_the_rest_are_timed():
+    def build(setting):
+        return replace(tiny_job("dropout").build(setting), stock=lambda x: x * 2, others={"broken": lambda x: 1 / 0})
+
+    plan = replace(tiny_job("dropout").plan, targets=ahead_of("broken"), beside=["script"])
+    result = measure(tiny_job("dropout", build=build, plan=plan), {"ours", "broken", "script"}, repeats=1)
+    assert set(result.times) == {"ours", "script"}
+    text = markdown(Run({}, [result]))
+    assert "`broken` was unavailable in 1 rows: `ZeroDivisionError" in text
+    assert "Targets: 1 met, 0 missed, 2 not measured." in text
+
+
+@pytest.fixture
+def run_command(monkeypatch, tmp_path):
+    """Runs the command line in this process, without its process-wide settings."""
+    monkeypatch.setattr(command, "steady_the_process", lambda: None)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    threads = torch.get_num_threads()
+    yield lambda *arguments: command.main([*arguments, "--repeats", "1", "--out", str(tmp_path)])
+    torch.set_num_threads(threads)
+
+
+def test_a_run_writes_json_that_renders_as_its_tables(run_command, device, tmp_path):
+    assert run_command("--device", device, "--only", "^dropout/small") == 0
+    run = Run.load(tmp_path / "results.json")
+    assert run.complete
+    assert [list(result.times["eager"]) for result in run.results] == [["forward", "backward"], ["forward"]]
+    assert [result.saved_bytes["ours"] for result in run.results] == [16, 0]
+    assert markdown(run) == (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_an_interrupted_run_keeps_what_it_measured(run_command, monkeypatch, tmp_path):
+    def measure_one_row(job, *arguments):
+        if job.name != "dropout/small":
+            raise KeyboardInterrupt
+        return measure(job, *arguments)
+
+    monkeypatch.setattr(command, "measure", measure_one_row)
+    with pytest.raises(KeyboardInterrupt):
+        run_command("--device", "cpu", "--only", "small", "--no-plot")
+    run = Run.load(tmp_path / "results.json")
+    assert ([result.case for result in run.results], run.complete) == (["dropout/small"], False)
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular expression"), ("gelato", "no case passes")])
+def test_a_filter_that_selects_nothing_is_refused(run_command, capsys, pattern, message):
+    with pytest.raises(SystemExit):
+        run_command("--only", pattern)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.cuda
+def test_the_kernel_timer_refuses_a_call_that_waits_for_the_gpu():
+    with pytest.raises(RuntimeError, match="cannot stay ahead"):
+        KernelTimer([torch.cuda.synchronize], moved_bytes=2**30).sample()
