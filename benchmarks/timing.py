@@ -70,7 +70,7 @@ class WallTimer:
 
     def __init__(self, calls: Calls, device: str) -> None:
         self._call = calls[0]
-        self._wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+        self._wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None
         self._count = math.ceil(WALL_SAMPLE_SECONDS / self._loop(1))
 
     def sample(self) -> float:
