@@ -1,0 +1,65 @@
+#include "ops/value.h"
+
+#include <leanops/value.h>
+
+#include "ops/checks.h"
+#include "ops/dispatch.h"
+
+namespace leanops {
+namespace {
+
+constexpr const char* kOp = "value";
+
+at::Tensor over_batch(const at::Tensor& data, c10::SymIntArrayRef batch_shape) {
+  c10::SymDimVector size(batch_shape.begin(), batch_shape.end());
+  size.append(data.sym_sizes().begin(), data.sym_sizes().end());
+  return data.expand_symint(size);
+}
+
+// Converting before repeating leaves the large pass a plain copy.
+at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
+  return over_batch(data.scalar_type() == dtype ? data : data.to(dtype), batch_shape).clone();
+}
+
+at::Tensor composite(const at::Tensor& data, c10::SymIntArrayRef batch_shape, std::optional<at::ScalarType> dtype) {
+  LEANOPS_CHECK_TYPE(!data.is_nested(), kOp, "data must not be a nested tensor");
+  check_floating(kOp, "data", data);
+  if (dtype) check_floating(kOp, "dtype", *dtype);
+  for (const c10::SymInt& size : batch_shape) {
+    LEANOPS_CHECK_VALUE(size.sym_ge(0).expect_true(__FILE__, __LINE__), kOp,
+                        "batch_shape must have no negative size, but got ", batch_shape);
+  }
+  const size_t dims = batch_shape.size() + data.dim();
+  LEANOPS_CHECK_VALUE(dims <= kMaxValueDims, kOp, "batch_shape and data may have ", kMaxValueDims,
+                      " dimensions between them, but have ", dims);
+  return repeat_value(data, batch_shape, dtype.value_or(data.scalar_type()));
+}
+
+}  // namespace
+
+at::Tensor plain_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
+  const at::Tensor wide = data.to(value_sum_dtype(data.scalar_type(), dtype));
+  return over_batch(wide, batch_shape).to(dtype, /*non_blocking=*/false, /*copy=*/true);
+}
+
+at::Tensor repeat_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
+  static const auto op = find_op<decltype(kernel)>("leanops::_value");
+  return op.call(data, batch_shape, dtype);
+}
+
+at::Tensor value(const at::Tensor& data, at::IntArrayRef batch_shape, const ValueOptions& options) {
+  static const auto op = find_op<decltype(composite)>("leanops::value");
+  const c10::SymDimVector sizes(batch_shape.begin(), batch_shape.end());
+  return op.call(data, sizes, options.dtype());
+}
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  // Unmergeable, or a frozen model would hand every caller the same output.
+  define_composite(
+      library, unmergeable("leanops::value(Tensor data, SymInt[] batch_shape=[], *, ScalarType? dtype=None) -> Tensor"),
+      composite);
+  define_kernel(library, "_value(Tensor data, SymInt[] batch_shape, ScalarType dtype) -> Tensor", kernel, plain_value);
+  library.impl("_value", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, TORCH_FN(plain_value));
+}
+
+}  // namespace leanops
