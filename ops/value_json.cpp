@@ -47,6 +47,9 @@ std::optional<T> find_name(const std::map<std::string, T>& names, const Json& js
 }
 
 Json parse(const std::string& text) {
+  // The parser would take a NUL for the end of the text.
+  LEANOPS_CHECK_VALUE(text.find('\0') == std::string::npos, kReader,
+                      "text must be UTF-8, but has a NUL byte; was it saved as UTF-16?");
   std::set<std::string> keys;
   const auto check = [&keys](int depth, Json::parse_event_t event, const Json& parsed) {
     // Of two equal keys the parser would keep the last, without a word.

@@ -29,10 +29,10 @@ if TYPE_CHECKING:
             """Goes back to a position that `get_state` gave."""
 
         def state_bytes(self) -> int:
-            """The device memory that cuDNN's generators take."""
+            """The device memory that cuDNN's generators take: 0 until the state meets a CUDA tensor."""
 
         def reserve_bytes(self, numel: int) -> int:
-            """The memory that a call on `numel` elements saves for backward."""
+            """The memory that a CUDA call on `numel` elements saves for backward."""
 
 else:
     # The class itself rather than a wrapper, so that TorchScript can construct it and read it in annotations.

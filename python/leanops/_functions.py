@@ -162,6 +162,9 @@ def value(data: Tensor, batch_shape: Sequence[int] = (), *, dtype: torch.dtype |
         batch_shape: The leading dimensions of the result, whose shape is `batch_shape + data.shape`.
         dtype: The dtype of the result, if not that of `data`.
     """
+    if torch.jit.is_tracing():
+        # The tracer records a custom op's sizes as constants, but follows those of `expand`.
+        data, batch_shape = data.expand([*batch_shape, *data.shape]), ()
     if dtype is None:
         return _ops.value.default(data, batch_shape)
     return _ops.value.default(data, batch_shape, dtype=dtype)

@@ -1,11 +1,15 @@
 """Masks that do not depend on how a batch is split over processes."""
 
+from typing import Any
+
 import torch
 
 from leanops._checks import checked_int
 from leanops.nn import CudnnDropout
 
 __all__ = ["shard_batch"]
+
+_DROPPING_OPS = ("dropout", "dropout_", "cudnn_dropout", "bias_dropout_add", "bias_dropout_add_norm")
 
 
 def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0) -> None:
@@ -30,11 +34,27 @@ def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0)
         raise ValueError(f"leanops.{owner}: index must be less than count, {count}, but got {index}")
     if count > 1:
         for name, module in model.named_modules(prefix="model"):
-            if isinstance(module, CudnnDropout) and module.p > 0:
-                raise ValueError(
-                    f"leanops.{owner}: {name} is a CudnnDropout, whose mask cannot be split; use leanops.nn.Dropout"
-                )
+            if obstacle := _obstacle(module):
+                raise ValueError(f"leanops.{owner}: {name} {obstacle}")
     for module in model.modules():
         # By attribute rather than class, since a scripted module has lost its class.
         if hasattr(module, "_shard_count"):
-            module._shard_index, module._shard_count, module._shard_dim = index, count, dim
+            for attribute, number in (("_shard_index", index), ("_shard_count", count), ("_shard_dim", dim)):
+                setattr(module, attribute, number)
+
+
+def _obstacle(module: torch.nn.Module) -> str | None:
+    """Why the module's masks cannot follow a shard, if they cannot."""
+    is_cudnn = isinstance(module, CudnnDropout) or getattr(module, "original_name", None) == CudnnDropout.__name__
+    if is_cudnn and getattr(module, "p", 0) > 0:
+        return "is a CudnnDropout, whose mask cannot be split; use leanops.nn.Dropout"
+    if isinstance(module, torch.jit.ScriptModule) and _has_dropout_baked_in(module):
+        return "is traced or frozen with dropout on, so its masks are fixed; call shard_batch first, or script it"
+    return None
+
+
+def _has_dropout_baked_in(script: Any) -> bool:
+    if not script._c._has_method("forward"):
+        return False
+    calls = (node for op in _DROPPING_OPS for node in script.graph.findAllNodes(f"leanops::{op}"))
+    return any(call.namedInput("training").toIValue() and call.namedInput("p").toIValue() for call in calls)

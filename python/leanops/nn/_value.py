@@ -44,7 +44,11 @@ class Value(torch.nn.Module):
             dtype = dtype or checked_dtype("nn.Value", "data", data.dtype)
             self._initial = data.detach().to("meta" if data.is_meta else "cpu", dtype, copy=True)
         else:
-            self._initial = torch.tensor(data, dtype=dtype or torch.get_default_dtype(), device="cpu")
+            try:
+                self._initial = torch.tensor(data, dtype=dtype or torch.get_default_dtype(), device="cpu")
+            except (TypeError, ValueError) as error:
+                message = f"leanops.nn.Value: data must be a tensor, a number or nested lists of numbers ({error})"
+                raise type(error)(message) from None
         storage = torch.empty(self._initial.shape, dtype=self._initial.dtype, device=device)
         self.value = torch.nn.Parameter(storage, requires_grad=not frozen)
         self.reset_parameters()
