@@ -4,6 +4,9 @@ Torch takes microseconds to parse keyword arguments, which shows in a small call
 they all have their defaults.
 """
 
+# torch.ops is untyped; a test holds these signatures to the ops' schemas.
+# mypy: warn-return-any=False
+
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -50,7 +53,7 @@ def dropout(
         global_size: The shape of a larger tensor that `x` is a window of, and whose mask it then shares.
         global_offset: Where that window starts, one entry a dimension.
     """
-    if key is generator is global_size is global_offset is None and shared_dims == ():
+    if key is None and generator is None and global_size is None and global_offset is None and shared_dims == ():
         return _ops.dropout.default(x, p, training)
     return _ops.dropout.default(
         x,
@@ -77,7 +80,7 @@ def dropout_(
     global_offset: Sequence[int] | None = None,
 ) -> Tensor:
     """`dropout`, in place. Returns `x`."""
-    if key is generator is global_size is global_offset is None and shared_dims == ():
+    if key is None and generator is None and global_size is None and global_offset is None and shared_dims == ():
         return _ops.dropout_.default(x, p, training)
     return _ops.dropout_.default(
         x,
@@ -162,7 +165,7 @@ def value(data: Tensor, batch_shape: Sequence[int] = (), *, dtype: torch.dtype |
         batch_shape: The leading dimensions of the result, whose shape is `batch_shape + data.shape`.
         dtype: The dtype of the result, if not that of `data`.
     """
-    if torch.jit.is_tracing():
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         # The tracer records a custom op's sizes as constants, but follows those of `expand`.
         data, batch_shape = data.expand([*batch_shape, *data.shape]), ()
     if dtype is None:
@@ -198,7 +201,7 @@ def bias_dropout_add(
         global_size: As in `dropout`.
         global_offset: As in `dropout`.
     """
-    if key is generator is global_size is global_offset is None and activation == "none":
+    if key is None and generator is None and global_size is None and global_offset is None and activation == "none":
         return _ops.bias_dropout_add.default(x, bias, residual, p, training)
     return _ops.bias_dropout_add.default(
         x,
@@ -253,7 +256,8 @@ def bias_dropout_add_norm(
     Returns:
         `(normed, total)`. `total` has the residual's dtype, else x's.
     """
-    if out_dtype is key is generator is global_size is global_offset is None and norm == "layer" and eps == 1e-5:
+    default_norm = norm == "layer" and eps == 1e-5 and out_dtype is None
+    if key is None and generator is None and global_size is None and global_offset is None and default_norm:
         return _ops.bias_dropout_add_norm.default(x, bias, residual, norm_weight, norm_bias, p, training)
     return _ops.bias_dropout_add_norm.default(
         x,

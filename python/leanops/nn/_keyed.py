@@ -20,8 +20,10 @@ class KeyedModule(torch.nn.Module):
 
     def _key(self, x: Tensor) -> Tensor | None:
         """A key from the CPU's generator if the module is portable and the op would draw one, else None."""
+        if not (self.portable and self.training and self.p > 0):
+            return None
         # A trace must not depend on the size of its example.
-        if self.portable and self.training and self.p > 0 and (torch.jit.is_tracing() or x.numel() > 0):
+        if torch.jit.is_tracing() or x.numel() > 0:  # type: ignore[attr-defined, no-untyped-call]
             return new_key("cpu")
         return None
 

@@ -70,7 +70,7 @@ class Value(torch.nn.Module):
     def freeze(self) -> None:
         """Keeps the value out of training."""
         self.value.requires_grad_(False)
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # type: ignore[attr-defined]
             self.value.grad = None  # An optimizer steps every parameter that has a gradient.
 
     @torch.jit.export
@@ -80,7 +80,7 @@ class Value(torch.nn.Module):
 
     def to_json(self) -> str:
         """The value, its shape, its dtype and whether it is frozen, as JSON that `from_json` reads back exactly."""
-        return torch.ops.leanops._value_to_json(self.value.detach(), not self.value.requires_grad)
+        return str(torch.ops.leanops._value_to_json(self.value, not self.value.requires_grad))
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Self":
