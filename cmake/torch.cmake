@@ -65,10 +65,11 @@ function(leanops_find_torch)
   # at::vec calls SLEEF, which is a library of its own in conda's torch.
   leanops_loaded_library(sleef "${root}/lib/libtorch_cpu.so" sleef)
   find_package(Threads REQUIRED)
+  file(REAL_PATH "${root}/include" headers)
 
   add_library(leanops::torch INTERFACE IMPORTED GLOBAL)
   target_compile_features(leanops::torch INTERFACE cxx_std_${standard})
-  target_include_directories(leanops::torch INTERFACE "${root}/include" "${root}/include/torch/csrc/api/include")
+  target_include_directories(leanops::torch INTERFACE "${headers}" "${headers}/torch/csrc/api/include")
   target_link_libraries(leanops::torch INTERFACE
     "${root}/lib/libtorch_cpu.so" "${root}/lib/libc10.so" ${sleef} ${CMAKE_THREAD_LIBS_INIT})
 endfunction()

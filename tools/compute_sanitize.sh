@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# usage: tools/compute_sanitize.sh PROGRAM [ARGUMENT...]
+# Runs a program under each of compute-sanitizer's checks, and fails if any finds an error.
+set -euo pipefail
+
+# torch's caching allocator would hide overruns and stale reads inside its large blocks.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+
+status=0
+for tool in ${SANITIZER_TOOLS:-memcheck racecheck initcheck}; do
+  echo "== compute-sanitizer $tool"
+  # torch turns a failed CUDA call into an exception, and some tests fail one on purpose.
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no "$@" || status=1
+done
+exit $status
