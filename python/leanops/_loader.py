@@ -38,7 +38,7 @@ def _check_torch() -> None:
     built, running = f"torch {BUILD['torch']}", f"torch {torch.__version__}"
     release = re.split(r"[^\d.]|\.dev", torch.__version__)[0]
     fits = release == BUILD["torch"]
-    if BUILD["cuda"] and _major(BUILD["cuda"]) != _major(torch.version.cuda or ""):
+    if not BUILD["no_cuda_reason"] and _major(BUILD["cuda"]) != _major(torch.version.cuda or ""):
         fits = False
         built += f" with CUDA {BUILD['cuda']}"
         running += f" with CUDA {torch.version.cuda}" if torch.version.cuda else " without CUDA"

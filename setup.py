@@ -1,0 +1,73 @@
+"""Drives CMake. Further CMake options come from the environment variable CMAKE_ARGS."""
+
+import importlib.util
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+
+HOW_TO_INSTALL = """
+leanops compiles against the torch that you will run it with, but {problem}. Run:
+
+    pip install torch "setuptools>=70.1" cmake ninja
+    pip install --no-build-isolation <leanops source folder or URL>
+"""
+
+
+def check_build_environment() -> None:
+    """Exit with the right commands if something that the build needs is missing."""
+    if importlib.util.find_spec("torch") is None:
+        sys.exit(HOW_TO_INSTALL.format(problem="this build environment has no torch"))
+    if shutil.which("cmake", path=tool_path()) is None:
+        sys.exit(HOW_TO_INSTALL.format(problem="this build environment has no cmake"))
+    if importlib.util.find_spec("setuptools.command.bdist_wheel") is None:
+        sys.exit(HOW_TO_INSTALL.format(problem=f"setuptools {version('setuptools')} cannot build a wheel"))
+
+
+def tool_path() -> str:
+    """The PATH, with this environment's programs first even if it has not been activated."""
+    return os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+
+
+def project_version() -> str:
+    """The version in CMakeLists.txt."""
+    return str(re.findall(r"project\(leanops VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text(encoding="utf-8"))[0])
+
+
+class CMakeBuild(build_ext):
+    """Installs the library, its headers and its CMake package inside the Python package."""
+
+    def run(self) -> None:
+        environment = {**os.environ, "PATH": tool_path()}
+        environment.setdefault("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
+        if shutil.which("ninja", path=tool_path()):
+            environment.setdefault("CMAKE_GENERATOR", "Ninja")
+        package = (ROOT / "python" if self.inplace else Path(self.build_lib).resolve()) / "leanops"
+        options = [f"-DPython_EXECUTABLE={sys.executable}", *shlex.split(os.environ.get("CMAKE_ARGS", ""))]
+        for arguments in (
+            ["--fresh", "-S", str(ROOT), "-B", self.build_temp, *options],
+            ["--build", self.build_temp],
+            ["--install", self.build_temp, "--prefix", str(package)],
+        ):
+            subprocess.run(["cmake", *arguments], env=environment, check=True)
+
+
+check_build_environment()
+setup(
+    version=project_version(),
+    # A wheel loads only under the torch it was built against.
+    install_requires=[f"torch=={version('torch').partition('+')[0]}"],
+    ext_modules=[Extension("leanops.lib.libleanops", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+    # The library does not link Python, so one wheel serves every version of it.
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
