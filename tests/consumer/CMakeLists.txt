@@ -1,0 +1,38 @@
+# An app outside our build. test_cmake.py builds it against each kind of installation.
+cmake_minimum_required(VERSION 3.25)
+project(consumer LANGUAGES CXX)
+
+set(LEANOPS_SOURCE "" CACHE PATH "A copy of the source, to use in place of an installed package")
+set(SAMPLES "" CACHE PATH "A folder of further programs, one in each file")
+
+if(LEANOPS_SOURCE)
+  add_subdirectory("${LEANOPS_SOURCE}" leanops)
+else()
+  find_package(leanops REQUIRED)
+endif()
+
+add_link_options(LINKER:--as-needed)
+
+add_executable(call_dropout call_dropout.cpp)
+target_link_libraries(call_dropout PRIVATE leanops::leanops)
+
+# The next two programs use no symbol of ours, so only our target keeps the library in them.
+add_library(replay_objects OBJECT replay.cpp)
+target_link_libraries(replay_objects PRIVATE leanops::leanops)
+
+add_executable(replay_direct replay_main.cpp $<TARGET_OBJECTS:replay_objects>)
+target_link_libraries(replay_direct PRIVATE leanops::leanops)
+
+add_library(replay STATIC $<TARGET_OBJECTS:replay_objects>)
+target_link_libraries(replay PRIVATE leanops::leanops)
+add_executable(replay_through_static replay_main.cpp)
+target_link_libraries(replay_through_static PRIVATE replay)
+
+if(SAMPLES)
+  file(GLOB samples "${SAMPLES}/*.cpp")
+  foreach(sample IN LISTS samples)
+    cmake_path(GET sample STEM name)
+    add_executable(${name} "${sample}")
+    target_link_libraries(${name} PRIVATE leanops::leanops)
+  endforeach()
+endif()

@@ -1,0 +1,112 @@
+"""A C++ app needs only our CMake target, whichever way it gets it."""
+
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import leanops
+from doc_samples import ROOT
+from environments import create_environment, install
+from module_table import MODULES, batch
+from programs import attempt, run
+
+CONSUMER = ROOT / "tests" / "consumer"
+TORCH = Path(torch.__file__).parent
+LIBRARY_OPTIONS = shlex.split(os.environ.get("CMAKE_ARGS", ""))
+SEED = 5
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def build(source, name, *options):
+    """Builds from scratch in build/<name>. At that depth, ccache sees the same relative paths as in our own build."""
+    folder = ROOT / "build" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    launcher = {"CMAKE_CXX_COMPILER_LAUNCHER": "ccache"} if shutil.which("ccache") else {}
+    run("cmake", "-S", source, "-B", folder, "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Release", *options, **launcher)
+    run("cmake", "--build", folder, CCACHE_BASEDIR=ROOT)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def plain_libtorch(tmp_path_factory):
+    """CMake's options for `cmake --install` of a build against a LibTorch that has nothing of Python in it."""
+    libtorch = tmp_path_factory.mktemp("libtorch")
+    for folder in ("include", "lib", "share"):
+        (libtorch / folder).symlink_to(TORCH / folder)
+    prefix = tmp_path_factory.mktemp("prefix")
+    library = build(ROOT, "libtorch", f"-DCMAKE_PREFIX_PATH={libtorch}", *LIBRARY_OPTIONS)
+    run("cmake", "--install", library, "--prefix", prefix)
+    assert str(libtorch) in run("ldd", prefix / "lib" / "libleanops.so")
+    return [f"-DCMAKE_PREFIX_PATH={prefix};{libtorch}"]
+
+
+@pytest.fixture(scope="module")
+def installed_wheel(tmp_path_factory, wheel):
+    python = create_environment(tmp_path_factory.mktemp("environment"))
+    install(python, wheel)
+    prefix = run(python, "-c", "import leanops; print(leanops.cmake_prefix_path)").splitlines()[-1]
+    return [f"-DCMAKE_PREFIX_PATH={prefix}"]
+
+
+@pytest.fixture(scope="module")
+def subdirectory():
+    return [f"-DLEANOPS_SOURCE={ROOT}", f"-DPython_EXECUTABLE={sys.executable}", *LIBRARY_OPTIONS]
+
+
+@pytest.fixture(scope="module", params=["plain_libtorch", "installed_wheel", "subdirectory"])
+def app(request):
+    """The folder of the consumer's programs."""
+    return build(CONSUMER, f"consumer-{request.param}", *request.getfixturevalue(request.param))
+
+
+def test_an_app_calls_a_function_and_gets_pythons_mask(app):
+    torch.manual_seed(0)
+    expected = leanops.dropout(torch.ones(1000), 0.75).sum().item()
+    assert float(run(app / "call_dropout")) == expected
+
+
+def save_call(row, device, folder):
+    """Saves the row's scripted model and a call for replay.cpp. Returns what that call gives in Python."""
+    folder.mkdir()
+    model = torch.jit.script(row.build(device))
+    model.save(folder / "model.pt")
+    x = batch(device).requires_grad_()
+    torch.manual_seed(SEED)
+    y = model(x)
+    upstream = torch.randn_like(y)
+    torch.save((SEED, x.detach(), upstream), folder / "call.pt")
+    tunable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return (y.detach(), *torch.autograd.grad(y, [x, *tunable], upstream))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])])
+@pytest.mark.parametrize("program", ["replay_direct", "replay_through_static"])
+def test_a_model_saved_in_python_gives_the_same_bits_in_cpp(app, program, device, tmp_path):
+    expected = {row.name: save_call(row, device, tmp_path / row.name) for row in MODULES}
+    run(app / program, *(tmp_path / name for name in expected))
+    actual = {name: torch.load(tmp_path / name / "result.pt") for name in expected}
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_an_app_does_not_depend_on_python(app):
+    dependencies = run("ldd", app / "replay_direct")
+    assert "libleanops.so" in dependencies
+    assert "libpython" not in dependencies
+    assert "libtorch_python" not in dependencies
+
+
+def test_another_torch_is_refused_with_both_versions(plain_libtorch, tmp_path):
+    other = tmp_path / "other" / "share" / "cmake" / "Torch"
+    shutil.copytree(TORCH / "share" / "cmake" / "Torch", other)
+    (other / "TorchConfigVersion.cmake").write_text('set(PACKAGE_VERSION "9.9.9")')
+    result = attempt("cmake", "-S", CONSUMER, "-B", tmp_path / "build", *plain_libtorch, f"-DTorch_DIR={other}")
+    assert result.returncode != 0
+    message = " ".join(result.stdout.split())
+    assert f"built against torch {leanops._loader.BUILD['torch']}" in message
+    assert "is torch 9.9.9" in message
