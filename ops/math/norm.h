@@ -1,0 +1,34 @@
+#pragma once
+
+// LayerNorm and RMSNorm of one row. RMSNorm is the case whose mean, and whose mean gradient, count as zero.
+
+#include <cmath>
+
+#include "ops/math/inline.h"
+
+namespace leanops::math {
+
+template <class T>
+struct Spread {
+  T shift;  // the mean, less the first estimate of it
+  T rstd;
+};
+
+/// From the sums of d and d^2, where d is each value less a first estimate of the mean. Two passes keep the variance
+/// right when the mean dwarfs the spread, and the sum of d takes out the estimate's rounding error.
+template <class T>
+LEANOPS_INLINE Spread<T> spread_of(T sum, T sum_of_squares, T inverse_width, T eps) {
+  const T shift = sum * inverse_width;
+  const T variance = sum_of_squares * inverse_width - shift * shift;
+  // An infinite mean square would give rstd 0, and so finite outputs that hide the overflow.
+  return {shift, 1 / std::sqrt((variance < 0 ? 0 : variance) + eps) + variance * 0};
+}
+
+/// `scaled` is grad * weight and `unit` the normalised value; the means are over the row.
+template <class V>
+LEANOPS_INLINE V norm_gradient(const V& scaled, const V& unit, const V& mean_scaled, const V& mean_scaled_unit,
+                               const V& rstd) {
+  return (scaled - mean_scaled - unit * mean_scaled_unit) * rstd;
+}
+
+}  // namespace leanops::math
