@@ -21,7 +21,10 @@ void check_probability(const char* op, double p);
 /// float32, float64, float16 or bfloat16.
 void check_floating(const char* op, const char* name, at::ScalarType dtype);
 
-/// A tensor of one of those dtypes, not sparse, on a device that this build serves.
+/// A defined, strided tensor on a device that this build serves.
+void check_served(const char* op, const char* name, const at::Tensor& tensor);
+
+/// Both of the above.
 void check_floating(const char* op, const char* name, const at::Tensor& tensor);
 
 void check_same_device(const char* op, const char* name, const at::Tensor& tensor, const at::Tensor& x);

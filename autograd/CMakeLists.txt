@@ -1,0 +1,6 @@
+target_sources(leanops PRIVATE
+  bias_add.cpp
+  bias_dropout_add.cpp
+  bias_dropout_add_norm.cpp
+  dropout.cpp
+  dropout_mask.cpp)

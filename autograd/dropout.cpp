@@ -1,0 +1,55 @@
+#include "ops/dropout.h"
+
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include "autograd/function.h"
+
+namespace leanops::autograd {
+
+struct Dropout : torch::autograd::Function<Dropout> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Mask& mask, bool in_place) {
+    save(context, {}, mask);
+    if (!in_place) return below_autograd(keyed::dropout, x, *mask.key, mask.p, mask.index_map);
+    context->mark_dirty({x});
+    below_autograd(keyed::dropout_, x, *mask.key, mask.p, mask.index_map);
+    return x;
+  }
+
+  /// Dropout is its own adjoint, which gives derivatives of every order.
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Mask mask = saved_mask(context, context->get_saved_variables(), grads[0]);
+    return {keyed::dropout(grads[0], *mask.key, mask.p, mask.index_map), {}, {}};
+  }
+};
+
+namespace {
+
+at::Tensor recorded(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
+  return Dropout::apply(x, Mask{key, p, index_map.vec()}, false);
+}
+
+void recorded_in_place(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
+  torch::autograd::check_inplace(x, /*requires_grad=*/true);
+  Dropout::apply(x, Mask{key, p, index_map.vec()}, true);
+}
+
+/// Tells autograd of the write, so that an op that saved x refuses its backward.
+void unrecorded_in_place(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
+  keyed::dropout_(x, key, p, index_map);
+  torch::autograd::impl::bump_version(x);
+}
+
+void count_write(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
+  below_autograd(unrecorded_in_place, x, key, p, index_map);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  differentiate<keyed::dropout, plain::dropout, recorded>(library, "_dropout");
+  differentiate<unrecorded_in_place, plain::dropout_, recorded_in_place>(library, "_dropout_");
+  // Inference mode skips the Autograd key.
+  library.impl("_dropout_", c10::DispatchKey::ADInplaceOrView, TORCH_FN(count_write));
+}
+
+}  // namespace leanops::autograd

@@ -1,0 +1,182 @@
+#pragma once
+
+// The mask of a span, as one byte an element, and the order in which to visit spans so that it comes cheaply.
+
+#include <ATen/Parallel.h>
+
+#include <array>
+
+#include "ops/cpu/philox.h"
+#include "ops/cpu/spans.h"
+#include "ops/new_key.h"
+
+namespace leanops::cpu::CPU_CAPABILITY {
+
+struct MaskSource {
+  MaskSource(const Mask& mask, const MemoryOrder& order)
+      : drops(mask.drops()),
+        rule{drops ? read_key(mask.key->contiguous()) : math::Key{}, math::threshold_of(mask.p)},
+        scale(math::scale_of(mask.p)),
+        walk(drops ? order.walk(mask) : Source().walk) {}
+
+  bool drops;
+  math::MaskRule rule;
+  double scale;
+  Walk walk;
+};
+
+/// `scale` where kept and 0 where dropped.
+template <class T>
+LEANOPS_INLINE Vec<T> factor_at(const uint8_t* kept, const Vec<T>& scale) {
+#if defined(CPU_CAPABILITY_AVX512)
+  if constexpr (sizeof(T) == 4) {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kept));
+    return scale & Vec<T>(_mm512_castsi512_ps(_mm512_maskz_cvtepi8_epi32(0xFFFF, bytes)));
+  }
+#elif defined(CPU_CAPABILITY_AVX2)
+  if constexpr (sizeof(T) == 4) {
+    return scale & Vec<T>(_mm256_castsi256_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(kept))));
+  }
+#endif
+  at::vec::int_same_size_t<T> bits[Vec<T>::size()];
+  for (int i = 0; i < Vec<T>::size(); ++i) bits[i] = -(kept[i] & 1);
+  return scale & Vec<T>::loadu(bits);
+}
+
+class MaskReader {
+ public:
+  explicit MaskReader(const MaskSource& source) : source_(source), cursor_(source.walk) {}
+
+  /// 0xFF for each kept element of the span and 0 for each dropped one.
+  const uint8_t* read(int64_t flat, int64_t count) {
+    if (!source_.drops) return span_;
+    const int64_t index = cursor_.seek(flat);
+    if (cursor_.stride() != 1 || cursor_.run() < count) return gather(flat, count);
+    cursor_.advance(count);
+    return read_indices(index, count);
+  }
+
+  int64_t index_at(int64_t flat) { return cursor_.seek(flat); }
+
+  /// The same for up to a span of consecutive mask indices.
+  const uint8_t* read_indices(uint64_t index, int64_t count) {
+    const uint64_t first = index / kBlock, last = (index + count - 1) / kBlock;
+    fill_kept(blocks_, source_.rule, static_cast<int64_t>(last - first + 1), [first](int64_t i) {
+      Words ramp{};
+      for (int lane = 0; lane < kBatchBlocks / 2; ++lane) ramp[lane] = lane;
+      return Lanes{ramp + (first + i), ramp + (first + i + kBatchBlocks / 2)};
+    });
+    return blocks_ + index % kBlock;
+  }
+
+ private:
+  static constexpr int kBlock = math::kBlockElements;
+  static constexpr int64_t kMostBlocks = kSpan + kBatchBlocks;
+
+  /// Lists the blocks that the span's runs touch, so that short runs still fill whole batches.
+  const uint8_t* gather(int64_t flat, int64_t count) {
+    const int64_t stride = cursor_.stride();
+    int64_t blocks = 0, pieces = 0;
+    const auto add_piece = [&](uint64_t index, int64_t distinct, int64_t length) {
+      pieces_[pieces++] = {static_cast<int>(blocks * kBlock + index % kBlock), static_cast<int>(length)};
+      for (uint64_t block = index / kBlock; block <= (index + distinct - 1) / kBlock; ++block)
+        numbers_[blocks++] = block;
+    };
+    cursor_.for_each_run(flat, count, [&](int64_t /*done*/, int64_t index, int64_t length) {
+      if (stride <= 1) return add_piece(index, stride == 0 ? 1 : length, length);
+      for (int64_t i = 0; i < length; ++i) add_piece(index + i * stride, 1, 1);
+    });
+    fill_kept(blocks_, source_.rule, blocks, [this](int64_t i) {
+      Lanes numbers;
+      std::memcpy(&numbers, numbers_ + i, sizeof numbers);
+      return numbers;
+    });
+    uint8_t* next = span_;
+    for (int64_t i = 0; i < pieces; ++i) {
+      const auto [start, length] = pieces_[i];
+      next = stride == 1 ? std::copy_n(blocks_ + start, length, next) : std::fill_n(next, length, blocks_[start]);
+    }
+    return span_;
+  }
+
+  struct Piece {
+    int start, length;
+  };
+
+  const MaskSource& source_;
+  Cursor cursor_;
+  alignas(64) uint8_t blocks_[kMostBlocks * kBlock]{};
+  alignas(64) uint8_t span_[kSpan]{};
+  uint64_t numbers_[kMostBlocks]{};
+  Piece pieces_[kSpan]{};
+};
+
+/// The mask of a tile of a Crossing. It is made a column at a time, and kept as one byte for eight columns of a row.
+class MaskTile {
+ public:
+  static constexpr int64_t kRows = 128, kColumns = 1024;
+
+  void fill(MaskReader& reader, int64_t corner, int64_t rows, int64_t columns) {
+    for (int64_t column = 0; column < columns; ++column) {
+      const uint8_t* __restrict kept = reader.read_indices(reader.index_at(corner + column), rows);
+      uint8_t* __restrict bits = bits_[column / 8];
+      const uint8_t bit = 1 << column % 8, earlier = bit - 1;
+      for (int64_t row = 0; row < kRows; ++row) bits[row] = (bits[row] & earlier) | (kept[row] & bit);
+    }
+  }
+
+  /// Writes a byte for each column, and up to seven more.
+  void expand_row(uint8_t* kept, int64_t row, int64_t columns) const {
+    for (int64_t group = 0; group * 8 < columns; ++group) std::memcpy(kept + group * 8, &kBytes[bits_[group][row]], 8);
+  }
+
+ private:
+  static constexpr std::array<uint64_t, 256> kBytes = [] {
+    std::array<uint64_t, 256> bytes{};
+    for (int bits = 1; bits < 256; ++bits) bytes[bits] = bytes[bits / 2] << 8 | (bits % 2 ? 0xFF : 0);
+    return bytes;
+  }();
+
+  alignas(64) uint8_t bits_[kColumns / 8][kRows]{};
+};
+
+template <class MakeBody>
+void for_each_crossed_span(int64_t numel, const MaskSource& mask, Crossing crossing, const MakeBody& make_body) {
+  const int64_t width = crossing.columns, height = crossing.rows;
+  const int64_t across = divide_up(width, MaskTile::kColumns), down = divide_up(height, MaskTile::kRows);
+  const int64_t tiles = numel / (width * height) * down * across;
+  at::parallel_for(0, tiles, divide_up(kGrain, divide_up(numel, tiles)), [&](int64_t begin, int64_t end) {
+    auto body = make_body();
+    MaskReader reader(mask);
+    MaskTile tile;
+    alignas(64) uint8_t kept[MaskTile::kColumns + kSpan]{};
+    for (int64_t t = begin; t < end; ++t) {
+      const int64_t left = t % across * MaskTile::kColumns, top = t / across % down * MaskTile::kRows;
+      const int64_t columns = std::min(MaskTile::kColumns, width - left),
+                    rows = std::min(MaskTile::kRows, height - top);
+      const int64_t corner = (t / across / down * height + top) * width + left;
+      tile.fill(reader, corner, rows, columns);
+      // Whole rows follow each other in memory, so narrow ones go several to a span.
+      const int64_t together = across == 1 ? MaskTile::kColumns / columns : 1;
+      for (int64_t row = 0; row < rows; row += together) {
+        const int64_t taken = std::min(together, rows - row), start = corner + row * width;
+        for (int64_t r = 0; r < taken; ++r) tile.expand_row(kept + r * columns, row + r, columns);
+        for_each_span(0, taken * columns, [&](int64_t at, int64_t count) { body(start + at, count, kept + at); });
+      }
+    }
+  });
+}
+
+/// Each thread gets a body from `make_body()`, and calls `body(flat, count, kept)` on its share of the spans.
+template <class MakeBody>
+void for_each_masked_span(int64_t numel, const MaskSource& mask, const MakeBody& make_body) {
+  if (const auto crossing = crossing_of(mask.walk)) return for_each_crossed_span(numel, mask, *crossing, make_body);
+  at::parallel_for(0, divide_up(numel, kSpan), kGrain / kSpan, [&](int64_t begin, int64_t end) {
+    auto body = make_body();
+    MaskReader reader(mask);
+    for_each_span(begin * kSpan, std::min(end * kSpan, numel),
+                  [&](int64_t flat, int64_t count) { body(flat, count, reader.read(flat, count)); });
+  });
+}
+
+}  // namespace leanops::cpu::CPU_CAPABILITY

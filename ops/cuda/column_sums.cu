@@ -1,0 +1,175 @@
+#include <algorithm>
+#include <numeric>
+
+#include "ops/cuda/epilogue.cuh"
+#include "ops/cuda/partial_sums.cuh"
+
+#ifndef T_SUM_WAVES
+#define T_SUM_WAVES 1
+#endif
+
+namespace leanops::cuda {
+namespace {
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlockColumns = kWarp * kPack;
+
+/// Sees the flat positions as rows of `width`, a multiple of both the pack and the bias's period. A warp takes a strip
+/// of columns and every so many rows, so each thread keeps one pack of the bias and one of sums.
+template <class A, Inputs kInputs, bool kOnlySums>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    column_sums_kernel(const __grid_constant__ EpilogueArgs args, int64_t width, typename A::Compute* partial) {
+  using T = typename A::Compute;
+  using Epilogue = EpiloguePack<A, Direction::kBackward, kInputs>;
+  constexpr int kPacks = (A::kNarrow ? 2 : 1) * (kInputs == Inputs::kFirst && A::kPacked ? 2 : 1);
+  const int64_t column = int64_t{blockIdx.x} * kBlockColumns + threadIdx.x * kPack;
+  const int64_t start = (blockIdx.y * kWarps + threadIdx.y) * width + column, stride = gridDim.y * kWarps * width;
+
+  Pack<T> sums(0);
+  if (column < width && start < args.numel) {
+    const math::MaskRule rule = rule_of(args.mask);
+    const Pack<T> bias =
+        kInputs == Inputs::kBoth ? Epilogue::bias_at(args, start, pack_length<A>(args.numel - start)) : Pack<T>(0);
+    for (int64_t next = start; next < args.numel; next += kPacks * stride) {
+      Epilogue packs[kPacks];
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        const int64_t flat = next + k * stride;
+        if (flat < args.numel) packs[k].load(args, flat, pack_length<A>(args.numel - flat));
+      }
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        const int64_t flat = next + k * stride;
+        if (flat >= args.numel) break;
+        const int count = pack_length<A>(args.numel - flat);
+        const Pack<T> values = kOnlySums ? packs[k].first(args)
+                                         : packs[k].evaluate(args, bias, Epilogue::kept_at(args, rule, flat, count));
+        if (!kOnlySums && args.out.data) write<A>(args.out, flat, count, values);
+        sums = sums + values.first(count);
+      }
+    }
+  }
+
+  __shared__ Pack<T> warps[kWarps][kWarp];
+  warps[threadIdx.y][threadIdx.x] = sums;
+  __syncthreads();
+  const int mine = threadIdx.y * kWarp + threadIdx.x;
+  const int64_t my_column = int64_t{blockIdx.x} * kBlockColumns + mine;
+  static_assert(kWarps == kPack, "a thread for each of the block's columns");
+  if (my_column < width) {
+    partial[blockIdx.y * width + my_column] =
+        Pack<T>::from([&](int w) { return warps[w][mine / kPack][mine % kPack]; }).sum();
+  }
+}
+
+/// For a bias whose every element covers long runs of `step` positions, such as a channel of NCHW images.
+template <class A>
+__global__ void __launch_bounds__(kThreads)
+    run_sums_kernel(const __grid_constant__ Operand grad, int64_t channels, int64_t step, int64_t packs,
+                    Divisor packs_per_run, typename A::Compute* partial) {
+  using T = typename A::Compute;
+  constexpr int kPacks = A::kNarrow ? 4 : 2;
+  const int stride = gridDim.y * kThreads;
+  Pack<T> sums(0);
+  for (int64_t next = blockIdx.y * kThreads + threadIdx.x; next < packs; next += kPacks * stride) {
+    typename A::Raw raw[kPacks]{};
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      int64_t run = next + k * stride;
+      if (run >= packs) break;
+      const int64_t skipped = take_digit(run, packs_per_run) * kPack;
+      raw[k] = load_operand<A>(grad, (run * channels + blockIdx.x) * step + skipped, pack_length<A>(step - skipped));
+    }
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) sums = sums + A::widen(grad.buffer, raw[k]);
+  }
+
+  __shared__ T warps[kWarps];
+  const T sum = warp_sum(sums.sum());
+  if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = sum;
+  __syncthreads();
+  if (threadIdx.x == 0)
+    partial[blockIdx.y * channels + blockIdx.x] = Pack<T>::from([&](int w) { return warps[w]; }).sum();
+}
+
+/// A block takes eight channels, which is one sector of float partial sums.
+constexpr int kFinishChannels = 8, kFinishRows = 32;
+
+template <class T>
+__global__ void __launch_bounds__(kFinishChannels* kFinishRows)
+    finish_kernel(const __grid_constant__ PartialSums partial) {
+  const int64_t channel = int64_t{blockIdx.x} * kFinishChannels + threadIdx.x;
+  const int64_t pitch = partial.outputs * partial.channels * partial.step;
+  T sum = 0;
+  if (channel < partial.channels) {
+    const T* first = static_cast<const T*>(partial.data) + (blockIdx.y * partial.channels + channel) * partial.step;
+    for (int64_t i = 0; i < partial.step; ++i) {
+#pragma unroll 1
+      for (int64_t row = threadIdx.y; row < partial.count; row += kPack * kFinishRows) {
+        sum += Pack<T>::from([&](int k) {
+                 return row + k * kFinishRows < partial.count ? first[(row + k * kFinishRows) * pitch + i] : T(0);
+               }).sum();
+      }
+    }
+  }
+
+  // A warp then takes a channel.
+  __shared__ T sums[kFinishChannels][kFinishRows + 1];
+  sums[threadIdx.x][threadIdx.y] = sum;
+  __syncthreads();
+  const int thread = threadIdx.y * kFinishChannels + threadIdx.x;
+  const int64_t my_channel = int64_t{blockIdx.x} * kFinishChannels + thread / kWarp;
+  sum = warp_sum(sums[thread / kWarp][thread % kWarp]);
+  if (thread % kWarp == 0 && my_channel < partial.channels) store_element(partial.sums[blockIdx.y], my_channel, sum);
+}
+
+/// How many blocks share each of `columns` columns of blocks: together they fill the GPU once.
+int blocks_down(int64_t columns, int64_t most, const Launch& launch) {
+  return static_cast<int>(std::clamp<int64_t>(
+      T_SUM_WAVES * launch.device.multiProcessorCount * kBlocksPerMultiprocessor / columns, 1, most));
+}
+
+void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
+  const int64_t packs_per_run = divide_up(step, kPack), packs = args.numel / (channels * step) * packs_per_run;
+  // Channel counts seldom divide the GPU evenly, so take many short blocks.
+  const dim3 grid(channels, blocks_down(divide_up(channels, 8), divide_up(packs, 4 * kThreads), launch));
+  void* partial = launch.scratch(grid.y * channels * launch.compute_bytes());
+  with_access(launch.access, [&](auto access) {
+    using A = decltype(access);
+    run_sums_kernel<A><<<grid, kThreads, 0, launch.stream>>>(args.first, channels, step, packs, Divisor(packs_per_run),
+                                                             static_cast<typename A::Compute*>(partial));
+  });
+  launch_finish({partial, grid.y, channels, 1, 1, {sums}}, launch);
+}
+
+void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
+  // Rows are laid side by side until they are whole packs and, if they are narrow, fill a warp's strip.
+  const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kBlockColumns);
+  const int64_t width = whole_strips <= 16 * kBlockColumns ? whole_strips : std::lcm<int64_t>(period, kPack);
+  const int64_t across = divide_up(width, kBlockColumns);
+  const dim3 grid(across, blocks_down(across, divide_up(args.numel, width * kWarps), launch)), block(kWarp, kWarps);
+  void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
+  with_access(launch.access, [&](auto access) {
+    using A = decltype(access);
+    const auto kernel = inputs_of(args) == Inputs::kBoth       ? column_sums_kernel<A, Inputs::kBoth, false>
+                        : args.out.data || args.stages.dropout ? column_sums_kernel<A, Inputs::kFirst, false>
+                                                               : column_sums_kernel<A, Inputs::kFirst, true>;
+    kernel<<<grid, block, 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
+  });
+  launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
+}
+
+}  // namespace
+
+void launch_finish(const PartialSums& partial, const Launch& launch) {
+  const auto kernel = launch.access == Access::kScatteredDouble ? finish_kernel<double> : finish_kernel<float>;
+  const dim3 grid(divide_up(partial.channels, kFinishChannels), partial.outputs), block(kFinishChannels, kFinishRows);
+  kernel<<<grid, block, 0, launch.stream>>>(partial);
+}
+
+void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
+  (sums_by_runs(step) ? sum_runs : sum_columns)(args, sums, channels, step, launch);
+}
+
+}  // namespace leanops::cuda

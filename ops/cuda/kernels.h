@@ -1,0 +1,132 @@
+#pragma once
+
+// The kernels' arguments and launchers. Kernels see pointers and sizes, never a tensor.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+
+#include "ops/math/epilogue.h"
+#include "ops/math/mask.h"
+
+namespace leanops::cuda {
+
+/// A thread works on packs of this many neighbouring elements: one Philox block, and 16 bytes or more.
+constexpr int kPack = math::kBlockElements;
+
+constexpr int64_t divide_up(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+enum class DType : uint8_t { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+/// Contiguous elements, or none if `data` is null.
+struct Buffer {
+  void* data;
+  DType dtype;
+};
+
+/// Divides numbers below 2^63 with a multiply and a shift (Granlund and Montgomery, PLDI 1994).
+struct Divisor {
+  Divisor() = default;
+  explicit Divisor(int64_t divisor) : value(divisor) {
+    while ((uint64_t{1} << shift) < value) ++shift;
+    magic = static_cast<uint64_t>((static_cast<__uint128_t>((uint64_t{1} << shift) - value) << 64) / value) + 1;
+  }
+
+  uint64_t value = 1, magic = 1;
+  int shift = 0;
+};
+
+/// A leanops::Walk that fits in a kernel's arguments.
+template <int kMostAxes>
+struct FixedWalk {
+  static constexpr int kCapacity = kMostAxes;
+
+  int64_t start;
+  int rank;
+  struct {
+    Divisor size;
+    int64_t stride;
+  } axes[kMostAxes];
+};
+
+struct Operand {
+  Buffer buffer;
+  bool packed;  // every pack is one aligned vector
+  FixedWalk<4> walk;
+};
+
+struct MaskArgs {
+  const math::Key* stored_key;  // on the device; if null, the key is the rule's
+  math::MaskRule rule;
+  double scale;
+  float float_scale;   // converting in a kernel is slow on GPUs with few double units
+  bool packed;         // every pack is one Philox block
+  FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
+};
+
+/// (first, second) is (x, residual) forward and (grad, x) backward.
+struct EpilogueArgs {
+  Buffer out;
+  int64_t numel;
+  math::Stages stages;
+  Operand first, second, bias;
+  MaskArgs mask;
+};
+
+struct NormArgs {
+  Buffer total, weight;
+  void* statistics;  // [rstd, mean][rows] in the compute type
+  int64_t rows, width;
+  bool centred, drops;
+  MaskArgs mask;
+};
+
+struct NormForwardArgs : NormArgs {
+  Buffer x, bias, residual, norm_bias, normed;
+  double eps;
+};
+
+struct NormBackwardArgs : NormArgs {
+  Buffer grad_normed, grad_total, grad_x, grad_residual;
+  Buffer sums[3];  // the gradients of bias, norm_weight and norm_bias
+};
+
+/// How a kernel reaches its large operands: as packs of one dtype, packs of several, or one element at a time.
+enum class Access : uint8_t { kFloat16, kBFloat16, kFloat32, kMixed, kScattered, kScatteredDouble };
+
+struct Launch {
+  Access access;
+  cudaStream_t stream;
+  const cudaDeviceProp& device;
+  /// Device memory that stays valid for the work queued by this launch.
+  std::function<void*(size_t bytes)> scratch;
+
+  size_t compute_bytes() const { return access == Access::kScatteredDouble ? sizeof(double) : sizeof(float); }
+};
+
+/// One mask of `numel` elements for each of the `keys` stored keys.
+void launch_dropout_mask(bool* kept, int64_t keys, int64_t numel, const MaskArgs& mask, cudaStream_t stream);
+
+void launch_epilogue(math::Direction direction, const EpilogueArgs& args, const Launch& launch);
+
+/// For memory that is [..., rows, columns] with the mask index running down the rows.
+void launch_crossed_epilogue(math::Direction direction, const EpilogueArgs& args, int64_t rows, int64_t columns,
+                             const Launch& launch);
+
+/// The backward epilogue, whose values are also summed: flat position i counts toward `sums[i / step % channels]`.
+/// Without stages or an output, that is the bias gradient alone. With stages, `step` is 1.
+void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch);
+
+/// Whether packs then start afresh with each run of `step` positions.
+constexpr bool sums_by_runs(int64_t step) {
+  return step >= 64;
+}
+
+void launch_norm(const NormForwardArgs& args, const Launch& launch);
+void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch);
+
+}  // namespace leanops::cuda

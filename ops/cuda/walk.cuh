@@ -1,0 +1,62 @@
+#pragma once
+
+// From a flat position of the output to the matching place in another operand.
+
+#include "ops/cuda/access.cuh"
+
+namespace leanops::cuda {
+
+/// Returns the remainder, and leaves the quotient in `number`.
+LEANOPS_INLINE int64_t take_digit(int64_t& number, const Divisor& base) {
+  const auto quotient = static_cast<int64_t>((__umul64hi(number, base.magic) + number) >> base.shift);
+  const int64_t digit = number - quotient * static_cast<int64_t>(base.value);
+  number = quotient;
+  return digit;
+}
+
+struct Place {
+  int64_t offset;
+  int run;  // how many positions from here, up to a pack, lie one innermost stride apart
+};
+
+template <class Walk>
+LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
+  if (walk.rank == 1) return {walk.start + flat * walk.axes[0].stride, kPack};
+  const int64_t column = take_digit(flat, walk.axes[0].size);
+  const int64_t left = static_cast<int64_t>(walk.axes[0].size.value) - column;
+  int64_t offset = walk.start + column * walk.axes[0].stride;
+  int axis = 1;
+#pragma unroll 1
+  for (; axis < walk.rank - 1; ++axis) offset += take_digit(flat, walk.axes[axis].size) * walk.axes[axis].stride;
+  return {offset + flat * walk.axes[axis].stride, left < kPack ? static_cast<int>(left) : kPack};
+}
+
+template <class A>
+LEANOPS_INLINE typename A::Raw load_operand(const Operand& from, int64_t flat, int count) {
+  const Place place = locate(from.walk, flat);
+  if constexpr (A::kPacked) {
+    return A::load(from.buffer, place.offset, count);
+  } else {
+    if (place.run >= count) return A::load(from.buffer, place.offset, count, from.walk.axes[0].stride);
+    // A rolled loop keeps this rare path small; shifting the lanes along keeps them in registers.
+    typename A::Raw raw(0);
+#pragma unroll 1
+    for (int j = count - 1; j >= 0; --j) {
+      const auto element = A::load_element(from.buffer, locate(from.walk, flat + j).offset);
+      raw = A::Raw::from([&](int lane) { return lane == 0 ? element : raw[lane - 1]; });
+    }
+    return raw;
+  }
+}
+
+/// For the bias, whose layout and dtype need not be those of the large operands.
+template <class T>
+LEANOPS_INLINE Pack<T> read_operand(const Operand& from, int64_t flat, int count) {
+  if constexpr (std::is_same_v<T, float>) {
+    using A = Packed<Access::kMixed>;
+    if (from.packed && count == kPack) return A::widen(from.buffer, load_operand<A>(from, flat, count));
+  }
+  return Scattered<T>::widen(from.buffer, load_operand<Scattered<T>>(from, flat, count));
+}
+
+}  // namespace leanops::cuda
