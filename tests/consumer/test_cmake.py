@@ -10,14 +10,15 @@ import pytest
 import torch
 
 import leanops
-from doc_samples import ROOT
+from doc_samples import PAGES, ROOT, samples
 from environments import create_environment, install
 from module_table import MODULES, batch
-from programs import attempt, run
+from programs import attempt, run, run_python
 
 CONSUMER = ROOT / "tests" / "consumer"
 TORCH = Path(torch.__file__).parent
 LIBRARY_OPTIONS = shlex.split(os.environ.get("CMAKE_ARGS", ""))
+UNOPTIMISED = "-DCMAKE_BUILD_TYPE=None"  # It compiles faster.
 SEED = 5
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -99,6 +100,28 @@ def test_an_app_does_not_depend_on_python(app):
     assert "libleanops.so" in dependencies
     assert "libpython" not in dependencies
     assert "libtorch_python" not in dependencies
+
+
+def test_the_examples_train_and_serve(installed_wheel, tmp_path):
+    source = ROOT / "examples" / "cpp"
+    programs = build(source, "examples", *installed_wheel, UNOPTIMISED)
+    # Each checks its own result, and fails if it is wrong.
+    run(programs / "train")
+    run_python(source / "export_model.py", tmp_path / "model.pt")
+    run(programs / "serve", tmp_path / "model.pt")
+
+
+def test_the_cpp_samples_of_the_docs_run(plain_libtorch, tmp_path):
+    code = {f"{page.stem}_line_{line}": text for page in PAGES for line, text in samples(page, "cpp")}
+    assert code
+    project = ["cmake_minimum_required(VERSION 3.25)", "project(samples CXX)", "find_package(leanops REQUIRED)"]
+    for name, text in code.items():
+        (tmp_path / f"{name}.cpp").write_text(text, encoding="utf-8")
+        project += [f"add_executable({name} {name}.cpp)", f"target_link_libraries({name} leanops::leanops)"]
+    (tmp_path / "CMakeLists.txt").write_text("\n".join(project))
+    programs = build(tmp_path, "samples", *plain_libtorch, UNOPTIMISED)
+    for name in code:
+        run(programs / name, cwd=tmp_path)
 
 
 def test_another_torch_is_refused_with_both_versions(plain_libtorch, tmp_path):
