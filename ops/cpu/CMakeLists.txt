@@ -14,6 +14,8 @@ endfunction()
 leanops_add_cpu_level(DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   leanops_add_cpu_level(AVX2 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
-  leanops_add_cpu_level(AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+  # GCC 12 warns about its own AVX-512 headers.
+  leanops_add_cpu_level(AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>" -Wno-uninitialized)
 endif()
 target_link_libraries(leanops PRIVATE OpenMP::OpenMP_CXX)

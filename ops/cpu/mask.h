@@ -31,7 +31,7 @@ LEANOPS_INLINE Vec<T> factor_at(const uint8_t* kept, const Vec<T>& scale) {
 #if defined(CPU_CAPABILITY_AVX512)
   if constexpr (sizeof(T) == 4) {
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kept));
-    return scale & Vec<T>(_mm512_castsi512_ps(_mm512_maskz_cvtepi8_epi32(0xFFFF, bytes)));
+    return scale & Vec<T>(_mm512_castsi512_ps(_mm512_cvtepi8_epi32(bytes)));
   }
 #elif defined(CPU_CAPABILITY_AVX2)
   if constexpr (sizeof(T) == 4) {

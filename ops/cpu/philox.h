@@ -26,7 +26,7 @@ using Words = uint64_t __attribute__((vector_size(kRegisterBytes)));
 LEANOPS_INLINE Words widening_product(Words a, uint64_t b) {
   [[maybe_unused]] const Words factor = Words{} + b;
 #if defined(CPU_CAPABILITY_AVX512)
-  return Words(_mm512_maskz_mul_epu32(0xFF, __m512i(a), __m512i(factor)));
+  return Words(_mm512_mul_epu32(__m512i(a), __m512i(factor)));
 #elif defined(CPU_CAPABILITY_AVX2)
   return Words(_mm256_mul_epu32(__m256i(a), __m256i(factor)));
 #elif defined(__SSE2__)
@@ -59,8 +59,7 @@ struct Verdicts {
   LEANOPS_INLINE void write(uint8_t* kept, Words w0, Words w1, Words w2, Words w3) {
     const Halves front = above(w0, w1), back = above(w2, w3);
 #if defined(CPU_CAPABILITY_AVX512)
-    const __m512i bytes =
-        _mm512_maskz_shuffle_epi32(0xFFFF, _mm512_packs_epi16(__m512i(front), __m512i(back)), _MM_PERM_DBCA);
+    const __m512i bytes = _mm512_shuffle_epi32(_mm512_packs_epi16(__m512i(front), __m512i(back)), _MM_PERM_DBCA);
 #elif defined(CPU_CAPABILITY_AVX2)
     const __m256i bytes = _mm256_shuffle_epi32(_mm256_packs_epi16(__m256i(front), __m256i(back)), 0xD8);
 #elif defined(__SSE2__)
