@@ -22,13 +22,14 @@ _CUBLAS_GEMM_DEFAULT = -1
 _CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 
 
-class _Library:
+class Library:
     """A vendor library that torch has loaded, whose calls raise on a bad status."""
 
     def __init__(self, soname: str) -> None:
         self._library = ctypes.CDLL(soname)
 
     def call(self, name: str, *arguments: object) -> None:
+        """Calls the function `name`."""
         status = getattr(self._library, name)(*arguments)
         if status != 0:
             raise RuntimeError(f"{name} returned status {status}")
@@ -39,6 +40,12 @@ class _Library:
         self.call(create, byref(resource))
         weakref.finalize(self, getattr(self._library, destroy), resource).atexit = False
         return resource
+
+
+def load_cublas() -> Library:
+    """The cuBLAS of torch's CUDA version."""
+    major = str(torch.version.cuda).partition(".")[0]
+    return Library(f"libcublas.so.{major}")
 
 
 def _pointer(tensor: Tensor) -> c_void_p:
@@ -53,7 +60,7 @@ class CudnnDropout:
     """cuDNN's dropout on contiguous tensors shaped like `like`, seeded once. cuDNN has no bfloat16."""
 
     def __init__(self, like: Tensor, p: float, seed: int) -> None:
-        cudnn = self._cudnn = _Library("libcudnn.so.9")
+        cudnn = self._cudnn = Library("libcudnn.so.9")
         self._handle = cudnn.create("cudnnCreate", "cudnnDestroy")
         self._flat = cudnn.create("cudnnCreateTensorDescriptor", "cudnnDestroyTensorDescriptor")
         self._dropout = cudnn.create("cudnnCreateDropoutDescriptor", "cudnnDestroyDropoutDescriptor")
@@ -93,8 +100,7 @@ class CublasBias:
     """A bias along the last dimension of contiguous tensors like `like`, as products with a vector of ones."""
 
     def __init__(self, like: Tensor) -> None:
-        major = str(torch.version.cuda).partition(".")[0]
-        cublas = self._cublas = _Library(f"libcublas.so.{major}")
+        cublas = self._cublas = load_cublas()
         self._handle = cublas.create("cublasCreate_v2", "cublasDestroy_v2")
         cublas.call("cublasSetMathMode", self._handle, _CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
         self._width = like.shape[-1]
