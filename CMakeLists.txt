@@ -33,13 +33,12 @@ add_library(leanops::leanops ALIAS leanops_kept)
 target_link_libraries(leanops_kept INTERFACE
   "-Wl,--push-state,--no-as-needed,\"$<TARGET_FILE:$<TARGET_NAME:leanops>>\",--pop-state" leanops)
 
-foreach(folder IN ITEMS ops autograd torchscript nn)
-  if(EXISTS "${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt")
-    add_subdirectory(${folder})
-  endif()
-endforeach()
+add_subdirectory(ops)
+add_subdirectory(autograd)
+add_subdirectory(torchscript)
+add_subdirectory(nn)
 
-if(LEANOPS_BUILD_TESTS AND EXISTS "${PROJECT_SOURCE_DIR}/tests/cpp/CMakeLists.txt")
+if(LEANOPS_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()

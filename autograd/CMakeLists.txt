@@ -2,5 +2,7 @@ target_sources(leanops PRIVATE
   bias_add.cpp
   bias_dropout_add.cpp
   bias_dropout_add_norm.cpp
+  cudnn_dropout.cpp
   dropout.cpp
-  dropout_mask.cpp)
+  dropout_mask.cpp
+  value.cpp)

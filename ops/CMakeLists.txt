@@ -4,16 +4,16 @@ target_sources(leanops PRIVATE
   bias_dropout_add.cpp
   bias_dropout_add_norm.cpp
   checks.cpp
+  cudnn_dropout.cpp
   dropout.cpp
   dropout_mask.cpp
   layout.cpp
   mask.cpp
-  new_key.cpp)
+  new_key.cpp
+  value.cpp
+  value_json.cpp)
 
-include(value.cmake OPTIONAL)
-if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/vendor/CMakeLists.txt")
-  add_subdirectory(vendor)
-endif()
+add_subdirectory(vendor)
 add_subdirectory(cpu)
 if(LEANOPS_WITH_CUDA)
   add_subdirectory(cuda)
