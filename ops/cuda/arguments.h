@@ -78,7 +78,7 @@ class Call {
   MaskArgs mask(const Mask& mask, const Walk& walk) {
     if (!mask.drops()) return {};
     const double scale = math::scale_of(mask.p);
-    MaskArgs args{nullptr, {{}, math::threshold_of(mask.p)}, scale, static_cast<float>(scale), walk.has_packs_of(kPack),
+    MaskArgs args{nullptr, {{}, math::threshold_of(mask.p)}, scale, static_cast<float>(scale), walk.axes[0].stride == 1,
                   {}};
     constexpr int kMost = decltype(args.walk)::kCapacity;
     TORCH_CHECK_VALUE(walk.axes.size() <= kMost, "leanops: on CUDA a mask may have ", kMost,
@@ -109,9 +109,19 @@ class Call {
  private:
   static bool is_aligned(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0; }
 
+  static WalkKind kind_of(const Walk& walk) {
+    if (walk.is_dense()) return WalkKind::kDense;
+    if (walk.axes.size() != 2) return WalkKind::kGeneral;
+    const Axis inner = walk.axes[0], outer = walk.axes[1];
+    const bool is_short =
+        std::max({inner.size * outer.size, inner.stride, outer.stride}) <= std::numeric_limits<int32_t>::max();
+    return is_short ? WalkKind::kMatrix : WalkKind::kGeneral;
+  }
+
   template <class Fixed>
   static void copy_walk(Fixed& to, const Walk& from) {
     to.start = from.start;
+    to.kind = kind_of(from);
     to.rank = static_cast<int>(from.axes.size());
     // The outermost axis takes what is left, with no division.
     for (int a = 0; a < to.rank; ++a)

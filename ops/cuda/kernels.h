@@ -34,10 +34,19 @@ struct Divisor {
   explicit Divisor(int64_t divisor) : value(divisor) {
     while ((uint64_t{1} << shift) < value) ++shift;
     magic = static_cast<uint64_t>((static_cast<__uint128_t>((uint64_t{1} << shift) - value) << 64) / value) + 1;
+    short_magic = static_cast<uint32_t>((magic - 1) >> 32) + 1;
   }
 
   uint64_t value = 1, magic = 1;
+  uint32_t short_magic = 1;  // for numbers below 2^31
   int shift = 0;
+};
+
+/// Most walks are simple enough for a short cut.
+enum class WalkKind : uint8_t {
+  kDense,
+  kMatrix,  // two axes, with positions and strides below 2^31
+  kGeneral,
 };
 
 /// A leanops::Walk that fits in a kernel's arguments.
@@ -47,6 +56,7 @@ struct FixedWalk {
 
   int64_t start;
   int rank;
+  WalkKind kind;
   struct {
     Divisor size;
     int64_t stride;
@@ -64,7 +74,7 @@ struct MaskArgs {
   math::MaskRule rule;
   double scale;
   float float_scale;   // converting in a kernel is slow on GPUs with few double units
-  bool packed;         // every pack is one Philox block
+  bool consecutive;    // neighbours in memory have neighbouring indices
   FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
 };
 

@@ -36,13 +36,13 @@ LEANOPS_INLINE uint32_t block_bits(const math::MaskRule& rule, uint64_t number) 
 /// Of eight consecutive mask indices.
 LEANOPS_INLINE uint32_t run_bits(const math::MaskRule& rule, uint64_t index) {
   const int skipped = index % kPack;
-  uint32_t bits = block_bits(rule, index / kPack);
-  if (skipped != 0) bits |= block_bits(rule, index / kPack + 1) << kPack;
-  return bits >> skipped & 0xFF;
+  const uint32_t bits = block_bits(rule, index / kPack);
+  return skipped == 0 ? bits : (bits | block_bits(rule, index / kPack + 1) << kPack) >> skipped & 0xFF;
 }
 
-/// Of `count` flat positions. The bits above them are arbitrary.
-LEANOPS_INLINE uint32_t pack_bits(const MaskArgs& mask, const math::MaskRule& rule, int64_t flat, int count) {
+/// Of any `count` flat positions, a run at a time. Out of line, so that it costs the common case no registers.
+static __device__ __noinline__ uint32_t gather_bits(const MaskArgs& mask, math::MaskRule rule, int64_t flat,
+                                                    int count) {
   const int64_t stride = mask.walk.axes[0].stride;
   uint32_t bits = 0;
   int done = 0;
@@ -50,7 +50,6 @@ LEANOPS_INLINE uint32_t pack_bits(const MaskArgs& mask, const math::MaskRule& ru
   do {
     const Place place = locate(mask.walk, flat + done);
     const uint32_t block = block_bits(rule, static_cast<uint64_t>(place.offset) / kPack);
-    if (mask.packed && flat % kPack == 0) return block;
     const int lane = place.offset & (kPack - 1);
     const int length = stride == 0 ? place.run : stride == 1 ? min(place.run, kPack - lane) : 1;
     const uint32_t piece = stride == 0 ? 0U - (block >> lane & 1) : block >> lane;
@@ -58,6 +57,13 @@ LEANOPS_INLINE uint32_t pack_bits(const MaskArgs& mask, const math::MaskRule& ru
     done += length;
   } while (done < count);
   return bits;
+}
+
+/// Of `count` flat positions. The bits above them are arbitrary.
+LEANOPS_INLINE uint32_t pack_bits(const MaskArgs& mask, const math::MaskRule& rule, int64_t flat, int count) {
+  const Place place = locate(mask.walk, flat);
+  if (!mask.consecutive || place.run < count) return gather_bits(mask, rule, flat, count);
+  return run_bits(rule, place.offset);
 }
 
 /// `scale` where kept and 0 where dropped.

@@ -7,6 +7,12 @@
 #include "ops/cuda/partial_sums.cuh"
 #include "ops/math/norm.h"
 
+#ifndef T_NTHREADS
+#define T_NTHREADS 1024
+#endif
+#ifndef T_NPACKS
+#define T_NPACKS 2
+#endif
 #ifndef T_PERSIST
 #define T_PERSIST 1
 #endif
@@ -17,8 +23,8 @@
 namespace leanops::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
-constexpr int kPacks = 2;          // that a thread holds
+constexpr int kMostThreads = T_NTHREADS;
+constexpr int kPacks = T_NPACKS;   // that a thread holds
 constexpr int kTeamBarriers = 15;  // the sixteenth is __syncthreads's
 
 /// A team is one row of the block. Teams wait at barriers of their own, so that one's loads overlap another's maths.
@@ -49,12 +55,12 @@ class Team {
 };
 
 /// Calls `body(k, column, count)` for each pack that the thread has in the chunk.
-template <class A, class Body>
-LEANOPS_INLINE void for_each_pack(int64_t chunk, int64_t width, const Body& body) {
+template <class A, class Column, class Body>
+LEANOPS_INLINE void for_each_pack(Column chunk, int64_t width, const Body& body) {
 #pragma unroll
   for (int k = 0; k < kPacks; ++k) {
-    const int64_t column = chunk + (k * blockDim.x + threadIdx.x) * kPack;
-    if (column < width) body(k, column, pack_length<A>(width - column));
+    const Column column = chunk + (k * blockDim.x + threadIdx.x) * kPack;
+    if (column < static_cast<Column>(width)) body(k, column, pack_length<A>(width - column));
   }
 }
 
@@ -64,18 +70,18 @@ LEANOPS_INLINE void for_each_chunk(int64_t width, const Body& body) {
   if constexpr (kChunked) {
     for (int64_t chunk = 0; chunk < width; chunk += blockDim.x * kPacks * kPack) body(chunk);
   } else {
-    body(0);
+    body(0U);
   }
 }
 
 template <class A>
 LEANOPS_INLINE void prefetch_row(const NormArgs& args, int64_t row, const Buffer& buffer) {
   if (!T_PREFETCH || !buffer.data || row >= args.rows) return;
-  for_each_pack<A>(0, args.width, [&](int, int64_t column, int) { prefetch(buffer, row * args.width + column); });
+  for_each_pack<A>(0U, args.width, [&](int, int64_t column, int) { prefetch(buffer, row * args.width + column); });
 }
 
 template <class A, bool kChunked>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     norm_kernel(const __grid_constant__ NormForwardArgs args, typename A::Compute inverse_width,
                 typename A::Compute eps) {
   using T = typename A::Compute;
@@ -88,15 +94,15 @@ __global__ void __launch_bounds__(kMostThreads)
     const int64_t start = row * args.width;
     Pack<T> total[kPacks];
     T sum[1] = {0};
-    for_each_chunk<kChunked>(args.width, [&](int64_t chunk) {
+    for_each_chunk<kChunked>(args.width, [&](auto chunk) {
       typename A::Raw x[kPacks]{}, residual[kPacks]{};
-      for_each_pack<A>(chunk, args.width, [&](int k, int64_t column, int count) {
+      for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
         x[k] = A::load(args.x, start + column, count);
         if (stages.residual) residual[k] = A::load(args.residual, start + column, count);
       });
       prefetch_row<A>(args, row + teams, args.x);
       prefetch_row<A>(args, row + teams, args.residual);
-      for_each_pack<A>(chunk, args.width, [&](int k, int64_t column, int count) {
+      for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
         const uint32_t kept = stages.dropout ? pack_bits(args.mask, rule_of(args.mask), start + column, count) : 0;
         const Pack<T> bias = stages.bias ? read<Parameters>(args.bias, column, count) : Pack<T>(0);
         const auto stored = A::round(args.total, math::epilogue<typename A::Math>(
@@ -108,8 +114,8 @@ __global__ void __launch_bounds__(kMostThreads)
       });
     });
     const auto for_each_total = [&](const auto& body) {
-      for_each_chunk<kChunked>(args.width, [&](int64_t chunk) {
-        for_each_pack<A>(chunk, args.width, [&](int k, int64_t column, int count) {
+      for_each_chunk<kChunked>(args.width, [&](auto chunk) {
+        for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
           body(kChunked ? read<A>(args.total, start + column, count) : total[k], column, count);
         });
       });
@@ -156,7 +162,7 @@ struct SumsLayout {
 };
 
 template <class A, bool kChunked>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     norm_backward_kernel(const __grid_constant__ NormBackwardArgs args,
                          const __grid_constant__ SumsLayout<typename A::Compute> layout,
                          typename A::Compute inverse_width) {
@@ -189,24 +195,24 @@ __global__ void __launch_bounds__(kMostThreads)
     const T* statistics = static_cast<const T*>(args.statistics);
     const Pack<T> rstd(statistics[row]), mean(args.centred ? statistics[args.rows + row] : 0);
     typename A::Raw grad[kPacks]{}, total[kPacks]{};
-    const auto load_chunk = [&](int64_t chunk) {
-      for_each_pack<A>(chunk, args.width, [&](int k, int64_t column, int count) {
+    const auto load_chunk = [&](auto chunk) {
+      for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
         grad[k] = A::load(args.grad_normed, start + column, count);
         total[k] = A::load(args.total, start + column, count);
       });
     };
     const auto unit_at = [&](int k) { return (A::widen(args.total, total[k]) - mean) * rstd; };
-    const auto scaled_at = [&](int k, int64_t column, int count) {
+    const auto scaled_at = [&](int k, auto column, int count) {
       return A::widen(args.grad_normed, grad[k]) * read<typename A::Parameters>(args.weight, column, count);
     };
 
     T sums[2] = {0, 0};
-    for_each_chunk<kChunked>(args.width, [&](int64_t chunk) {
+    for_each_chunk<kChunked>(args.width, [&](auto chunk) {
       load_chunk(chunk);
       prefetch_row<A>(args, row, args.grad_total);
       prefetch_row<A>(args, row + teams, args.grad_normed);
       prefetch_row<A>(args, row + teams, args.total);
-      for_each_pack<A>(chunk, args.width, [&](int k, int64_t column, int count) {
+      for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
         const Pack<T> upstream = A::widen(args.grad_normed, grad[k]), unit = unit_at(k).first(count);
         const Pack<T> scaled = scaled_at(k, column, count);
         sums[0] += scaled.sum();
@@ -218,9 +224,9 @@ __global__ void __launch_bounds__(kMostThreads)
     team.sum(sums);
 
     const Pack<T> mean_scaled(args.centred ? sums[0] * inverse_width : 0), mean_scaled_unit(sums[1] * inverse_width);
-    for_each_chunk<kChunked>(args.width, [&](int64_t chunk) {
+    for_each_chunk<kChunked>(args.width, [&](auto chunk) {
       if (kChunked) load_chunk(chunk);
-      for_each_pack<A>(chunk, args.width, [&](int k, int64_t column, int count) {
+      for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
         typename A::Raw direct{};
         if (args.grad_total.data) direct = A::load(args.grad_total, start + column, count);
         const uint32_t kept = args.drops ? pack_bits(args.mask, rule_of(args.mask), start + column, count) : 0;

@@ -21,6 +21,17 @@ struct Place {
 
 template <class Walk>
 LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
+  if (walk.kind == WalkKind::kDense) return {walk.start + flat, kPack};
+  if (walk.kind == WalkKind::kMatrix) {
+    const Divisor& width = walk.axes[0].size;
+    const uint32_t position = flat, row = (__umulhi(position, width.short_magic) + position) >> width.shift;
+    const uint32_t column = position - row * static_cast<uint32_t>(width.value);
+    const auto along = [&](uint32_t steps, int axis) {
+      return uint64_t{steps} * static_cast<uint32_t>(walk.axes[axis].stride);
+    };
+    return {static_cast<int64_t>(walk.start + along(column, 0) + along(row, 1)),
+            static_cast<int>(min(static_cast<uint32_t>(width.value) - column, kPack))};
+  }
   if (walk.rank == 1) return {walk.start + flat * walk.axes[0].stride, kPack};
   const int64_t column = take_digit(flat, walk.axes[0].size);
   const int64_t left = static_cast<int64_t>(walk.axes[0].size.value) - column;
