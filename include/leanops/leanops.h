@@ -1,0 +1,18 @@
+#pragma once
+
+// Every function and module. A file that needs only one function compiles faster with that function's header.
+
+#include <leanops/bias_add.h>
+#include <leanops/bias_dropout_add.h>
+#include <leanops/bias_dropout_add_norm.h>
+#include <leanops/cudnn_dropout.h>
+#include <leanops/dropout.h>
+#include <leanops/dropout_mask.h>
+#include <leanops/new_key.h>
+#include <leanops/nn/bias.h>
+#include <leanops/nn/bias_dropout_add.h>
+#include <leanops/nn/bias_dropout_add_norm.h>
+#include <leanops/nn/cudnn_dropout.h>
+#include <leanops/nn/dropout.h>
+#include <leanops/nn/value.h>
+#include <leanops/value.h>

@@ -1,0 +1,1 @@
+target_sources(leanops PRIVATE modules.cpp)
