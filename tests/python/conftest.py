@@ -1,16 +1,10 @@
-"""Markers, devices and seeding, shared by every test."""
+"""Skips, devices and seeding, shared by every test."""
 
 import os
 
 import hypothesis
 import pytest
 import torch
-
-MARKERS = [
-    "cuda: needs a GPU",
-    "cpu_kernel: exercises the CPU kernels, so it is worth running at each ATEN_CPU_CAPABILITY",
-    "large: needs tens of gigabytes; runs only when -m names it",
-]
 
 hypothesis.settings.register_profile(
     "repeatable",
@@ -25,11 +19,6 @@ hypothesis.settings.load_profile("repeatable")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores. Two threads still split the kernels' work.
     torch.set_num_threads(2)
-
-
-def pytest_configure(config):
-    for marker in MARKERS:
-        config.addinivalue_line("markers", marker)
 
 
 @pytest.hookimpl(tryfirst=True)

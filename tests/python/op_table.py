@@ -1,0 +1,257 @@
+"""One row for each form of each op: its call, its meaning in stock PyTorch, and sample inputs.
+
+A new op joins the shared checks by adding a row to ROWS. A check reads:
+
+    @each(PREDICTABLE)
+    def test_something(row, device):
+        row, inputs = row.keyed(), row.sample(device=device)
+        outputs, expected = row(*inputs), row.reference(*inputs)
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import leanops
+import numpy_mask
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+# Away from 0.5, where 1 / p and 1 / (1 - p) agree.
+P = 0.3
+KEY = (-0x1234_5678_9ABC_DEF1, 0x7654_3210_0FED_CBA9)
+WINDOW_OPTIONS = ("shared_dims", "global_size", "global_offset")
+
+
+@functools.lru_cache(maxsize=32)
+def _kept(size, p, key, window):
+    return torch.from_numpy(numpy_mask.kept(size, p, key, **dict(window)))
+
+
+def reference_mask(size, p, key, **window):
+    """`dropout_mask` by NumPy, on the CPU. Callers share the result, and must not change it."""
+    window = tuple((name, tuple(value)) for name, value in window.items() if value is not None)
+    return _kept(tuple(size), p, tuple(key.tolist()), window)
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    name: str
+    op: str
+    """The function's name in `leanops` and `torch.ops.leanops`."""
+    inputs: dict[str, Callable]
+    """For each tensor argument, its shape given that of the first."""
+    definition: Callable
+    """Stock PyTorch. Takes the op's arguments by name, with `drop(tensor)` in place of those of the mask."""
+    options: dict = field(default_factory=dict)
+    """The other arguments. The rate is `p` and the key is `key`, whatever the op calls them."""
+    spelling: dict[str, str] = field(default_factory=dict)
+    """What the op calls an option, where that differs."""
+    ranks: range = range(1, 65)
+    """How many dimensions the first input may have."""
+    shape: tuple[int, ...] = (4, 6, 5, 16)
+    saves: tuple[str | int, ...] = ()
+    """What backward may keep besides the key: inputs by name, and outputs by position."""
+    statistics: int = 0
+    """How many numbers it may also keep for each row of the first input."""
+    takes_key: bool = True
+
+    def __repr__(self):
+        return self.name
+
+    def __call__(self, *inputs):
+        """The op's outputs, always as a tuple. An op that works in place gets a copy."""
+        if self.op.endswith("_"):
+            inputs = (inputs[0].clone(), *inputs[1:])
+        return as_tuple(getattr(leanops, self.op)(**self.arguments(*inputs)))
+
+    @property
+    def drops(self):
+        return self.options.get("p", 0) > 0 and self.options.get("training", True)
+
+    def arguments(self, *inputs):
+        """Every argument, under the op's own name for it."""
+        options = {self.spelling.get(name, name): value for name, value in self.options.items()}
+        return {**dict(zip(self.inputs, inputs, strict=True)), **options}
+
+    def but(self, **options):
+        """This row with some options added or changed."""
+        return replace(self, options={**self.options, **options})
+
+    def keyed(self, key=None):
+        """This row with its mask fixed, if it takes a key. The default key is on the CPU, which serves any device."""
+        return self.but(key=torch.tensor(KEY) if key is None else key) if self.takes_key else self
+
+    def sample(self, shape=None, *, device="cpu", dtype=torch.float32, requires_grad=False):
+        """Normal inputs, the same at each call, drawn without touching the default generators."""
+        generator = torch.Generator(device).manual_seed(1)
+        shapes = [shape_of(self.shape if shape is None else tuple(shape)) for shape_of in self.inputs.values()]
+        drawn_as = torch.promote_types(dtype, torch.float32)
+        return tuple(
+            torch.randn(size, generator=generator, device=device, dtype=drawn_as)
+            .to(dtype)
+            .requires_grad_(requires_grad)
+            for size in shapes
+        )
+
+    def stock(self, *inputs, stored=None):
+        """The definition in the inputs' own dtype. A row that drops must be `keyed`.
+
+        `stored` is the op's outputs, for a definition that goes on from one of them as it was rounded.
+        """
+        options = dict(self.options)
+        p, key = options.pop("p", 0), options.pop("key", None)
+        window = {name: options.pop(name, None) for name in WINDOW_OPTIONS}
+        options.pop("training", None)
+
+        def drop(tensor):
+            if not self.drops:
+                return tensor
+            kept = reference_mask(tensor.shape, p, key, **window).to(tensor.device)
+            return tensor * kept * (1 / (1 - p) if p < 1 else 0)
+
+        named = dict(zip(self.inputs, inputs, strict=True))
+        return as_tuple(self.definition(**named, **options, drop=drop, stored=stored))
+
+    def reference(self, *inputs, stored=None):
+        """The definition in float64."""
+        return self.stock(*(tensor.double() for tensor in inputs), stored=stored)
+
+
+def as_tuple(outputs):
+    return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
+
+
+def each(rows):
+    """Runs a test once for each row."""
+    return pytest.mark.parametrize("row", rows, ids=repr)
+
+
+def named(*names):
+    """The rows with these names."""
+    by_name = {row.name: row for row in ROWS}
+    return [by_name[name] for name in names]
+
+
+def whole(shape):
+    return shape
+
+
+def along(dim):
+    return lambda shape: (shape[dim],)
+
+
+ACTIVATIONS = {
+    "none": lambda z: z,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def _dropout(x, *, drop, **_):
+    return drop(x)
+
+
+def _bias_add(x, bias, dim=-1, **_):
+    return (x.movedim(dim, -1) + bias).movedim(-1, dim)
+
+
+def _value(data, batch_shape, **_):
+    return data.expand((*batch_shape, *data.shape)).clone()
+
+
+def _bias_dropout_add(x, bias=None, residual=None, *, activation="none", drop, **_):
+    dropped = drop(ACTIVATIONS[activation](x if bias is None else x + bias))
+    return dropped if residual is None else residual + dropped
+
+
+def _bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias=None, *, norm, eps, drop, stored, **_):
+    total = _bias_dropout_add(x, bias, residual, drop=drop)
+    rows = total if stored is None else stored[1].detach() + (total - total.detach())
+    if norm == "layer":
+        return F.layer_norm(rows, norm_weight.shape, norm_weight, norm_bias, eps), total
+    normed = F.rms_norm(rows, norm_weight.shape, norm_weight, eps)
+    return normed if norm_bias is None else normed + norm_bias, total
+
+
+_SHAPES = {"x": whole, "bias": along(-1), "residual": whole, "norm_weight": along(-1), "norm_bias": along(-1)}
+_ANY_RANK = range(65)
+
+
+def _dropout_row(name, op, ranks=_ANY_RANK, takes_key=True, **options):
+    return Row(name, op, {"x": whole}, _dropout, {"p": P, **options}, ranks=ranks, takes_key=takes_key)
+
+
+def _bias_row(name, dim, backend):
+    inputs, options = {"x": whole, "bias": along(dim)}, {"dim": dim, "backend": backend}
+    return Row(name, "bias_add", inputs, _bias_add, options, ranks=range(max(dim + 1, -dim), 65), takes_key=False)
+
+
+def _fused_row(name, arguments, activation="none", p=P):
+    inputs = {argument: _SHAPES[argument] for argument in arguments.split()}
+    return Row(
+        name,
+        "bias_dropout_add",
+        inputs,
+        _bias_dropout_add,
+        {"p": p, "activation": activation},
+        ranks=range("bias" in inputs, 65),
+        saves=() if activation == "none" else ("x", "bias"),
+    )
+
+
+def _norm_row(name, arguments, norm, p=P):
+    inputs = {argument: _SHAPES[argument] for argument in arguments.split()}
+    absent = {argument: None for argument in ("bias", "residual") if argument not in inputs}
+    # An eps this large shows in every dtype, and keeps rows of one or two elements well conditioned.
+    options = {**absent, "p": p, "norm": norm, "eps": 0.05}
+    return Row(
+        name,
+        "bias_dropout_add_norm",
+        inputs,
+        _bias_dropout_add_norm,
+        options,
+        saves=("norm_weight", 1),
+        statistics=2 if norm == "layer" else 1,
+    )
+
+
+ROWS = [
+    _dropout_row("dropout", "dropout"),
+    _dropout_row("dropout_in_place", "dropout_"),
+    _dropout_row("dropout_shared", "dropout", ranks=range(2, 65), shared_dims=(1,)),
+    _dropout_row("cudnn_dropout", "cudnn_dropout", takes_key=False),
+    _bias_row("bias", -1, "auto"),
+    _bias_row("bias_dim0", 0, "native"),
+    _bias_row("bias_dim1", 1, "native"),
+    _bias_row("bias_cublas", -1, "cublas"),
+    _bias_row("bias_cublas_dim1", 1, "cublas"),
+    Row("value", "value", {"data": whole}, _value, {"batch_shape": (3,)}, ranks=range(64), takes_key=False),
+    _fused_row("fused", "x bias residual"),
+    _fused_row("fused_p0", "x bias residual", p=0.0),
+    _fused_row("fused_bare", "x"),
+    _fused_row("fused_no_bias", "x residual"),
+    _fused_row("fused_no_residual", "x bias"),
+    _fused_row("relu", "x bias residual", "relu"),
+    _fused_row("gelu", "x bias", "gelu"),
+    _fused_row("gelu_p0", "x bias", "gelu", p=0.0),
+    _fused_row("gelu_tanh", "x bias residual", "gelu_tanh"),
+    _fused_row("silu", "x", "silu"),
+    _norm_row("layer_norm", "x bias residual norm_weight norm_bias", "layer"),
+    _norm_row("layer_norm_p0", "x residual norm_weight", "layer", p=0.0),
+    _norm_row("layer_norm_no_residual", "x bias norm_weight norm_bias", "layer"),
+    _norm_row("rms_norm", "x bias residual norm_weight", "rms"),
+    _norm_row("rms_norm_bare", "x norm_weight norm_bias", "rms", p=0.0),
+]
+
+RANDOM = [row for row in ROWS if row.drops]
+KEYED = [row for row in RANDOM if row.takes_key]
+# cuDNN's mask is its own, so no reference predicts it.
+PREDICTABLE = [row for row in ROWS if row.takes_key or not row.drops]
+# For checks that are slow: one form of each kernel.
+MAIN = named("dropout", "bias", "bias_dim1", "fused", "gelu", "layer_norm", "rms_norm")
