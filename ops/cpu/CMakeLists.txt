@@ -18,4 +18,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   leanops_add_cpu_level(AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c
     "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>" -Wno-uninitialized)
 endif()
-target_link_libraries(leanops PRIVATE OpenMP::OpenMP_CXX)
+# By flag, not by file: torch brings its own copy of the runtime, which is the one that must be loaded.
+target_link_options(leanops PRIVATE "SHELL:${OpenMP_CXX_FLAGS}")
