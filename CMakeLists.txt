@@ -26,6 +26,8 @@ add_library(leanops SHARED)
 target_include_directories(leanops PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>" "$<INSTALL_INTERFACE:include>")
 target_link_libraries(leanops PUBLIC leanops::torch PRIVATE leanops_settings nlohmann_json::nlohmann_json)
+# torch declares functions that it does not export. A call to one should fail the build, not the import.
+target_link_options(leanops PRIVATE LINKER:--no-undefined)
 
 # What an app links. One that only loads a scripted model calls nothing of ours, so the linker would drop the library.
 add_library(leanops_kept INTERFACE)

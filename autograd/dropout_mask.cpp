@@ -10,7 +10,7 @@ namespace {
 at::Tensor batched(const at::Tensor& key, c10::SymIntArrayRef size, double p, c10::SymIntArrayRef index_map) {
   const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
   const auto layer = at::functorch::maybeCurrentDynamicLayer();
-  at::functorch::vmap_check_escaped(layer, "leanops.dropout_mask");
+  TORCH_CHECK_VALUE(layer, "leanops.dropout_mask: key was made inside vmap, and has escaped from it");
   const auto [keys, batch_dim] = at::functorch::unwrapTensorAtLevel(key, layer->layerId());
   if (!batch_dim) return keyed::dropout_mask(key, size, p, index_map);
   return at::functorch::makeBatched(keyed::dropout_mask(keys.movedim(*batch_dim, 0), size, p, index_map),
