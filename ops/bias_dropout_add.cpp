@@ -44,9 +44,12 @@ std::vector<at::Tensor> backward_kernel(const at::Tensor& grad, const OptionalTe
     const Epilogue epilogue{or_undefined(x), or_undefined(bias), at::Tensor(), Mask{key, p, index_map.vec()},
                             static_cast<Activation>(activation)};
     if (x_dtype && bias_dtype && grad_x.size(-1) > 1 && grad_x.stride(-1) != 1) {
-      // One pass can sum only the columns of memory.
-      backend->epilogue_backward(grad_x, {}, grad, epilogue);
-      backend->bias_gradient(grad_bias, grad_x, grad.dim() - 1);
+      // One pass can sum only the columns of memory, so a second one sums the values before they are rounded.
+      const at::ScalarType dtype = compute_dtype(grad, grad_x, grad_bias);
+      const at::Tensor unrounded = dtype == x_dtype ? grad_x : at::empty_like(grad_x, dtype);
+      backend->epilogue_backward(unrounded, {}, grad, epilogue);
+      backend->bias_gradient(grad_bias, unrounded, grad.dim() - 1);
+      grad_x.copy_(unrounded);
     } else {
       backend->epilogue_backward(grad_x, grad_bias, grad, epilogue);
     }

@@ -397,17 +397,6 @@ TEST(Modules, OpenTheArchiveOfTheFirstRelease) {
   const torch::nn::Sequential model(nn::Value(at::zeros({3})), nn::Bias(3), nn::Dropout(), resumed,
                                     nn::BiasDropoutAdd(3), nn::BiasDropoutAddNorm(3));
   const at::Tensor x = at::ones({256});
-  if (const char* path = std::getenv("WRITE")) {  // TMP
-    int n = 0;
-    for (auto& p : model->parameters()) {
-      p.detach().copy_(at::arange(n, n + 3));
-      ++n;
-    }  // TMP
-    resumed->state->manual_seed(7);
-    resumed(x);
-    torch::save(model, std::string(path));
-    return;
-  }  // TMP
   restore(model, std::string(std::begin(kArchive), std::end(kArchive)));
 
   const std::vector<at::Tensor> parameters = model->parameters();
