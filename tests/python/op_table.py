@@ -130,6 +130,9 @@ def each(rows):
     return pytest.mark.parametrize("row", rows, ids=repr)
 
 
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
 def named(*names):
     """The rows with these names."""
     by_name = {row.name: row for row in ROWS}

@@ -1,0 +1,98 @@
+"""Holds an op's outputs and gradients to its float64 reference, or to another call's bits."""
+
+import contextlib
+import math
+
+import torch
+
+# Room for a few roundings in the compute type, of intermediate values that unit normal inputs take to about 10.
+COMPUTE_ULPS = 32
+
+
+@contextlib.contextmanager
+def fresh_memory_as_nan():
+    """An element that a kernel fails to write could otherwise hold the right answer, from an earlier call."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def leaves(tensors):
+    return tuple(tensor.detach().requires_grad_() for tensor in tensors)
+
+
+def random_like(tensors):
+    """Upstream gradients: the same at each call, and unrelated to a row's sample."""
+    generator = torch.Generator(tensors[0].device).manual_seed(2)
+    return [torch.randn(like.shape, generator=generator, device=like.device).to(like.dtype) for like in tensors]
+
+
+def gradients(outputs, inputs, upstream):
+    """Of each input that requires one. An upstream gradient of None leaves that output unused."""
+    used = [(output, grad) for output, grad in zip(outputs, upstream, strict=True) if grad is not None]
+    wanted = [tensor for tensor in inputs if tensor.requires_grad]
+    return torch.autograd.grad([output for output, _ in used], wanted, [grad for _, grad in used], allow_unused=True)
+
+
+def step(call, inputs, upstream=None):
+    """The outputs of `call`, then the gradient of every input."""
+    inputs = leaves(inputs)
+    outputs = call(*inputs)
+    return (*outputs, *gradients(outputs, inputs, upstream or random_like(outputs)))
+
+
+def assert_identical(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_rounds_from(actual, exact, what="the result", *, compute=torch.float32, terms=1):
+    """`actual` is `exact` rounded once, but for errors of the compute type, in a sum of `terms` values near 1."""
+    assert actual.shape == exact.shape, what
+    exact, stored = exact.detach(), torch.finfo(actual.dtype)
+    slack = COMPUTE_ULPS * torch.finfo(compute).eps
+    allowed = exact.abs() * (stored.eps / 2 + slack) + slack * math.sqrt(terms)
+    wrong = ~((actual.detach() - exact).abs() <= allowed)
+    if wrong.any():
+        first, last = (tuple(index.tolist()) for index in wrong.nonzero()[[0, -1]])
+        raise AssertionError(
+            f"{what}, {actual.dtype} {list(actual.shape)}, is wrong at {int(wrong.sum())} places from {first} to "
+            f"{last}. The first is {actual[first].item()!r}, not {exact[first].item()!r}"
+        )
+
+
+def assert_agrees(row, inputs, *, upstream=lambda grads: grads, needed=None, case=""):
+    """Checks a row's outputs and gradients, and returns the outputs.
+
+    `upstream` may rearrange the random upstream gradients, and `needed` names the inputs that require a gradient.
+    """
+    row = row if "key" in row.options else row.keyed()
+    needed = [name for name in row.inputs if needed is None or name in needed]
+    inputs = [tensor.detach().requires_grad_(name in needed) for name, tensor in zip(row.inputs, inputs, strict=True)]
+    wide = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
+    compute = torch.float64 if all_double else torch.float32
+
+    with fresh_memory_as_nan():
+        outputs = row(*inputs)
+        grads = upstream(random_like(outputs))
+        actual = gradients(outputs, inputs, grads)
+    expected_outputs = row.reference(*wide, stored=outputs)
+    # Where only some inputs need a gradient, an output may depend on none of them.
+    wide_grads = [
+        grad.double() if grad is not None and output.requires_grad else None
+        for output, grad in zip(expected_outputs, grads, strict=True)
+    ]
+    expected = gradients(expected_outputs, wide, wide_grads)
+
+    for position, (output, exact) in enumerate(zip(outputs, expected_outputs, strict=True)):
+        assert_rounds_from(output, exact, f"{case} output {position}", compute=compute)
+    for name, grad, exact in zip(needed, actual, expected, strict=True):
+        what = f"{case} gradient of {name}"
+        assert (grad is None) == (exact is None), what
+        if exact is not None:
+            terms = outputs[0].numel() / max(exact.numel(), 1)
+            assert_rounds_from(grad, exact, what, compute=compute, terms=terms)
+    return outputs
