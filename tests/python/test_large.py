@@ -1,0 +1,113 @@
+"""Tensors whose indices pass 31 and 32 bits. They take up to 60 GB.
+
+Torch itself can be wrong at these sizes, so windows of the result are held to small calls.
+"""
+
+import pytest
+import torch
+
+import leanops
+from agreement import assert_agrees, assert_identical, assert_rounds_from, gradients, leaves, step
+from op_table import KEY, P, each, named, reference_mask
+
+pytestmark = [pytest.mark.large, pytest.mark.cuda]
+
+DTYPE = torch.bfloat16
+COUNTS = [2**31 + 17, 2**32 + 17]
+# Whole vectors, rows that end inside one, and more rows than a grid's second dimension or a float32 counter holds.
+MATRICES = [(2**21 + 1, 1024), (2**32 // 1001 + 2, 1001), (2**23 + 1, 512), (2**23 + 1, 7)]
+WINDOW = 24
+
+
+@pytest.fixture(autouse=True)
+def _release_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+def normal(shape):
+    return torch.empty(shape, dtype=DTYPE, device="cuda").normal_()
+
+
+def windows(shape):
+    """Disjoint slices of rows: the first, those around element 2^31, and the last, which hold element 2^32 if any."""
+    last, middle = shape[0] - WINDOW, 2**31 // shape[1:].numel() - WINDOW // 2
+    return [slice(start, start + WINDOW) for start in (0, min(middle, last - WINDOW), last)]
+
+
+def assert_windows_equal_small_calls(row, inputs):
+    row, inputs, shape = row.keyed(), leaves(inputs), inputs[0].shape
+    outputs = row(*inputs)
+    # Some tensors serve twice, to save memory.
+    upstream = [inputs[0].detach()] * len(outputs)
+    grads = gradients(outputs, inputs, upstream)
+    for rows in windows(shape):
+        offset = [rows.start] + [0] * (len(shape) - 1)
+        small = row.but(global_size=shape, global_offset=offset) if row.takes_key else row
+        parts = [tensor[rows] if tensor.shape == shape else tensor for tensor in inputs]
+        assert_agrees(small, parts)
+        expected = step(small, parts, [grad[rows] for grad in upstream])
+        for position, (whole, part) in enumerate(zip((*outputs, *grads), expected, strict=True)):
+            if whole.shape == shape:
+                torch.testing.assert_close(whole[rows], part, msg=f"result {position} differs in {rows}")
+
+
+@pytest.mark.parametrize("count", COUNTS)
+def test_the_mask_goes_on_past_32_bits(count):
+    key = torch.tensor(KEY, device="cuda")
+    kept = leanops.dropout_mask([count], P, key)
+    for part in windows(kept.shape):
+        window = {"global_size": [count], "global_offset": [part.start]}
+        assert_identical(kept[part].cpu(), reference_mask([WINDOW], P, key, **window))
+
+
+@each(named("dropout", "dropout_in_place", "silu"))
+@pytest.mark.parametrize("count", COUNTS)
+def test_a_vector_is_served_to_its_end(row, count):
+    assert_windows_equal_small_calls(row, [normal(count)])
+
+
+@each(named("dropout", "bias", "fused", "gelu", "layer_norm"))
+@pytest.mark.parametrize("shape", MATRICES, ids=str)
+def test_a_matrix_is_served_to_its_last_rows(row, shape):
+    x = normal(shape)
+    assert_windows_equal_small_calls(row, [x if name in ("x", "residual") else normal(shape[1]) for name in row.inputs])
+
+
+@each(named("dropout", "gelu"))
+def test_a_transposed_matrix_is_served_to_its_last_rows(row):
+    x = normal((1024, 2**22 + 8)).T
+    assert_windows_equal_small_calls(row, [x, normal(1024)][: len(row.inputs)])
+
+
+@each(named("dropout", "fused_no_residual", "rms_norm_bare"))
+def test_a_small_view_may_have_strides_past_32_bits(row):
+    x, *others = row.sample((2, 16), device="cuda", dtype=DTYPE)
+    assert_agrees(row, [normal(2**32 + 32).as_strided(x.shape, (2**32 + 8, 1)), *others])
+
+
+@each(named("bias", "bias_dim0", "fused_p0", "layer_norm_no_residual"))
+@pytest.mark.parametrize("shape", MATRICES[:3], ids=str)
+def test_a_parameter_gradient_counts_the_last_rows(row, shape):
+    row, x = row.keyed(), normal(shape)
+    dim = row.options.get("dim", -1)
+    inputs = leaves([x if name in ("x", "residual") else normal(shape[dim]) for name in row.inputs])
+    output = row(*inputs)[0]
+    # Zero outside the windows, so that a few rows give the exact sum.
+    upstream, exact = torch.zeros_like(x), x.new_zeros(shape[dim], dtype=torch.float64)
+    for rows in windows(x.shape):
+        upstream[rows] = x[rows]
+        if dim == 0:
+            exact[rows] = x[rows].double().sum(1)
+        else:
+            exact += x[rows].double().sum(0)
+    name = "norm_bias" if "norm_bias" in row.inputs else "bias"
+    (actual,) = torch.autograd.grad(output, inputs[list(row.inputs).index(name)], upstream)
+    assert_rounds_from(actual, exact, terms=max(shape[1], 4 * WINDOW))
+
+
+def test_a_value_fills_a_batch_past_32_bits():
+    data = normal(1001)
+    y = leanops.value(data, [2**32 // 1001 + 2])
+    for rows in windows(y.shape):
+        assert_identical(y[rows], data.expand(WINDOW, -1))
