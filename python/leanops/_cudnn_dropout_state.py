@@ -36,7 +36,4 @@ if TYPE_CHECKING:
 
 else:
     # The class itself rather than a wrapper, so that TorchScript can construct it and read it in annotations.
-    try:
-        CudnnDropoutState = torch.classes.leanops.CudnnDropoutState
-    except RuntimeError:
-        CudnnDropoutState = object
+    CudnnDropoutState = torch.classes.leanops.CudnnDropoutState

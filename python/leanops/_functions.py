@@ -125,7 +125,7 @@ def new_key(device: torch.device | str | None = None, *, generator: Generator | 
 
 @_scripts_as_op
 def cudnn_dropout(
-    x: Tensor, p: float = 0.5, training: bool = True, *, state: CudnnDropoutState | None = None
+    x: Tensor, p: float = 0.5, training: bool = True, *, state: "CudnnDropoutState | None" = None
 ) -> Tensor:
     """Dropout by cuDNN, with cuDNN's own mask. Backward keeps one bit an element. CPU tensors take our kernel.
 
