@@ -39,7 +39,7 @@ def save_without_source_paths(script, path):
 
 def main():
     folder = FIXTURES / leanops.__version__
-    folder.mkdir()
+    folder.mkdir(parents=True)
     x = batch(rows=1)
     models = torch.nn.ModuleDict({row.name: row.build() for row in MODULES})
     for model in models.values():

@@ -17,7 +17,7 @@ from module_table import MODULES, SHAPE, WIDTH, Caller, batch
 
 
 def rows(condition=lambda row: True):
-    return pytest.mark.parametrize("row", filter(condition, MODULES), ids=lambda row: row.name)
+    return pytest.mark.parametrize("row", [row for row in MODULES if condition(row)], ids=lambda row: row.name)
 
 
 every_row = rows()
@@ -104,6 +104,7 @@ def test_module_matches_stock_pytorch_in_float64(row, device, training):
             keep = leanops.dropout_mask(SHAPE, 0.3, key, shared_dims=getattr(model.layer, "shared_dims", ()))
         assert 0.4 < keep.float().mean() < 0.95
         scale = keep.to(device, torch.float64) / 0.7
+    model.zero_grad()  # or converting the model would convert the gradients in `actual`
     model.double()
     expected = output_and_gradients(model, x.double(), lambda x: row.reference(model.layer, x, lambda t: t * scale))
     assert_close(actual, [tensor.float() for tensor in expected], rtol=1e-5, atol=1e-5)

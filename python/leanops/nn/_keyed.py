@@ -1,5 +1,8 @@
 """What the modules that drop by key have in common."""
 
+# For torch.jit.is_tracing. TorchScript would misread an inline comment with two codes.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
 import torch
 from torch import Tensor
 
@@ -20,11 +23,11 @@ class KeyedModule(torch.nn.Module):
 
     def _key(self, x: Tensor) -> Tensor | None:
         """A key from the CPU's generator if the module is portable and the op would draw one, else None."""
-        if not (self.portable and self.training and self.p > 0):
+        if not (self.portable and self.training and 0 < self.p < 1):
             return None
         # A trace must not depend on the size of its example.
-        if torch.jit.is_tracing() or x.numel() > 0:  # type: ignore[attr-defined, no-untyped-call]
-            return new_key("cpu")
+        if torch.jit.is_tracing() or x.numel() > 0:
+            return new_key()
         return None
 
     def _window(self, x: Tensor) -> tuple[list[int] | None, list[int] | None]:
