@@ -258,3 +258,5 @@ KEYED = [row for row in RANDOM if row.takes_key]
 PREDICTABLE = [row for row in ROWS if row.takes_key or not row.drops]
 # For checks that are slow: one form of each kernel.
 MAIN = named("dropout", "bias", "bias_dim1", "fused", "gelu", "layer_norm", "rms_norm")
+# The first row of each op, which has all of its tensor arguments.
+ONE_OF_EACH = [next(row for row in ROWS if row.op == op) for op in dict.fromkeys(row.op for row in ROWS)]

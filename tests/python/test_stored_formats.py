@@ -39,7 +39,7 @@ def test_stored_script_gives_its_outputs(folder, expected):
 
 def test_stored_script_calls_only_public_ops(folder):
     models = torch.jit.load(folder / "scripted_modules.pt")
-    ops = {op for op in torch.jit.export_opnames(models) if op.startswith("leanops::")}
+    ops = {op for model in models.children() for op in torch.jit.export_opnames(model) if op.startswith("leanops::")}
     assert ops
     assert ops <= {f"leanops::{name}" for name in leanops.__all__}
 
