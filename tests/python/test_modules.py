@@ -1,87 +1,29 @@
-"""Every row of module_table.py, crossed with each way of copying, compiling, storing and sharding a module."""
+"""Every row of module_table.py, crossed with each way of copying, compiling and storing a module."""
 
 import copy
 import inspect
-import io
-import pickle
 
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import leanops
+from agreement import assert_identical
 from leanops import nn
 from leanops.distributed import shard_batch
+from module_forms import (
+    FORMS,
+    dropping_rows,
+    every_row,
+    output_and_gradients,
+    portable_rows,
+    reloaded,
+    rows,
+    seeded_calls,
+    through_file,
+    traced,
+)
 from module_table import MODULES, SHAPE, WIDTH, Caller, batch
-
-
-def rows(condition=lambda row: True):
-    return pytest.mark.parametrize("row", [row for row in MODULES if condition(row)], ids=lambda row: row.name)
-
-
-every_row = rows()
-dropping_rows = rows(lambda row: row.mask)
-keyed_rows = rows(lambda row: row.mask == "key")
-portable_rows = rows(lambda row: getattr(row.layer(), "portable", False))
-
-
-def assert_same(actual, expected):
-    assert_close(actual, expected, rtol=0, atol=0)
-
-
-def seeded_calls(model, x):
-    """Three calls, since TorchScript optimises a graph only after profiling it."""
-    torch.manual_seed(5)
-    return [model(x) for _ in range(3)]
-
-
-def output_and_gradients(model, x, forward=None):
-    """The output, and the gradients of x and of each parameter that trains."""
-    x = x.detach().requires_grad_()
-    y = (forward or model)(x)
-    model.zero_grad()
-    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(3)).to(y))
-    return [y.detach(), x.grad, *(parameter.grad for parameter in model.parameters() if parameter.requires_grad)]
-
-
-def through_file(thing, save=torch.save, load=torch.load, **load_options):
-    file = io.BytesIO()
-    save(thing, file)
-    file.seek(0)
-    return load(file, **load_options)
-
-
-def reloaded(script, **load_options):
-    return through_file(script, torch.jit.save, torch.jit.load, **load_options)
-
-
-def traced(model, x):
-    before = copy.deepcopy(model.state_dict())
-    script = torch.jit.trace(model, x, check_trace=False)
-    model.load_state_dict(before)  # Tracing made a call, which moved a cuDNN state on.
-    return script
-
-
-def frozen(model, x):
-    """Only the outermost module leaves train mode, so dropout stays on, as for Monte Carlo sampling."""
-    script = torch.jit.script(Caller(model))
-    script.training = False
-    return torch.jit.freeze(script)
-
-
-FORMS = {
-    "deepcopy": lambda model, x: copy.deepcopy(model),
-    "pickle": lambda model, x: pickle.loads(pickle.dumps(model)),
-    "script": lambda model, x: torch.jit.script(model),
-    "script_deepcopy": lambda model, x: copy.deepcopy(torch.jit.script(model)),
-    "script_file": lambda model, x: reloaded(torch.jit.script(model)),
-    "trace": traced,
-    "trace_file": lambda model, x: reloaded(traced(model, x)),
-    "freeze": frozen,
-    "freeze_file": lambda model, x: reloaded(frozen(model, x)),
-    "optimize_for_inference": lambda model, x: torch.jit.optimize_for_inference(frozen(model, x)),
-}
 
 
 def test_table_has_every_module():
@@ -114,7 +56,7 @@ def test_module_matches_stock_pytorch_in_float64(row, device, training):
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_gives_the_bits_of_the_original(row, device, form):
     x = batch(device)
-    assert_same(seeded_calls(FORMS[form](row.build(device), x), x), seeded_calls(row.build(device), x))
+    assert_identical(seeded_calls(FORMS[form](row.build(device), x), x), seeded_calls(row.build(device), x))
 
 
 @every_row
@@ -124,13 +66,13 @@ def test_each_trainable_form_gives_the_gradients_of_the_original(row, device, fo
     for model in (FORMS[form](row.build(device), x), row.build(device)):
         torch.manual_seed(5)
         results.append([output_and_gradients(model, x) for _ in range(3)])
-    assert_same(*results)
+    assert_identical(*results)
 
 
 @every_row
 def test_trace_serves_another_batch_size(row, device):
     script, x = traced(row.build(device), batch(device)), batch(device, rows=7)
-    assert_same(seeded_calls(script, x), seeded_calls(row.build(device), x))
+    assert_identical(seeded_calls(script, x), seeded_calls(row.build(device), x))
 
 
 class Difference(Caller):
@@ -144,7 +86,7 @@ def test_two_calls_on_one_input_stay_independent(row, device, form):
     x = batch(device)
     differences = seeded_calls(FORMS[form](Difference(row.build(device)), x), x)
     assert all(difference.any() for difference in differences)
-    assert_same(differences, seeded_calls(Difference(row.build(device)), x))
+    assert_identical(differences, seeded_calls(Difference(row.build(device)), x))
 
 
 @dropping_rows
@@ -153,7 +95,7 @@ def test_mode_takes_effect_after_load(row, device, saved_training):
     loaded = reloaded(torch.jit.script(row.build(device).train(saved_training)))
     original, x = row.build(device), batch(device)
     for training in (False, True, False):
-        assert_same(seeded_calls(loaded.train(training), x), seeded_calls(original.train(training), x))
+        assert_identical(seeded_calls(loaded.train(training), x), seeded_calls(original.train(training), x))
 
 
 @every_row
@@ -162,7 +104,7 @@ def test_state_dict_loads_with_weights_only(row, device):
     model(x)
     fresh = row.caller(row.layer()).to(device)
     fresh.load_state_dict(through_file(model.state_dict(), weights_only=True))
-    assert_same(seeded_calls(fresh, x), seeded_calls(model, x))
+    assert_identical(seeded_calls(fresh, x), seeded_calls(model, x))
 
 
 @every_row
@@ -172,7 +114,7 @@ def test_copy_shares_nothing_with_the_original(row, device):
     twin(x)
     for parameter in twin.parameters():
         parameter.detach().zero_()
-    assert_same(seeded_calls(model, x), seeded_calls(row.build(device), x))
+    assert_identical(seeded_calls(model, x), seeded_calls(row.build(device), x))
 
 
 @every_row
@@ -196,7 +138,7 @@ def test_module_built_on_meta_resets_to_a_fresh_one(row, device):
     for parameter in layer.parameters():
         parameter.detach().fill_(torch.nan)
         layer.reset_parameters()
-    assert_same(layer.state_dict(), row.layer().to(device).state_dict())
+    assert_identical(layer.state_dict(), row.layer().to(device).state_dict())
 
 
 @every_row
@@ -212,7 +154,7 @@ def test_module_compiles_to_one_graph(row, device, parts):
         shard_batch(model, parts - 1, parts)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_same(seeded_calls(compiled, x), seeded_calls(model, x))
+    assert_identical(seeded_calls(compiled, x), seeded_calls(model, x))
 
 
 @dropping_rows
@@ -248,7 +190,7 @@ def test_resumed_training_equals_training_that_never_stopped(row, device, script
     for generator, state in zip(generators, generator_states, strict=True):
         generator.set_rng_state(state)
     train(resumed, resumed_optimizer)
-    assert_same(list(resumed.parameters()), list(model.parameters()))
+    assert_identical(list(resumed.parameters()), list(model.parameters()))
 
 
 @pytest.mark.cuda
@@ -257,7 +199,7 @@ def test_script_saved_on_a_gpu_runs_on_the_cpu(row):
     model = row.build("cuda")
     model(batch("cuda"))
     loaded = reloaded(torch.jit.script(model), map_location="cpu")
-    assert_same(seeded_calls(loaded, batch()), seeded_calls(model.cpu(), batch()))
+    assert_identical(seeded_calls(loaded, batch()), seeded_calls(model.cpu(), batch()))
 
 
 @pytest.mark.cuda
@@ -277,61 +219,7 @@ def test_portable_module_draws_only_when_the_op_would(row, training, p, count):
     for model.layer.portable in (True, False):
         seeded_calls(model, batch(rows=count))
         states.append(torch.get_rng_state())
-    assert_same(*states)
-
-
-@keyed_rows
-@pytest.mark.parametrize("form", ["eager", "scripted_after", "scripted_before"])
-@pytest.mark.parametrize(("dim", "count"), [(0, 4), (1, 2), (-2, 3)])
-def test_shards_join_to_the_whole(row, device, form, dim, count):
-    x, outputs = batch(device), []
-    for index, part in enumerate(x.chunk(count, dim)):
-        model = reloaded(torch.jit.script(row.build(device))) if form == "scripted_before" else row.build(device)
-        shard_batch(model, index, count, dim=dim)
-        outputs.append(seeded_calls(torch.jit.script(model) if form == "scripted_after" else model, part))
-    assert_close([torch.cat(parts, dim) for parts in zip(*outputs, strict=True)], seeded_calls(row.build(device), x))
-
-
-@keyed_rows
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_recomputation_sees_the_shard(row, device, reentrant):
-    model, x, results = row.build(device), batch(device), []
-    shard_batch(model, 2, 3)
-    for forward in (model, lambda x: checkpoint(model, x, use_reentrant=reentrant)):
-        torch.manual_seed(5)
-        results.append(output_and_gradients(model, x, forward))
-    assert_same(*results)
-
-
-@keyed_rows
-def test_shard_is_not_in_the_state_dict_and_one_part_undoes_it(row):
-    model = row.build()
-    shard_batch(model, 1, 2)
-    assert_same(model.state_dict(), row.build().state_dict())
-    shard_batch(model, 0, 1)
-    assert_same(seeded_calls(model, batch()), seeded_calls(row.build(), batch()))
-
-
-@pytest.mark.parametrize("form", ["deepcopy", "script_file"])
-def test_shard_batch_refuses_cudnn_dropout_and_changes_nothing(form):
-    model = FORMS[form](torch.nn.Sequential(nn.Dropout(0.3), nn.CudnnDropout(0.3)), batch())
-    before = seeded_calls(model, batch())
-    with pytest.raises(ValueError, match=r"shard_batch: model\.1 is a CudnnDropout"):
-        shard_batch(model, 1, 2)
-    assert_same(seeded_calls(model, batch()), before)
-
-
-@pytest.mark.parametrize("form", ["trace", "trace_file", "freeze", "freeze_file"])
-def test_shard_batch_refuses_a_model_whose_shard_is_baked_in(form):
-    with pytest.raises(ValueError, match=r"shard_batch: model.* is traced or frozen"):
-        shard_batch(FORMS[form](Caller(nn.Dropout(0.3)), batch()), 1, 2)
-
-
-def test_shard_dim_outside_the_input_is_refused():
-    model = nn.Dropout()
-    shard_batch(model, 0, 2, dim=3)
-    with pytest.raises(ValueError, match="shard_batch: dim is 3, but x has 3 dimensions"):
-        model(batch())
+    assert_identical(*states)
 
 
 BAD_CALLS = [
@@ -371,7 +259,7 @@ def test_bad_argument_is_refused_at_once(call, error, message):
 def test_construction_draws_nothing(row):
     before = torch.get_rng_state()
     row.layer()
-    assert_same(torch.get_rng_state(), before)
+    assert_identical(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize(
@@ -386,7 +274,7 @@ def test_construction_draws_nothing(row):
 def test_parameters_start_with_their_names_values_device_and_dtype(build, initial, device):
     options = {"device": device, "dtype": torch.bfloat16}
     expected = {name: torch.full((3,), fill, **options) for name, fill in initial.items()}
-    assert_same(dict(build(3, **options).named_parameters()), expected)
+    assert_identical(dict(build(3, **options).named_parameters()), expected)
 
 
 @every_row
@@ -396,7 +284,7 @@ def test_repr_shows_enough_to_build_the_module_again(row):
         assert repr(layer) == f"Value(shape={tuple(layer.value.shape)}, frozen={not layer.value.requires_grad})"
     else:
         rebuilt = row.caller(eval(repr(layer), vars(nn) | {"torch": torch}))
-        assert_same(seeded_calls(rebuilt, batch()), seeded_calls(row.caller(layer), batch()))
+        assert_identical(seeded_calls(rebuilt, batch()), seeded_calls(row.caller(layer), batch()))
 
 
 def test_dropout_stands_in_for_torchs():
