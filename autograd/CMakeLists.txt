@@ -5,4 +5,5 @@ target_sources(leanops PRIVATE
   cudnn_dropout.cpp
   dropout.cpp
   dropout_mask.cpp
+  scaled_dot_product_attention.cpp
   value.cpp)

@@ -10,9 +10,11 @@ target_sources(leanops PRIVATE
   layout.cpp
   mask.cpp
   new_key.cpp
+  scaled_dot_product_attention.cpp
   value.cpp
   value_json.cpp)
 
+add_subdirectory(attention)
 add_subdirectory(vendor)
 add_subdirectory(cpu)
 if(LEANOPS_WITH_CUDA)

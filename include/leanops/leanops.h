@@ -14,5 +14,7 @@
 #include <leanops/nn/bias_dropout_add_norm.h>
 #include <leanops/nn/cudnn_dropout.h>
 #include <leanops/nn/dropout.h>
+#include <leanops/nn/scaled_dot_product_attention.h>
 #include <leanops/nn/value.h>
+#include <leanops/scaled_dot_product_attention.h>
 #include <leanops/value.h>

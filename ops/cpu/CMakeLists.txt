@@ -1,9 +1,9 @@
 target_sources(leanops PRIVATE choose_level.cpp)
 
-# backend.cpp is compiled once for each instruction set. The baseline is linked first, so that the linker keeps its
+# Each backend.cpp is compiled once for each instruction set. The baseline is linked first, so that the linker keeps its
 # copy of every inline function that the levels share.
 function(leanops_add_cpu_level level)
-  add_library(leanops_cpu_${level} OBJECT backend.cpp)
+  add_library(leanops_cpu_${level} OBJECT attention/backend.cpp backend.cpp)
   set_target_properties(leanops_cpu_${level} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_definitions(leanops_cpu_${level} PRIVATE CPU_CAPABILITY=${level} CPU_CAPABILITY_${level})
   target_compile_options(leanops_cpu_${level} PRIVATE -Wno-psabi ${ARGN})

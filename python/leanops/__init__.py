@@ -11,6 +11,7 @@ from leanops._functions import (
     dropout_,
     dropout_mask,
     new_key,
+    scaled_dot_product_attention,
     value,
 )
 from leanops._loader import __version__, cmake_prefix_path
@@ -29,5 +30,6 @@ __all__ = [
     "dropout_mask",
     "new_key",
     "nn",
+    "scaled_dot_product_attention",
     "value",
 ]

@@ -275,3 +275,57 @@ def bias_dropout_add_norm(
         global_size=global_size,
         global_offset=global_offset,
     )
+
+
+@_scripts_as_op
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    dropout_key: Tensor | None = None,
+    generator: Generator | None = None,
+    global_size: Sequence[int] | None = None,
+    global_offset: Sequence[int] | None = None,
+) -> Tensor:
+    """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`. Backward keeps neither weights nor mask.
+
+    A drop-in for torch's function of this name, which it calls at `dropout_p = 0`, and on a GPU unless it is given a
+    key, generator or window.
+
+    Args:
+        query: `[..., heads, L, E]`, in float32, float64, float16 or bfloat16.
+        key: `[..., heads, S, E]`.
+        value: `[..., heads, S, Ev]`.
+        attn_mask: Broadcasts to the weights, `[..., heads, L, S]`. Bool, true where a query may look, or added.
+        dropout_p: The probability of dropping a weight, in [0, 1]. Pass 0 in eval.
+        is_causal: Whether query i sees only keys 0 to i.
+        scale: Multiplies the scores; `1 / sqrt(E)` by default.
+        enable_gqa: Lets each head of `key` and `value` serve a group of query heads.
+        dropout_key: As `key` in `dropout`, applied to the weights.
+        generator: As in `dropout`.
+        global_size: As in `dropout`, over the weights' shape.
+        global_offset: As in `dropout`, over the weights' shape.
+    """
+    default_mask = dropout_key is None and generator is None and global_size is None and global_offset is None
+    if default_mask and scale is None and not enable_gqa:
+        return _ops.scaled_dot_product_attention.default(query, key, value, attn_mask, dropout_p, is_causal)
+    return _ops.scaled_dot_product_attention.default(
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        dropout_key=dropout_key,
+        generator=generator,
+        global_size=global_size,
+        global_offset=global_offset,
+    )

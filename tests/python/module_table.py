@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from leanops import nn
+from op_table import stock_attention
 
 SHAPE = (4, 6, 10)
 WIDTH = SHAPE[-1]
@@ -47,6 +48,11 @@ class JoinedToInput(Caller):
         return torch.cat([x, self.layer([x.size(0)])], -1)
 
 
+class SelfAttending(Caller):
+    def forward(self, x):
+        return self.layer(x, x.flip(-1), x, is_causal=True)
+
+
 @dataclass(frozen=True)
 class ModuleRow:
     name: str
@@ -57,6 +63,9 @@ class ModuleRow:
     caller: type = Caller
     mask: str | None = "key"
     """Where the mask comes from: "key", "cudnn", or None for a module that drops nothing."""
+    mask_shape: tuple[int, ...] = SHAPE
+    shard_dims: tuple[int, ...] = (0, 1, -2)
+    """The dimensions along which a batch may be split."""
 
     def build(self, device="cpu"):
         """The layer in its caller, in train mode, with the same distinct parameter values each time."""
@@ -84,6 +93,10 @@ def layer_normed(layer, x, drop):
 def rms_normed(layer, x, drop):
     total = x.flip(-1) + drop(x)
     return torch.cat([F.rms_norm(total, [WIDTH], layer.norm_weight, 0.25), total], -1)
+
+
+def self_attended(layer, x, drop):
+    return stock_attention(x, x.flip(-1), x, is_causal=True, drop=drop)
 
 
 MODULES = [
@@ -122,6 +135,15 @@ MODULES = [
         ),
         rms_normed,
         JoinedOutputs,
+    ),
+    # Portable, because on a GPU the mask is otherwise torch's own.
+    ModuleRow(
+        "attention_portable",
+        lambda: nn.ScaledDotProductAttention(0.3, portable=True),
+        self_attended,
+        SelfAttending,
+        mask_shape=(*SHAPE[:2], SHAPE[1]),
+        shard_dims=(0,),
     ),
 ]
 

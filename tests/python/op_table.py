@@ -182,6 +182,18 @@ def _bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias=None, *, no
     return normed if norm_bias is None else normed + norm_bias, total
 
 
+def stock_attention(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False, drop, **_):
+    if enable_gqa:
+        key, value = (tensor.repeat_interleave(query.size(-3) // tensor.size(-3), -3) for tensor in (key, value))
+    scores = query @ key.mT * (max(query.size(-1), 1) ** -0.5 if scale is None else scale)
+    if attn_mask is not None:
+        scores = scores.where(attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    if is_causal:
+        scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
+    sees = (scores != -torch.inf).any(-1, keepdim=True)
+    return drop(scores.where(sees, 0).softmax(-1) * sees) @ value
+
+
 _SHAPES = {"x": whole, "bias": along(-1), "residual": whole, "norm_weight": along(-1), "norm_bias": along(-1)}
 _ANY_RANK = range(65)
 

@@ -23,7 +23,7 @@ from module_forms import (
     through_file,
     traced,
 )
-from module_table import MODULES, SHAPE, WIDTH, Caller, batch
+from module_table import MODULES, WIDTH, Caller, batch
 
 
 def test_table_has_every_module():
@@ -43,7 +43,7 @@ def test_module_matches_stock_pytorch_in_float64(row, device, training):
         if row.mask == "key":
             torch.manual_seed(5)
             key = leanops.new_key("cpu" if model.layer.portable else device)
-            keep = leanops.dropout_mask(SHAPE, 0.3, key, shared_dims=getattr(model.layer, "shared_dims", ()))
+            keep = leanops.dropout_mask(row.mask_shape, 0.3, key, shared_dims=getattr(model.layer, "shared_dims", ()))
         assert 0.4 < keep.float().mean() < 0.95
         scale = keep.to(device, torch.float64) / 0.7
     model.zero_grad()  # or converting the model would convert the gradients in `actual`

@@ -9,12 +9,19 @@ from agreement import assert_identical
 from leanops import nn
 from leanops.distributed import shard_batch
 from module_forms import FORMS, keyed_rows, output_and_gradients, reloaded, seeded_calls
-from module_table import Caller, batch
+from module_table import MODULES, Caller, batch
 
 
-@keyed_rows
+@pytest.mark.parametrize(
+    ("row", "dim", "count"),
+    [
+        pytest.param(row, dim, count, id=f"{row.name}-{dim}")
+        for row in MODULES
+        for dim, count in [(0, 4), (1, 2), (-2, 3)]
+        if row.mask == "key" and dim in row.shard_dims
+    ],
+)
 @pytest.mark.parametrize("form", ["eager", "scripted_after", "scripted_before"])
-@pytest.mark.parametrize(("dim", "count"), [(0, 4), (1, 2), (-2, 3)])
 def test_shards_join_to_the_whole(row, device, form, dim, count):
     x, outputs = batch(device), []
     for index, part in enumerate(x.chunk(count, dim)):

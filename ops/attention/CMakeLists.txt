@@ -1,0 +1,1 @@
+target_sources(leanops PRIVATE backend.cpp blockwise.cpp definition.cpp operands.cpp)

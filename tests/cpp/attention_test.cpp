@@ -1,0 +1,102 @@
+// Attention against ATen in float64. The sanitizers run this, so its sizes end inside tiles and inside vectors.
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+#include <leanops/dropout_mask.h>
+#include <leanops/new_key.h>
+#include <leanops/scaled_dot_product_attention.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <cmath>
+
+#include "tests/cpp/support.h"
+
+namespace leanops::test {
+namespace {
+
+using Tensors = std::vector<at::Tensor>;
+using Options = ScaledDotProductAttentionOptions;
+
+constexpr double kP = 0.3, kScale = 0.25;
+constexpr int64_t kBatch = 2, kHeads = 2;
+
+struct Sample : Named {
+  int64_t queries, keys, width, value_width;
+  int64_t key_heads = kHeads;
+  bool is_causal = false;
+  std::vector<int64_t> bias_shape = {1};
+};
+
+std::vector<Sample> samples() {
+  return {{{"One"}, 1, 1, 1, 1},
+          {{"WholeTiles"}, 96, 256, 16, 16},
+          {{"PartTiles"}, 97, 259, 5, 19, kHeads, false, {kHeads, 97, 259}},
+          {{"CausalWithMoreKeys"}, 99, 270, 3, 3, kHeads, true, {kBatch, 1, 1, 270}},
+          {{"CausalWithMoreQueries"}, 200, 21, 9, 1, kHeads, true, {200, 1}},
+          {{"Grouped"}, 7, 9, 33, 8, 1, false, {7, 9}}};
+}
+
+at::Tensor definition(const Tensors& in, const at::Tensor& kept, bool is_causal) {
+  at::Tensor scores = in[0].matmul(in[1].mT()) * kScale + in[3];
+  if (is_causal) scores = scores.masked_fill(at::ones(scores.sizes(), at::kBool).triu(1), -INFINITY);
+  return (scores.softmax(-1) * kept / (1 - kP)).matmul(in[2]);
+}
+
+Tensors with_gradients(const at::Tensor& output, const Tensors& inputs, const at::Tensor& upstream) {
+  Tensors results = torch::autograd::grad({output}, inputs, {upstream.to(output.options())});
+  results.push_back(output);
+  return results;
+}
+
+using Attention = TableTest<Sample>;
+
+TEST_P(Attention, MatchesItsDefinitionInEachDtype) {
+  const at::Tensor key = new_key();
+  const at::Tensor kept = dropout_mask({kBatch, kHeads, row.queries, row.keys}, kP, key);
+  for (const auto& [dtype, tolerance] :
+       {std::pair{at::kDouble, 1e-11}, {at::kFloat, 1e-4}, {at::kHalf, 1e-3}, {at::kBFloat16, 8e-3}}) {
+    Tensors inputs, wide;
+    for (const auto& shape : {std::vector{kBatch, kHeads, row.queries, row.width},
+                              {kBatch, row.key_heads, row.keys, row.width},
+                              {kBatch, row.key_heads, row.keys, row.value_width},
+                              row.bias_shape}) {
+      inputs.push_back(at::randn(shape).to(device, dtype).requires_grad_());
+      wide.push_back(inputs.back().detach().to(at::kCPU, at::kDouble).requires_grad_());
+    }
+    const at::Tensor upstream = at::randn({kBatch, kHeads, row.queries, row.value_width}).to(dtype);
+    const at::Tensor output =
+        leanops::scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], inputs[3], kP, row.is_causal,
+                                              Options().scale(kScale).enable_gqa(true).dropout_key(key));
+    const Tensors actual = with_gradients(output, inputs, upstream);
+    const Tensors expected = with_gradients(definition(wide, kept, row.is_causal), wide, upstream);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      EXPECT_TRUE(actual[i].to(at::kCPU, at::kDouble).allclose(expected[i], tolerance, tolerance))
+          << "result " << i << " in " << dtype;
+    }
+  }
+}
+
+TEST_P(Attention, AWindowDropsWhatTheWholeDrops) {
+  const at::Tensor query = at::randn({kBatch, kHeads, row.queries, row.width}, device);
+  const at::Tensor memory = at::randn({kBatch, kHeads, row.keys, row.width}, device);
+  const auto attend = [&](int64_t first, const Options& options) {
+    const at::Tensor own = memory.slice(0, first);
+    return leanops::scaled_dot_product_attention(query.slice(0, first), own, own, {}, kP, row.is_causal, options);
+  };
+  const Options whole = Options().dropout_key(new_key());
+  const Options window =
+      Options(whole).global_size({kBatch, kHeads, row.queries, row.keys}).global_offset({1, 0, 0, 0});
+  EXPECT_TRUE(attend(1, window).allclose(attend(0, whole).slice(0, 1), 1e-5, 1e-5));
+}
+
+LEANOPS_TEST_TABLE(Attention, samples());
+
+TEST(AttentionErrors, AnUndefinedOperandIsNamed) {
+  const at::Tensor x = at::ones({2, 3});
+  EXPECT_TRUE(refuses<c10::ValueError>([&] { leanops::scaled_dot_product_attention({}, x, x); }, "query is an undef"));
+  EXPECT_TRUE(refuses<c10::ValueError>([&] { leanops::scaled_dot_product_attention(x, x, {}); }, "value is an undef"));
+}
+
+}  // namespace
+}  // namespace leanops::test
