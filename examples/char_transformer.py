@@ -66,6 +66,18 @@ class StockValue(nn.Module):
         return self.value
 
 
+class StockAttention(nn.Module):
+    """`leanops.nn.ScaledDotProductAttention` on torch's function."""
+
+    def __init__(self, p: float) -> None:
+        super().__init__()
+        self.p = float(p)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+        """Drops attention weights only in training."""
+        return F.scaled_dot_product_attention(query, key, value, None, self.p if self.training else 0.0, is_causal)
+
+
 class Block(nn.Module):
     """A pre-norm block. Each branch ends with the norm that the next one starts from."""
 
@@ -74,6 +86,7 @@ class Block(nn.Module):
         expand, join = (LeanExpand, LeanJoin) if lean else (stock_expand, StockJoin)
         self.heads = heads
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
+        self.attend = leanops.nn.ScaledDotProductAttention(p) if lean else StockAttention(p)
         self.join_attention = join(width, width, p)
         self.expand = expand(width, 4 * width, p)
         self.join_hidden = join(4 * width, width, p)
@@ -83,14 +96,17 @@ class Block(nn.Module):
         query, key, value = (
             self.query_key_value(normed).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4).unbind()
         )
-        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        attended = self.attend(query, key, value, is_causal=True)
         normed, stream = self.join_attention(attended.transpose(1, 2).flatten(2), stream)
         normed, stream = self.join_hidden(self.expand(normed), stream)
         return normed, stream
 
 
 class CharTransformer(nn.Module):
-    """Predicts each next character. Both builds have the same parameters, in the same order."""
+    """Predicts each next character. Both builds have the same parameters, in the same order.
+
+    With `portable`, the lean build drops the same elements on every device.
+    """
 
     def __init__(
         self,
@@ -102,6 +118,7 @@ class CharTransformer(nn.Module):
         heads: int = 4,
         depth: int = 2,
         p: float = 0.1,
+        portable: bool = False,
     ) -> None:
         super().__init__()
         self.characters = nn.Embedding(vocabulary, width)
@@ -113,6 +130,9 @@ class CharTransformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, heads, p, lean) for _ in range(depth))
         head = nn.Linear(width, vocabulary, bias=not lean)
         self.head = nn.Sequential(head, leanops.nn.Bias(vocabulary)) if lean else head
+        for module in self.modules():
+            if hasattr(module, "portable"):
+                module.portable = portable  # type: ignore[assignment]
 
     def forward(self, text: Tensor) -> Tensor:
         """Maps character numbers `[batch, length]` to logits `[batch, length, vocabulary]`."""
