@@ -26,11 +26,15 @@ class Plan:
     wall_clock: bool = False
     """Whether the host's time to make the call counts."""
     grad: bool = True
+    slow: bool = False
+    """Whether a call takes up to seconds, bound by arithmetic. It then gets no floor, no warm-up and few samples."""
+    peak: bool = False
+    """Whether to measure peak memory too. That takes the CPU and one thread."""
 
     @property
     def contenders(self) -> list[str]:
         """Everything that is timed, ours first."""
-        floor = [] if self.wall_clock else ["floor"]
+        floor = [] if self.wall_clock or self.slow else ["floor"]
         return list(dict.fromkeys(["ours", *floor, *(target.against for target in self.targets), *self.beside]))
 
 
@@ -116,6 +120,26 @@ CUBLAS = [Plan("Vendor paths", on_gpu(LARGE + SMALL), within("cublas", 1.05, 1.0
 LAYOUT = [Plan("Layouts", on_gpu(LARGE[:1]) + ONE_THREAD, within("dense", 1.5, 1.5), ["eager"])]
 LAYOUTS = [inputs.channels_last, inputs.transposed, inputs.odd_width, inputs.aligned_view, inputs.unaligned_view]
 
+ATTENTION_SHAPES = [((8, 12), 512), ((1, 12), 4096)]
+
+
+def attention_on(device: str, threads: int = 1) -> list[Setting]:
+    """Heads of width 64, in both dtypes and at both shapes."""
+    return [
+        Setting(device, dtype, length, 64, threads, batch)
+        for dtype in ("float32", "bfloat16")
+        for batch, length in ATTENTION_SHAPES
+    ]
+
+
+ATTENTION_TARGETS = [Target("eager_p0", TOTAL, 1.25), Target("eager", TOTAL, 1.0)]
+ATTENTION = [
+    Plan("Attention", attention_on("cpu"), ATTENTION_TARGETS, slow=True),
+    Plan("Attention", attention_on("cpu", torch.get_num_threads())[: len(ALL_THREADS)], ATTENTION_TARGETS, slow=True),
+    Plan("Attention", attention_on("cuda"), beside=["eager"], wall_clock=True),
+]
+LENGTHS = [Setting("cpu", "float32", length, 64, batch=(1, 1)) for length in (512, 1024, 2048, 4096, 8192)]
+
 CASES = [
     Case("dropout", dropout, DROPOUT),
     Case("bias_add", bias_add, BIAS),
@@ -145,6 +169,13 @@ CASES = [
     Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), LAYOUT),
     *(Case(f"bias_add/{layout.__name__}", partial(bias_add, layout=layout), LAYOUT) for layout in LAYOUTS),
     Case("bias_add/nchw", partial(bias_add, layout=inputs.nchw), LAYOUT),
+    Case("attention", workloads.attention, ATTENTION),
+    Case("attention/causal", partial(workloads.attention, is_causal=True), ATTENTION),
+    Case(
+        "attention/lengths",
+        workloads.attention,
+        [Plan("Attention memory", LENGTHS, beside=["eager"], slow=True, peak=True)],
+    ),
     Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),
     Case("bias_add/cublas", partial(bias_add, backend="cublas"), CUBLAS),
     Case("dropout/small", dropout, small_call(within("eager", 1.1))),

@@ -1,5 +1,6 @@
 """Turns a job and a contender's name into calls that are warm and ready to time."""
 
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -79,6 +80,15 @@ class Arena:
         parameters = {tensor.data_ptr() for tensor in self.inputs[0] if tensor.dim() == 1}
         return sum(size for address, size in sizes.items() if address not in parameters)
 
+    def peak_bytes(self, contender: str) -> int:
+        """The most CPU memory that one forward and backward hold at once, besides their inputs."""
+        function, inputs, upstream = self._function(contender), self.inputs[0], self.upstream[0]
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:  # type: ignore[no-untyped-call]
+            torch.autograd.grad(function(*inputs), inputs, upstream)
+        changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+        changes.sort(key=lambda event: event.start_ns())
+        return int(max(itertools.accumulate(event.nbytes() for event in changes)))
+
     def _function(self, contender: str) -> Function:
         if contender == "script":
             return traced(self.workload.stock, self.inputs[0])
@@ -87,14 +97,15 @@ class Arena:
         return {"ours": self.workload.ours, "eager": self.workload.stock, **self.workload.others}[contender]
 
     def _through_autograd(self, function: Function) -> dict[str, Calls]:
-        forward = warmed([partial(function, *inputs) for inputs in self.inputs])
+        ready = (lambda calls: calls) if self.job.plan.slow else warmed
+        forward = ready([partial(function, *inputs) for inputs in self.inputs])
         if not self.job.plan.grad:
             return {"forward": forward}
         backward = [
             partial(torch.autograd.grad, function(*inputs), inputs, upstream, retain_graph=True, allow_unused=True)
             for inputs, upstream in zip(self.inputs, self.upstream, strict=True)
         ]
-        return {"forward": forward, "backward": warmed(backward)}
+        return {"forward": forward, "backward": ready(backward)}
 
     def _copies(self, moved_bytes: int) -> Calls:
         """A copy reads half of the bytes and writes the other half."""

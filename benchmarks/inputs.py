@@ -17,11 +17,13 @@ class Setting:
     rows: int
     width: int
     threads: int = 1
+    batch: tuple[int, ...] = ()
+    """The sizes before the rows, for an op on many matrices."""
 
     @property
     def shape(self) -> str:
         """The shape as the command line and the reports spell it."""
-        return f"{self.rows}x{self.width}"
+        return "x".join(map(str, (*self.batch, self.rows, self.width)))
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -32,7 +34,7 @@ class Setting:
     @property
     def x_bytes(self) -> int:
         """The bytes of one pass over x."""
-        return self.rows * self.width * self.torch_dtype.itemsize
+        return math.prod(self.batch) * self.rows * self.width * self.torch_dtype.itemsize
 
     def random(self, *size: int) -> Tensor:
         """Normal noise, since zeros can run faster than real data."""

@@ -10,10 +10,17 @@ from benchmarks.cases import Job
 from benchmarks.contenders import Arena
 from benchmarks.results import Result
 from benchmarks.targets import judge
-from benchmarks.timing import KernelTimer, Timer, WallTimer
+from benchmarks.timing import Calls, KernelTimer, SlowCallTimer, Timer, WallTimer
 
 KERNEL_REPEATS = 5
 WALL_REPEATS = 11
+SLOW_REPEATS = 3
+
+
+def _timer(arena: Arena, calls: Calls, direction: str) -> Timer:
+    if arena.times_kernels:
+        return KernelTimer(calls, arena.moved_bytes[direction])
+    return SlowCallTimer(calls) if arena.job.plan.slow else WallTimer(calls, arena.job.setting.device)
 
 
 def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -> Result:
@@ -34,15 +41,12 @@ def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -
     for name in (name for name in job.plan.contenders if name in contenders):
         with excusing(name):
             for direction, calls in arena.calls(name).items():
-                timers[name, direction] = (
-                    KernelTimer(calls, arena.moved_bytes[direction])
-                    if arena.times_kernels
-                    else WallTimer(calls, setting.device)
-                )
+                timers[name, direction] = _timer(arena, calls, direction)
 
     # Contenders take turns, so that a drift in the machine's speed falls on all alike.
     samples: dict[tuple[str, str], list[float]] = {key: [] for key in timers}
-    for _ in range(repeats or (KERNEL_REPEATS if arena.times_kernels else WALL_REPEATS)):
+    usual_repeats = KERNEL_REPEATS if arena.times_kernels else SLOW_REPEATS if job.plan.slow else WALL_REPEATS
+    for _ in range(repeats or usual_repeats):
         for (name, direction), timer in timers.items():
             if name not in unavailable:
                 with excusing(name):
@@ -53,6 +57,7 @@ def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -
         if name not in unavailable:
             times.setdefault(name, {})[direction] = statistics.median(seconds)
 
+    timers.clear()  # Their graphs may hold gigabytes.
     saved: dict[str, int] = {name: arena.saved_bytes(name) for name in ("ours", "eager") if name in times}
     return Result(
         case=job.name,
@@ -67,4 +72,6 @@ def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -
         saved_limit=arena.workload.saved_limit,
         unavailable=unavailable,
         verdicts=[judge(target, times) for target in job.plan.targets],
+        peak_bytes={name: arena.peak_bytes(name) for name in saved if job.plan.peak},
+        peak_limit=arena.workload.peak_limit if job.plan.peak else None,
     )

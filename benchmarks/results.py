@@ -1,7 +1,7 @@
 """A run's figures, and their JSON file."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks.targets import Verdict
@@ -25,6 +25,8 @@ class Result:
     saved_limit: int
     unavailable: dict[str, str]
     verdicts: list[Verdict]
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    peak_limit: int | None = None
 
 
 @dataclass

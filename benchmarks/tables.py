@@ -39,6 +39,8 @@ def _cells(result: Result) -> dict[str, str]:
             cells["ours / floor"] = ", ".join(f"{ratio(result.times, 'ours', name, way):.2f}" for way in times)
     cells |= dict.fromkeys(result.unavailable, "unavailable")
     cells["saved"] = " vs ".join(_size(size) for size in result.saved_bytes.values())
+    if result.peak_bytes:
+        cells["peak"] = " vs ".join(_size(size) for size in result.peak_bytes.values())
     outcomes = _outcomes(result)
     missed = [text for text, met in outcomes if met is False]
     measured = sum(met is not None for _, met in outcomes)
@@ -48,10 +50,14 @@ def _cells(result: Result) -> dict[str, str]:
 
 def _outcomes(result: Result) -> list[tuple[str, bool | None]]:
     """Each target of a row: what to say if it was missed, and whether it was met."""
-    saved = result.saved_bytes.get("ours")
+    memory = [("saved", result.saved_bytes, result.saved_limit), ("peak", result.peak_bytes, result.peak_limit)]
     return [
         *((_describe(verdict), verdict.met) for verdict in result.verdicts),
-        (f"saved > {_size(result.saved_limit)}", None if saved is None else saved <= result.saved_limit),
+        *(
+            (f"{name} > {_size(limit)}", sizes["ours"] <= limit if "ours" in sizes else None)
+            for name, sizes, limit in memory
+            if limit is not None
+        ),
     ]
 
 
@@ -65,7 +71,7 @@ def _size(count: int) -> str:
 
 def _table(rows: Sequence[dict[str, str]]) -> str:
     names = dict.fromkeys(name for row in rows for name in row)
-    columns = sorted(names, key=lambda name: (name == "targets", name == "saved"))
+    columns = sorted(names, key=lambda name: (name == "targets", name == "peak", name == "saved"))
     widths = {name: max(len(name), *(len(row.get(name, "")) for row in rows)) for name in columns}
     widths["targets"] = len("targets")  # One long miss should not widen every line.
     lines = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}, *rows]

@@ -1,4 +1,4 @@
-"""Two clocks: the GPU's time for a call's kernels, and the host's time for the whole call."""
+"""The clocks: the GPU's time for a call's kernels, and the host's time for the whole call."""
 
 import collections
 import ctypes
@@ -85,6 +85,19 @@ class WallTimer:
             self._call()
         self._wait()
         return (time.perf_counter() - began) / count
+
+
+class SlowCallTimer:
+    """Times one CPU call, of a length at which the state of the caches makes no difference."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._call = calls[0]
+
+    def sample(self) -> float:
+        """Seconds a call."""
+        began = time.perf_counter()
+        self._call()
+        return time.perf_counter() - began
 
 
 def steady_the_process() -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -17,6 +18,7 @@ P = 0.1
 EPS = 1e-5
 KEY_BYTES = 16
 ROW_STATISTICS_BYTES = 8
+ATTENTION_SCRATCH_BYTES_A_KEY = 3 * 1024
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -38,6 +40,8 @@ class Workload:
     """The most bytes, parameters apart, that ours may save for backward."""
     others: Mapping[str, Function] = field(default_factory=dict)
     """Further contenders that take the same inputs."""
+    peak_limit: int | None = None
+    """The most bytes that ours may hold at once over forward and backward, inputs apart."""
 
 
 def dropout(setting: Setting, layout: Layout = dense) -> Workload:
@@ -152,6 +156,24 @@ def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Work
         backward_bytes=setting.x_bytes + 3 * stream.x_bytes + _own_gradient_bytes(setting, stream, p),
         saved_limit=KEY_BYTES + stream.x_bytes + ROW_STATISTICS_BYTES * setting.rows,
         others={"liger": _liger_add_rms_norm} if name == "rms" and p == 0 else {},
+    )
+
+
+def attention(setting: Setting, is_causal: bool = False) -> Workload:
+    """Self-attention, whose rows are the length. The key makes a GPU use our mask too."""
+    stock = partial(F.scaled_dot_product_attention, is_causal=is_causal)
+    statistics_bytes = setting.x_bytes // setting.torch_dtype.itemsize // setting.width * torch.float32.itemsize
+    return Workload(
+        inputs=lambda: tuple(setting.random(*setting.batch, setting.rows, setting.width) for _ in range(3)),
+        ours=lambda *inputs: leanops.scaled_dot_product_attention(
+            *inputs, None, P, is_causal, dropout_key=leanops.new_key()
+        ),
+        stock=partial(stock, dropout_p=P),
+        forward_bytes=4 * setting.x_bytes,
+        backward_bytes=7 * setting.x_bytes,
+        saved_limit=4 * setting.x_bytes + statistics_bytes,
+        others={"eager_p0": stock},
+        peak_limit=4 * setting.x_bytes + ATTENTION_SCRATCH_BYTES_A_KEY * setting.rows,
     )
 
 

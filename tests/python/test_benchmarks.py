@@ -20,7 +20,8 @@ each_case = pytest.mark.parametrize("name", [case.name for case in CASES])
 
 def tiny_job(name, device="cpu", **changes):
     job = next(job for job in JOBS if job.name == name)
-    setting = replace(job.setting, device=device, rows=16, width=24, threads=torch.get_num_threads())
+    batch = (1,) * len(job.setting.batch)
+    setting = replace(job.setting, device=device, rows=16, width=24, batch=batch, threads=torch.get_num_threads())
     return replace(job, setting=setting, **changes)
 
 
@@ -79,6 +80,8 @@ def test_ours_and_stock_compute_the_same_function(name):
 
     def commonest_outputs(function):
         """Each mask keeps nine elements in ten, so the median over calls is the kept value. Norms mix elements."""
+        if name.startswith("attention"):  # Its outputs mix many masked weights, so only their mean settles.
+            return torch.stack([function(*inputs) for _ in range(1000)]).mean(0)
         return torch.stack([as_tuple(function(*inputs))[-1] for _ in range(25)]).median(0).values
 
     torch.testing.assert_close(
@@ -96,6 +99,20 @@ def test_a_peer_that_fails_is_reported_and_the_rest_are_timed():
     text = markdown(Run({}, [result]))
     assert "`broken` was unavailable in 1 rows: `ZeroDivisionError" in text
     assert "Targets: 1 met, 0 missed, 2 not measured." in text
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def build(setting):
+        def spike(*inputs):
+            for _ in range(3):
+                torch.empty(10**6, dtype=torch.uint8)
+            return sum(inputs)
+
+        return replace(tiny_job("attention/lengths").build(setting), ours=spike)
+
+    result = measure(tiny_job("attention/lengths", build=build), {"ours"}, repeats=1)
+    assert result.peak_bytes == {"ours": 10**6}
+    assert "MISSED peak > " in markdown(Run({}, [result]))
 
 
 @pytest.fixture
