@@ -32,13 +32,14 @@ LEANOPS_INLINE void store_element(const Buffer& to, int64_t offset, double value
   }
 }
 
-/// Whole, aligned packs, as 16-byte vectors. Their dtype is fixed unless `kAccess` is kMixed.
+/// Whole, aligned packs, as 16-byte vectors. Their dtype is fixed if `kAccess` names one.
 template <Access kAccess>
 struct Packed {
   using Compute = float;
   using Math = PackMath<kAccess == Access::kFloat16 || kAccess == Access::kBFloat16>;
   using Parameters = Packed<Access::kMixed>;
   static constexpr bool kPacked = true;
+  static constexpr bool kRegular = kAccess != Access::kIrregular;
   static constexpr bool kNarrow = kAccess == Access::kFloat16 || kAccess == Access::kBFloat16;
 
   struct Raw {
@@ -46,7 +47,7 @@ struct Packed {
   };
 
   static LEANOPS_INLINE DType dtype_of(const Buffer& buffer) {
-    return kAccess == Access::kMixed ? buffer.dtype : static_cast<DType>(kAccess);
+    return kAccess >= Access::kMixed ? buffer.dtype : static_cast<DType>(kAccess);
   }
 
   static LEANOPS_INLINE uint4* vector_at(const Buffer& buffer, int64_t offset) {
@@ -98,6 +99,7 @@ struct Scattered {
   using Math = PackMath<false>;
   using Parameters = Scattered;
   static constexpr bool kPacked = false;
+  static constexpr bool kRegular = false;
   static constexpr bool kNarrow = false;
   static constexpr bool kDouble = sizeof(T) == 8;
 
@@ -183,21 +185,29 @@ LEANOPS_INLINE void prefetch(const Buffer& from, int64_t offset) {
 }
 
 /// Calls `body` with a value of the type that implements `access`.
-template <class Body>
+template <class Irregular = Packed<Access::kIrregular>, class Body>
 void with_access(Access access, const Body& body) {
   switch (access) {
+#ifndef T_FEW
     case Access::kFloat16:
       return body(Packed<Access::kFloat16>{});
+#endif
     case Access::kBFloat16:
       return body(Packed<Access::kBFloat16>{});
     case Access::kFloat32:
       return body(Packed<Access::kFloat32>{});
     case Access::kMixed:
       return body(Packed<Access::kMixed>{});
+#ifndef T_FEW
+    case Access::kIrregular:
+      return body(Irregular{});
     case Access::kScattered:
       return body(Scattered<float>{});
     case Access::kScatteredDouble:
       return body(Scattered<double>{});
+#else
+    default: return;
+#endif
   }
 }
 

@@ -72,7 +72,10 @@ class Call {
   }
 
   Operand bias(const at::Tensor& vector, const MemoryOrder& order, int64_t dim) {
-    return vector.defined() ? make_operand(elements(vector), order.walk_along(vector, dim)) : Operand{};
+    if (!vector.defined()) return {};
+    const Operand operand = make_operand(elements(vector), order.walk_along(vector, dim));
+    regular_ &= operand.packed;
+    return operand;
   }
 
   MaskArgs mask(const Mask& mask, const Walk& walk) {
@@ -92,6 +95,9 @@ class Call {
     }
     return args;
   }
+
+  /// The kernel takes the mask of each pack in turn.
+  void follows(const Mask& mask, const Walk& walk) { regular_ &= !mask.drops() || walk.has_packs_of(kPack); }
 
   /// Packs start afresh every `length` positions.
   void has_rows_of(int64_t length) { packed_ &= length % kPack == 0; }
@@ -137,6 +143,7 @@ class Call {
   Access access() const {
     if (has_double_) return Access::kScatteredDouble;
     if (!packed_) return Access::kScattered;
+    if (!regular_) return Access::kIrregular;
     return mixed_ || !dtype_ ? Access::kMixed : static_cast<Access>(*dtype_);
   }
 
@@ -144,7 +151,7 @@ class Call {
   c10::SmallVector<at::Tensor, 3> kept_alive_;
   c10::SmallVector<at::DataPtr, 2> scratch_;
   std::optional<DType> dtype_;
-  bool packed_ = true, mixed_ = false, has_double_ = false;
+  bool packed_ = true, regular_ = true, mixed_ = false, has_double_ = false;
 };
 
 }  // namespace leanops::cuda

@@ -4,15 +4,15 @@
 #include "ops/cuda/epilogue.cuh"
 #include "ops/cuda/partial_sums.cuh"
 
-#ifndef T_SUM_WAVES
-#define T_SUM_WAVES 1
+#ifndef T_SUM_BLOCKS
+#define T_SUM_BLOCKS 4
 #endif
 
 namespace leanops::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerMultiprocessor = T_SUM_BLOCKS;
 constexpr int kBlockColumns = kWarp * kPack;
 
 /// Sees the flat positions as rows of `width`, a multiple of both the pack and the bias's period. A warp takes a strip
@@ -102,6 +102,9 @@ __global__ void __launch_bounds__(kFinishChannels* kFinishRows)
   const int64_t channel = int64_t{blockIdx.x} * kFinishChannels + threadIdx.x;
   const int64_t pitch = partial.outputs * partial.channels * partial.step;
   T sum = 0;
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
   if (channel < partial.channels) {
     const T* first = static_cast<const T*>(partial.data) + (blockIdx.y * partial.channels + channel) * partial.step;
     for (int64_t i = 0; i < partial.step; ++i) {
@@ -127,7 +130,7 @@ __global__ void __launch_bounds__(kFinishChannels* kFinishRows)
 /// How many blocks share each of `columns` columns of blocks: together they fill the GPU once.
 int blocks_down(int64_t columns, int64_t most, const Launch& launch) {
   return static_cast<int>(std::clamp<int64_t>(
-      T_SUM_WAVES * launch.device.multiProcessorCount * kBlocksPerMultiprocessor / columns, 1, most));
+      T_ENV("WAVES", 1) * launch.device.multiProcessorCount * kBlocksPerMultiprocessor / columns, 1, most));
 }
 
 void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
@@ -165,7 +168,13 @@ void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_
 void launch_finish(const PartialSums& partial, const Launch& launch) {
   const auto kernel = launch.access == Access::kScatteredDouble ? finish_kernel<double> : finish_kernel<float>;
   const dim3 grid(divide_up(partial.channels, kFinishChannels), partial.outputs), block(kFinishChannels, kFinishRows);
-  kernel<<<grid, block, 0, launch.stream>>>(partial);
+  // Code for Hopper and later waits for the partial sums itself, so its launch can overlap the kernel that makes them.
+  cudaFuncAttributes built{};
+  if (cudaFuncGetAttributes(&built, kernel) != cudaSuccess) return;
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid, block, 0, launch.stream, &overlap, built.ptxVersion >= 90 && T_ENV("PDL", 1) ? 1U : 0U};
+  cudaLaunchKernelEx(&config, kernel, partial);
 }
 
 void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {

@@ -3,6 +3,9 @@
 #ifndef T_THREADS
 #define T_THREADS 256
 #endif
+#ifndef T_BLOCKS
+#define T_BLOCKS 4
+#endif
 #ifndef T_PACKS
 #define T_PACKS 2
 #endif
@@ -17,7 +20,7 @@ template <class A>
 constexpr int kPacksInFlight = A::kNarrow ? T_PACKS : 1;
 
 template <class A, Direction kDirection, Inputs kInputs>
-__global__ void __launch_bounds__(kThreads) epilogue_kernel(const __grid_constant__ EpilogueArgs args) {
+__global__ void __launch_bounds__(kThreads, T_BLOCKS) epilogue_kernel(const __grid_constant__ EpilogueArgs args) {
   constexpr int kPacks = kPacksInFlight<A>;
   const int64_t start = (int64_t{blockIdx.x} * kPacks * kThreads + threadIdx.x) * kPack;
   EpiloguePack<A, kDirection, kInputs> packs[kPacks];

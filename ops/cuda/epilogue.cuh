@@ -37,12 +37,12 @@ class EpiloguePack {
   }
 
   static LEANOPS_INLINE Pack<T> bias_at(const EpilogueArgs& args, int64_t flat, int count) {
-    return args.stages.bias ? read_operand<T>(args.bias, flat, count) : Pack<T>(0);
+    return args.stages.bias ? read_operand<A>(args.bias, flat, count) : Pack<T>(0);
   }
 
   static LEANOPS_INLINE uint32_t kept_at(const EpilogueArgs& args, const math::MaskRule& rule, int64_t flat,
                                          int count) {
-    return args.stages.dropout ? pack_bits(args.mask, rule, flat, count) : 0;
+    return args.stages.dropout ? pack_bits<A>(args.mask, rule, flat, count) : 0;
   }
 
  private:

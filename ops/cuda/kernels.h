@@ -13,6 +13,8 @@
 
 namespace leanops::cuda {
 
+#define T_ENV(name, fallback) ([] { static const int v = getenv(name) ? atoi(getenv(name)) : fallback; return v; }())
+
 /// A thread works on packs of this many neighbouring elements: one Philox block, and 16 bytes or more.
 constexpr int kPack = math::kBlockElements;
 
@@ -105,8 +107,16 @@ struct NormBackwardArgs : NormArgs {
   Buffer sums[3];  // the gradients of bias, norm_weight and norm_bias
 };
 
-/// How a kernel reaches its large operands: as packs of one dtype, packs of several, or one element at a time.
-enum class Access : uint8_t { kFloat16, kBFloat16, kFloat32, kMixed, kScattered, kScatteredDouble };
+/// How a kernel reaches its operands. The first four have no rare paths, whose registers would slow the common one.
+enum class Access : uint8_t {
+  kFloat16,  // the large operands, the bias and the mask all come in aligned packs
+  kBFloat16,
+  kFloat32,
+  kMixed,      // the same in several dtypes
+  kIrregular,  // only the large operands do
+  kScattered,  // one element at a time
+  kScatteredDouble,
+};
 
 struct Launch {
   Access access;

@@ -10,10 +10,6 @@ LEANOPS_INLINE math::MaskRule rule_of(const MaskArgs& mask) {
   return {mask.stored_key ? *mask.stored_key : mask.rule.key, mask.rule.threshold};
 }
 
-static __device__ __noinline__ uint32_t settle_ties(math::MaskRule rule, uint64_t number) {
-  return math::exact_keep_bits(rule, number);
-}
-
 /// Compares two 16-bit lanes an instruction: a lane is above the tie if adding the tie's complement carries out of it.
 LEANOPS_INLINE uint32_t block_bits(const math::MaskRule& rule, uint64_t number) {
   constexpr uint32_t kOnes = 0x00010001, kLowBits = 0x7FFF7FFF;
@@ -26,7 +22,7 @@ LEANOPS_INLINE uint32_t block_bits(const math::MaskRule& rule, uint64_t number) 
     carries[w] = (word & complement) | ((word | complement) & sum);
     near_tie |= sum ^ (sum + kOnes);  // the top bit flips if the low 15 bits tie
   }
-  if (near_tie & ~kLowBits) return settle_ties(rule, number);
+  if (__builtin_expect((near_tie & ~kLowBits) != 0, 0)) return math::exact_keep_bits(rule, number);
   // Each lane's top byte, then those bytes' top bits.
   const uint32_t front = __byte_perm(carries[0], carries[1], 0x7531),
                  back = __byte_perm(carries[2], carries[3], 0x7531);
@@ -40,7 +36,7 @@ LEANOPS_INLINE uint32_t run_bits(const math::MaskRule& rule, uint64_t index) {
   return skipped == 0 ? bits : (bits | block_bits(rule, index / kPack + 1) << kPack) >> skipped & 0xFF;
 }
 
-/// Of any `count` flat positions, a run at a time. Out of line, so that it costs the common case no registers.
+/// Of any `count` flat positions, a run at a time. Out of line, to keep the kernels short.
 static __device__ __noinline__ uint32_t gather_bits(const MaskArgs& mask, math::MaskRule rule, int64_t flat,
                                                     int count) {
   const int64_t stride = mask.walk.axes[0].stride;
@@ -60,8 +56,10 @@ static __device__ __noinline__ uint32_t gather_bits(const MaskArgs& mask, math::
 }
 
 /// Of `count` flat positions. The bits above them are arbitrary.
+template <class A>
 LEANOPS_INLINE uint32_t pack_bits(const MaskArgs& mask, const math::MaskRule& rule, int64_t flat, int count) {
   const Place place = locate(mask.walk, flat);
+  if (A::kRegular) return block_bits(rule, static_cast<uint64_t>(place.offset) / kPack);
   if (!mask.consecutive || place.run < count) return gather_bits(mask, rule, flat, count);
   return run_bits(rule, place.offset);
 }

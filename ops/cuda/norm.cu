@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       prefetch_row<A>(args, row + teams, args.x);
       prefetch_row<A>(args, row + teams, args.residual);
       for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
-        const uint32_t kept = stages.dropout ? pack_bits(args.mask, rule_of(args.mask), start + column, count) : 0;
+        const uint32_t kept = stages.dropout ? pack_bits<A>(args.mask, rule_of(args.mask), start + column, count) : 0;
         const Pack<T> bias = stages.bias ? read<Parameters>(args.bias, column, count) : Pack<T>(0);
         const auto stored = A::round(args.total, math::epilogue<typename A::Math>(
                                                      stages, A::widen(args.x, x[k]), bias, factors<T>(args.mask, kept),
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       for_each_pack<A>(chunk, args.width, [&](int k, auto column, int count) {
         typename A::Raw direct{};
         if (args.grad_total.data) direct = A::load(args.grad_total, start + column, count);
-        const uint32_t kept = args.drops ? pack_bits(args.mask, rule_of(args.mask), start + column, count) : 0;
+        const uint32_t kept = args.drops ? pack_bits<A>(args.mask, rule_of(args.mask), start + column, count) : 0;
         Pack<T> values =
             math::norm_gradient(scaled_at(k, column, count), unit_at(k), mean_scaled, mean_scaled_unit, rstd) +
             A::widen(args.grad_total, direct);
@@ -269,11 +269,11 @@ bool fits_in_registers(const NormArgs& args) {
 void launch_norm(const NormForwardArgs& args, const Launch& launch) {
   dim3 block = block_for(args);
   int64_t blocks = std::min<int64_t>(divide_up(args.rows, block.y), launch.device.multiProcessorCount);
-  if (!T_PERSIST) {
-    block.y = std::max(1U, 128 / block.x);
+  if (!T_ENV("PERSIST", 1)) {
+    block.y = std::max(1U, T_ENV("BT", 128) / block.x);
     blocks = divide_up(args.rows, block.y);
   }
-  with_access(launch.access, [&](auto access) {
+  with_access<Scattered<float>>(launch.access, [&](auto access) {
     using A = decltype(access);
     const auto kernel = fits_in_registers(args) ? norm_kernel<A, false> : norm_kernel<A, true>;
     kernel<<<blocks, block, 0, launch.stream>>>(args, 1.0 / args.width, args.eps);
@@ -281,7 +281,7 @@ void launch_norm(const NormForwardArgs& args, const Launch& launch) {
 }
 
 void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch) {
-  with_access(launch.access, [&](auto access) {
+  with_access<Scattered<float>>(launch.access, [&](auto access) {
     using A = decltype(access);
     using T = typename A::Compute;
     using HalfPack = typename SumsLayout<T>::HalfPack;

@@ -61,11 +61,12 @@ LEANOPS_INLINE typename A::Raw load_operand(const Operand& from, int64_t flat, i
 }
 
 /// For the bias, whose layout and dtype need not be those of the large operands.
-template <class T>
+template <class A, class T = typename A::Compute>
 LEANOPS_INLINE Pack<T> read_operand(const Operand& from, int64_t flat, int count) {
   if constexpr (std::is_same_v<T, float>) {
-    using A = Packed<Access::kMixed>;
-    if (from.packed && count == kPack) return A::widen(from.buffer, load_operand<A>(from, flat, count));
+    using Whole = Packed<Access::kMixed>;
+    if (A::kRegular || (from.packed && count == kPack))
+      return Whole::widen(from.buffer, load_operand<Whole>(from, flat, count));
   }
   return Scattered<T>::widen(from.buffer, load_operand<Scattered<T>>(from, flat, count));
 }

@@ -252,6 +252,8 @@ TEST_P(EveryModule, GivesManyThreadsTheResultsThatOneWouldGet) {
 TEST_P(EveryModule, WorksAfterRunningOutOfMemory) {
   const at::Tensor beyond_any_address_space = x[0].expand({int64_t{1} << 44, kWidth});
   EXPECT_TRUE(refuses<c10::Error>([&] { row.call(*module, beyond_any_address_space); }, "memory"));
+  // Like torch's generator, a state may have moved on before the allocation failed.
+  if (auto* cudnn = module->as<nn::CudnnDropout>(); cudnn && cudnn->state) cudnn->state->manual_seed(7);
   EXPECT_TRUE(same(seeded_call(*module), seeded_function(true)));
 }
 
