@@ -29,5 +29,5 @@ for level in "${lower[@]}"; do
   export ATEN_CPU_CAPABILITY=$level
   "$cpp_tests" --gtest_brief=1
   # The caller's arguments may pick tests that use no CPU kernel.
-  "${pytest[@]}" "$@" -m "cpu_kernel and not large" || (($? == no_test_selected && $# > 0))
+  "${pytest[@]}" "$@" -m "cpu_kernel and not cuda and not large" || (($? == no_test_selected && $# > 0))
 done
