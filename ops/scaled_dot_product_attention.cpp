@@ -3,6 +3,8 @@
 #include <ATen/autocast_mode.h>
 #include <leanops/scaled_dot_product_attention.h>
 
+#include <iomanip>
+
 #include "ops/attention/definition.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -47,7 +49,8 @@ bool torch_may_drop(const at::Tensor& query, double dropout_p) {
 
 /// `mask_for` checks these too, but would call them p, key and x.
 void check_dropout(const at::Tensor& query, double dropout_p, const OptionalTensor& dropout_key) {
-  LEANOPS_CHECK_VALUE(dropout_p >= 0 && dropout_p <= 1, kOp, "dropout_p must be between 0 and 1, but got ", dropout_p);
+  LEANOPS_CHECK_VALUE(dropout_p >= 0 && dropout_p <= 1, kOp, "dropout_p must be between 0 and 1, but got ",
+                      std::setprecision(16), dropout_p);
   if (!dropout_key) return;
   const at::ScalarType dtype = dropout_key->scalar_type();
   LEANOPS_CHECK_TYPE(dtype == at::kLong || dtype == at::kUInt64, kOp, "dropout_key must be int64 or uint64, but got ",

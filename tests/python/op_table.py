@@ -48,8 +48,6 @@ class Row:
     """Stock PyTorch. Takes the op's arguments by name, with `drop(tensor)` in place of those of the mask."""
     options: dict = field(default_factory=dict)
     """The other arguments. The rate is `p` and the key is `key`, whatever the op calls them."""
-    spelling: dict[str, str] = field(default_factory=dict)
-    """What the op calls an option, where that differs."""
     ranks: range = range(1, 65)
     """How many dimensions the first input may have."""
     shape: tuple[int, ...] = (4, 6, 5, 16)
@@ -58,6 +56,8 @@ class Row:
     statistics: int = 0
     """How many numbers it may also keep for each row of the first input."""
     takes_key: bool = True
+    elementwise: bool = True
+    """Whether the mask has the first input's shape, and the other inputs may have dtypes of their own."""
 
     def __repr__(self):
         return self.name
@@ -74,8 +74,11 @@ class Row:
 
     def arguments(self, *inputs):
         """Every argument, under the op's own name for it."""
-        options = {self.spelling.get(name, name): value for name, value in self.options.items()}
-        return {**dict(zip(self.inputs, inputs, strict=True)), **options}
+        return {**dict(zip(self.inputs, inputs, strict=True)), **self.spelled(self.options)}
+
+    def spelled(self, options):
+        """The options as the op takes them."""
+        return options
 
     def but(self, **options):
         """This row with some options added or changed."""
@@ -119,6 +122,23 @@ class Row:
     def reference(self, *inputs, stored=None):
         """The definition in float64."""
         return self.stock(*(tensor.double() for tensor in inputs), stored=stored)
+
+
+class AttentionRow(Row):
+    def __call__(self, query, *others):
+        """Off the CPU the mask is ours only if the call asks for it, as a window over all the weights does."""
+        if query.is_cpu or not self.drops or {"key", "generator", "global_size"} & self.options.keys():
+            return super().__call__(query, *others)
+        weights = [*query.shape[:-1], query.size(-2)]
+        return self.but(global_size=weights, global_offset=[0] * len(weights))(query, *others)
+
+    def spelled(self, options):
+        names = {"p": "dropout_p", "key": "dropout_key"}
+        options = {names.get(name, name): value for name, value in options.items()}
+        # It has no eval mode but a rate of 0. A bad rate stays bad.
+        if not options.pop("training", True) and 0 <= options.get("dropout_p", 0) <= 1:
+            options["dropout_p"] = 0.0
+        return options
 
 
 def as_tuple(outputs):
@@ -236,6 +256,20 @@ def _norm_row(name, arguments, norm, p=P):
     )
 
 
+def _attention_row(name, inputs, **options):
+    return AttentionRow(
+        name,
+        "scaled_dot_product_attention",
+        {"query": whole, "key": whole, "value": whole, **inputs},
+        stock_attention,
+        {"p": P, **options},
+        ranks=range(2, 65),
+        saves=("query", "key", "value", "attn_mask"),
+        statistics=1,
+        elementwise=False,
+    )
+
+
 ROWS = [
     _dropout_row("dropout", "dropout"),
     _dropout_row("dropout_in_place", "dropout_"),
@@ -262,6 +296,8 @@ ROWS = [
     _norm_row("layer_norm_no_residual", "x bias norm_weight norm_bias", "layer"),
     _norm_row("rms_norm", "x bias residual norm_weight", "rms"),
     _norm_row("rms_norm_bare", "x norm_weight norm_bias", "rms", p=0.0),
+    _attention_row("attention", {}, is_causal=True),
+    _attention_row("attention_learned_mask", {"attn_mask": lambda shape: (shape[-2], shape[-2])}, scale=0.2),
 ]
 
 RANDOM = [row for row in ROWS if row.drops]

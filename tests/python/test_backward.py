@@ -11,7 +11,7 @@ import leanops
 from agreement import assert_agrees, assert_identical, gradients, leaves, random_like
 from op_table import MAIN, PREDICTABLE, ROWS, each, each_dtype, named
 
-NORMS = [row for row in ROWS if row.statistics]
+NORMS = [row for row in ROWS if row.op == "bias_dropout_add_norm"]
 KEY_BYTES = 16
 
 

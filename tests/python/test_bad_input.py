@@ -40,7 +40,9 @@ def samples(row, device):
 @pytest.mark.parametrize("p", [-0.1, 1.0000001, math.inf, math.nan], ids=str)
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_a_rate_outside_zero_to_one(row, p, training, device):
-    assert_refuses(row, device, {"p": p, "training": training}, ValueError, "p must be between 0 and 1", str(p))
+    assert_refuses(
+        row, device, row.spelled({"p": p, "training": training}), ValueError, "p must be between 0 and 1", str(p)
+    )
 
 
 @each(ONE_OF_EACH)
@@ -61,7 +63,8 @@ def test_a_sparse_tensor(row, device):
 def test_a_tensor_on_another_device(row, device):
     other = "meta" if device == "cpu" else "cpu"
     for name, tensor in list(samples(row, device))[1:]:
-        assert_refuses(row, device, {name: tensor.to(other)}, ValueError, f"{name} is on {other}", f"x is on {device}")
+        phrases = f"{name} is on {other}", f"{next(iter(row.inputs))} is on {device}"
+        assert_refuses(row, device, {name: tensor.to(other)}, ValueError, *phrases)
 
 
 @each([row for row in ONE_OF_EACH if len(row.inputs) > 1])
@@ -102,21 +105,22 @@ def test_a_malformed_key(fault, device):
     key = spoil(torch.tensor(KEY, device=device))
     for row in WITH_KEY:
         for training in (True, False):
-            assert_refuses(row, device, {"key": key, "training": training}, error, message)
+            assert_refuses(row, device, row.spelled({"key": key, "training": training}), error, message)
     with refused("dropout_mask", error, message):
         leanops.dropout_mask(SHAPE, 0.3, key)
 
 
 @each(WITH_KEY)
 def test_a_key_together_with_a_generator(row, device):
-    changes = {"key": torch.tensor(KEY), "generator": torch.Generator(device)}
+    changes = row.spelled({"key": torch.tensor(KEY), "generator": torch.Generator(device)})
     assert_refuses(row, device, changes, ValueError, "key or a generator", "both")
 
 
 @each(WITH_KEY)
 def test_a_gpu_or_meta_key_for_a_cpu_tensor(row, device):
     other = "meta" if device == "cpu" else device
-    assert_refuses(row, "cpu", {"key": torch.tensor(KEY, device=other)}, ValueError, f"key is on {other}", "cpu")
+    changes = row.spelled({"key": torch.tensor(KEY, device=other)})
+    assert_refuses(row, "cpu", changes, ValueError, f"key is on {other}", "cpu")
 
 
 @pytest.mark.cuda
@@ -146,7 +150,7 @@ BAD_WINDOWS = {
 def test_a_bad_window(fault, device):
     size, offset, message = BAD_WINDOWS[fault]
     window, generator = {"global_size": size, "global_offset": offset}, torch.Generator(device)
-    for row in WITH_KEY:
+    for row in (row for row in WITH_KEY if row.elementwise):
         assert_refuses(row, device, window, ValueError, message)
         assert_refuses(row, device, window | {"generator": generator}, ValueError, message)
     assert_identical(generator.get_state(), torch.Generator(device).get_state())

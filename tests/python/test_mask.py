@@ -147,7 +147,7 @@ def test_every_kernel_takes_a_window(row, name, device):
     assert_agrees(row, [LAYOUTS["transposed"](tensor) for tensor in row.sample(size, device=device)])
 
 
-@each([row for row in KEYED if "shared_dims" not in row.options])
+@each([row for row in KEYED if row.elementwise and "shared_dims" not in row.options])
 @pytest.mark.parametrize("dim", [0, 1, 2])
 def test_shards_join_to_the_whole(row, dim, device):
     row, inputs = row.keyed(), row.sample((5, 6, 5, 13), device=device)

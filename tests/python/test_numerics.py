@@ -26,7 +26,7 @@ def test_values_and_gradients_are_rounded_once(row, dtype, device):
         assert all(output.dtype == dtype and output.device.type == device for output in outputs)
 
 
-@each([row for row in PREDICTABLE if len(row.inputs) > 1])
+@each([row for row in PREDICTABLE if row.elementwise and len(row.inputs) > 1])
 @pytest.mark.parametrize("half", HALVES, ids=str)
 @pytest.mark.parametrize("residual_is_half", [False, True], ids=["float32_residual", "half_residual"])
 def test_a_half_input_takes_float32_parameters(row, half, residual_is_half, device):

@@ -42,9 +42,10 @@ def test_any_call_agrees_with_float64(op, device, data):
     shape = draw(st.lists(sizes, min_size=row.ranks.start, max_size=4))
     if row.drops:
         key = torch.tensor(draw(keys), device=draw(st.sampled_from(["cpu", device])))
-        row = row.keyed(key).but(p=draw(st.floats(0.01, 0.6)), **draw(windows(shape)))
+        masked = shape if row.elementwise else [*shape[:-1], shape[-2]]
+        row = row.keyed(key).but(p=draw(st.floats(0.01, 0.6)), **draw(windows(masked)))
     usual = draw(st.sampled_from(DTYPES))
-    dtypes = st.just(usual) | st.sampled_from(DTYPES)
+    dtypes = st.just(usual) | st.sampled_from(DTYPES if row.elementwise else [usual])
     inputs = [rearranged(draw, tensor.to(draw(dtypes))) for tensor in row.sample(shape, device=device)]
     assert_agrees(row, inputs, upstream=lambda grads: [rearranged(draw, grad) for grad in grads])
 

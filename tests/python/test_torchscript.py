@@ -40,7 +40,8 @@ def call_of(row, namespace="leanops"):
     tensors = [f"{name}.clone()" if row.op.endswith("_") else name for name in row.inputs]
     arguments = row.arguments(*tensors)
     listed = ", ".join(f"{name}={value if name in row.inputs else repr(value)}" for name, value in arguments.items())
-    return f"{namespace}.{row.op}({listed})" if row.statistics else f"({namespace}.{row.op}({listed}),)"
+    call = f"{namespace}.{row.op}({listed})"
+    return call if row.op == "bias_dropout_add_norm" else f"({call},)"
 
 
 def reloaded(script):
@@ -75,7 +76,7 @@ def seeded(run, times=3):
 @each(ROWS)
 def test_every_form_gives_the_outputs_and_gradients_of_eager(row, device, model_of):
     model, inputs = model_of(row.inputs, call_of(row)), row.sample(device=device)
-    expected = seeded(lambda: step(row, inputs))
+    expected = seeded(lambda: step(model, inputs))
     for form in FORMS.values():
         script = form(model, inputs)
         assert_identical(seeded(lambda script=script: step(script, inputs)), expected)
