@@ -63,6 +63,12 @@ at::Tensor forward<nn::BiasDropoutAddNorm>(Module& module, X x) {
   return std::get<0>(module.as<nn::BiasDropoutAddNorm>()->forward(x, x));
 }
 
+template <>
+at::Tensor forward<nn::ScaledDotProductAttention>(Module& module, X x) {
+  return module.as<nn::ScaledDotProductAttention>()->forward(x, x.slice(0, 0, 3), x.slice(0, 0, 3), {},
+                                                             /*is_causal=*/true, /*scale=*/0.01);
+}
+
 template <class Holder, class Options>
 ModuleRow module_row(const char* name, const Options& options, const char* printed, std::vector<std::string> parameters,
                      at::Tensor (*function)(const Parameters&, X, bool)) {
@@ -123,6 +129,14 @@ std::vector<ModuleRow> modules() {
           [](const Parameters& own, X x, bool training) {
             const auto options = BiasDropoutAddNormOptions().norm("rms").eps(0.5).out_dtype(at::kHalf).key(new_key());
             return std::get<0>(bias_dropout_add_norm(x, {}, x, own["norm_weight"], {}, kP, training, options));
+          }),
+      module_row<nn::ScaledDotProductAttention>(
+          "PortableAttention", nn::ScaledDotProductAttentionOptions(kP).portable(true),
+          "ScaledDotProductAttention(p=0.25, portable=true)", {},
+          [](const Parameters&, X x, bool training) {
+            const auto options = ScaledDotProductAttentionOptions().scale(0.01).dropout_key(new_key());
+            return leanops::scaled_dot_product_attention(x, x.slice(0, 0, 3), x.slice(0, 0, 3), {}, training ? kP : 0,
+                                                         true, options);
           }),
   };
 }
