@@ -21,14 +21,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Takes `cpu_kernel` off the GPU variants of a test, before -m selects by it."""
-    for item in items:
-        if item.get_closest_marker("cuda"):
-            item.own_markers[:] = [marker for marker in item.own_markers if marker.name != "cpu_kernel"]
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
