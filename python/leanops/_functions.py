@@ -312,6 +312,14 @@ def scaled_dot_product_attention(
         global_size: As in `dropout`, over the weights' shape.
         global_offset: As in `dropout`, over the weights' shape.
     """
+    # The op cannot tell a DTensor, and would hand these two cases to torch. By name, as the class is slow to import.
+    if type(query).__name__ == "DTensor":
+        if dropout_p == 0 and query.is_cpu:
+            # Torch's CPU kernel takes no DTensors. At this rate ours keeps every weight, and its scale is exactly 1.
+            dropout_p, dropout_key, generator = 1e-30, torch.zeros(2, dtype=torch.int64, device="cpu"), None
+        elif 0 < dropout_p < 1 and not query.is_cpu and dropout_key is None and generator is None:
+            # Torch's GPU kernels would give every shard the same mask.
+            dropout_key = new_key(query.device)
     default_mask = dropout_key is None and generator is None and global_size is None and global_offset is None
     if default_mask and scale is None and not enable_gqa:
         return _ops.scaled_dot_product_attention.default(query, key, value, attn_mask, dropout_p, is_causal)

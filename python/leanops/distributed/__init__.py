@@ -1,60 +1,17 @@
-"""Masks that do not depend on how a batch is split over processes."""
+"""Masks that do not depend on how a model's work is split over processes. DTensors need no call from here."""
 
-from typing import Any
+from importlib import import_module
 
-import torch
-
-from leanops._checks import checked_int
-from leanops.nn import CudnnDropout
+from leanops.distributed._after_import import after_import
+from leanops.distributed._shard_batch import shard_batch
 
 __all__ = ["shard_batch"]
 
-_DROPPING_OPS = ("dropout", "dropout_", "cudnn_dropout", "bias_dropout_add", "bias_dropout_add_norm")
+
+def _register_rules() -> None:
+    import_module("leanops.distributed._rules")
+    import_module("leanops.distributed._attention_rules")
 
 
-def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0) -> None:
-    """Tells the leanops modules in `model` that they see part `index` of `count` equal parts of each batch.
-
-    Processes with the same seed then drop, between them, exactly what one process would drop from the whole batch.
-    The setting is module state, so recomputation, scripts and compiled code see it. It is not in the state dict.
-
-    Args:
-        model: A module, which may be scripted.
-        index: This process's part, usually its rank.
-        count: The number of parts. 1 undoes the call.
-        dim: The batch dimension of every module's input.
-    """
-    owner = "distributed.shard_batch"
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"leanops.{owner}: model must be a torch.nn.Module, but got {type(model).__name__}")
-    count = checked_int(owner, "count", count, minimum=1)
-    index = checked_int(owner, "index", index, minimum=0)
-    dim = checked_int(owner, "dim", dim)
-    if index >= count:
-        raise ValueError(f"leanops.{owner}: index must be less than count, {count}, but got {index}")
-    if count > 1:
-        for name, module in model.named_modules(prefix="model"):
-            if obstacle := _obstacle(module):
-                raise ValueError(f"leanops.{owner}: {name} {obstacle}")
-    for module in model.modules():
-        # By attribute rather than class, since a scripted module has lost its class.
-        if hasattr(module, "_shard_count"):
-            for attribute, number in (("_shard_index", index), ("_shard_count", count), ("_shard_dim", dim)):
-                setattr(module, attribute, number)
-
-
-def _obstacle(module: torch.nn.Module) -> str | None:
-    """Why the module's masks cannot follow a shard, if they cannot."""
-    is_cudnn = isinstance(module, CudnnDropout) or getattr(module, "original_name", None) == CudnnDropout.__name__
-    if is_cudnn and getattr(module, "p", 0) > 0:
-        return "is a CudnnDropout, whose mask cannot be split; use leanops.nn.Dropout"
-    if isinstance(module, torch.jit.ScriptModule) and _has_dropout_baked_in(module):
-        return "is traced or frozen with dropout on, so its masks are fixed; call shard_batch first, or script it"
-    return None
-
-
-def _has_dropout_baked_in(script: Any) -> bool:
-    if not script._c._has_method("forward"):
-        return False
-    calls = (node for op in _DROPPING_OPS for node in script.graph.findAllNodes(f"leanops::{op}"))
-    return any(call.namedInput("training").toIValue() and call.namedInput("p").toIValue() for call in calls)
+# Importing DTensor takes a second, which only those who use it should pay.
+after_import("torch.distributed.tensor", _register_rules)
