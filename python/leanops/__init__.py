@@ -1,6 +1,7 @@
 """Dropout, bias and the ops around them, fused and at the speed of memory."""
 
 from leanops import distributed, nn
+from leanops._convert import convert, register_rule
 from leanops._cudnn_dropout_state import CudnnDropoutState
 from leanops._functions import (
     bias_add,
@@ -23,6 +24,7 @@ __all__ = [
     "bias_dropout_add",
     "bias_dropout_add_norm",
     "cmake_prefix_path",
+    "convert",
     "cudnn_dropout",
     "distributed",
     "dropout",
@@ -30,6 +32,7 @@ __all__ = [
     "dropout_mask",
     "new_key",
     "nn",
+    "register_rule",
     "scaled_dot_product_attention",
     "value",
 ]

@@ -309,7 +309,9 @@ def test_cudnn_dropout_takes_torchs_unsigned_seeds():
     assert nn.CudnnDropout(seed=2**64 - 3).state.initial_seed() == -3
 
 
-@pytest.mark.parametrize("name", [name for name in leanops.__all__ if inspect.isfunction(getattr(leanops, name))])
+@pytest.mark.parametrize(
+    "name", [name for name in leanops.__all__ if name.islower() and name in vars(leanops._functions)]
+)
 def test_function_has_the_arguments_of_its_op_and_scripts_as_it(name):
     function, schema = getattr(leanops, name), getattr(torch.ops.leanops, name).default._schema
     in_python = [

@@ -1,0 +1,104 @@
+"""The fused ops, with the dtypes and the memory use of the stock code that they replace. TorchScript compiles these."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from leanops._functions import bias_dropout_add, bias_dropout_add_norm
+
+
+class Drop(NamedTuple):
+    """What a `leanops.nn.Dropout` would pass to its op."""
+
+    p: float
+    training: bool
+    key: Tensor | None
+    window: tuple[list[int] | None, list[int] | None]
+
+
+class Norm(NamedTuple):
+    """A norm's parameters. `narrow` says that only matrix products read the result, so it may have their dtype."""
+
+    kind: str
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    narrow: bool
+
+
+def no_drop() -> Drop:
+    """For a place that has no dropout."""
+    return Drop(0.0, False, None, (None, None))
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast would give x in a matrix product, if it would act on x."""
+    if x.dtype == torch.float64 or not (x.is_cuda or x.is_cpu):
+        return None
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def add(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, activation: str = "none") -> Tensor:
+    """`residual + dropout(activation(x + bias))`."""
+    size, offset = drop.window
+    return bias_dropout_add(
+        x,
+        bias,
+        _promoted(residual, x),
+        drop.p,
+        drop.training,
+        activation=activation,
+        key=drop.key,
+        global_size=size,
+        global_offset=offset,
+    )
+
+
+def activate(x: Tensor, bias: Tensor | None, activation: str, drop: Drop) -> Tensor:
+    """`dropout(activation(x + bias))`, for x fresh from a matrix product."""
+    if activation == "relu" and x.requires_grad and not (drop.training and drop.p > 0):
+        # Stock ReLU saves its output, which the next product saves anyway. The fused op would save x as well.
+        return (x if bias is None else add(x, bias, drop, None)).relu_()
+    return add(x, bias, drop, None, activation)
+
+
+def add_norm(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The norm of `total = residual + dropout(x + bias)`, and `total`."""
+    residual = _promoted(residual, x)
+    size, offset = drop.window
+    return bias_dropout_add_norm(
+        x,
+        bias,
+        residual,
+        norm.weight,
+        norm.bias,
+        drop.p,
+        drop.training,
+        norm=norm.kind,
+        eps=norm.eps,
+        out_dtype=_normed_dtype(x if residual is None else residual, norm),
+        key=drop.key,
+        global_size=size,
+        global_offset=offset,
+    )
+
+
+def _promoted(residual: Tensor | None, x: Tensor) -> Tensor | None:
+    """`+` gives the wider dtype, but the fused ops give the residual's."""
+    if residual is None or residual.dtype == x.dtype or residual.dtype == torch.float32:
+        return residual
+    return residual.to(torch.promote_types(residual.dtype, x.dtype))
+
+
+def _normed_dtype(total: Tensor, norm: Norm) -> torch.dtype | None:
+    # T5's norm ends with a product by its weight.
+    dtype = norm.weight.dtype if norm.kind == "rms" else None
+    if not torch.jit.is_scripting():
+        narrow = autocast_dtype(total)
+        if narrow is not None and norm.narrow:
+            return narrow
+        if narrow is not None and dtype is None and total.is_cuda:
+            return torch.float32  # CUDA's autocast runs LayerNorm in float32.
+    return dtype

@@ -1,0 +1,88 @@
+"""Which class a module should take on, or why it must stay as it is."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from leanops._convert.fused import Fused
+from leanops.nn import Dropout
+
+Block = TypeVar("Block", bound=torch.nn.Module)
+Rule = Callable[[Any], type[torch.nn.Module] | str]
+
+FAMILIES = {
+    "torch.nn.modules.activation": "torch_attention",
+    "torch.nn.modules.transformer": "torch_transformer",
+    "transformers.models.bert.modeling_bert": "bert",
+    "transformers.models.distilbert.modeling_distilbert": "distilbert",
+    "transformers.models.gpt2.modeling_gpt2": "gpt2",
+    "transformers.models.roberta.modeling_roberta": "roberta",
+    "transformers.models.t5.modeling_t5": "t5",
+    "transformers.models.vit.modeling_vit": "vit",
+}
+"""The file in `families` for the classes of each Python module."""
+
+_registered: dict[type, Rule] = {torch.nn.Dropout: lambda _: Dropout}
+_results: set[type] = {Dropout}
+
+
+def register_rule(cls: type[Block], rule: Callable[[Block], type[Block] | str]) -> None:
+    """Teaches `convert` a kind of block, in place of any rule that it had for that kind.
+
+    Args:
+        cls: The rule applies to modules of exactly this class.
+        rule: Looks at one such module, and changes nothing. It returns a subclass of `cls` with a faster `forward`,
+            which the module then takes on without a call to `__init__`; or the reason to leave it, as a string.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, torch.nn.Module)):
+        raise TypeError(f"leanops.register_rule: cls must be a subclass of torch.nn.Module, but got {cls!r}")
+    if not callable(rule):
+        raise TypeError(f"leanops.register_rule: rule must be callable, but got {rule!r}")
+    _registered[cls] = rule
+
+
+def fused_class_for(module: torch.nn.Module) -> type[torch.nn.Module] | str | None:
+    """The class for the module to take on, or the reason to leave it, or None if it is no concern of ours."""
+    cls = type(module)
+    if isinstance(module, Fused | Dropout) or cls in _results:
+        return None
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is TorchScript; convert before scripting"
+    rule = _rule_for(cls)
+    if rule is None:
+        known = next((base for base in cls.__mro__[1:] if _rule_for(base)), None)
+        return known and f"it is a subclass of {known.__name__}, and may compute something else"
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    verdict = rule(module)
+    if isinstance(verdict, str):
+        return verdict or "its rule said so"
+    if not (isinstance(verdict, type) and issubclass(verdict, cls)):
+        raise TypeError(
+            f"leanops.convert: the rule for {cls.__name__} must return a subclass of it or a string, "
+            f"but got {verdict!r}"
+        )
+    _results.add(verdict)
+    return verdict
+
+
+def _rule_for(cls: type) -> Rule | None:
+    if cls in _registered:
+        return _registered[cls]
+    if cls.__module__ not in FAMILIES:
+        return None
+    rules = _family_rules(FAMILIES[cls.__module__])
+    return (lambda _: rules) if isinstance(rules, str) else rules.get(cls)
+
+
+@functools.cache
+def _family_rules(family: str) -> dict[type, Rule] | str:
+    """The family's rules, or why the installed library cannot use them."""
+    try:
+        rules: dict[type, Rule] = importlib.import_module(f"leanops._convert.families.{family}").RULES
+    except (ImportError, AttributeError) as error:
+        return f"this version of its library is not one that leanops recognises ({error})"
+    return rules

@@ -1,0 +1,359 @@
+"""What `convert` keeps, what it leaves, and what it says."""
+
+import copy
+import functools
+import logging
+import pickle
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import leanops
+from leanops._convert import fingerprint, rules
+from model_table import MODELS, assert_same, each, each_family, ops_of, output_of, results_of, transformers
+from programs import run_python
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
+
+
+@pytest.fixture
+def report(caplog):
+    caplog.set_level(logging.INFO, "leanops")
+    return lambda: "\n".join(f"{r.levelname} {r.message}" for r in caplog.records if r.name == "leanops")
+
+
+@pytest.fixture(autouse=True)
+def _own_rules(monkeypatch):
+    monkeypatch.setattr(rules, "_registered", dict(rules._registered))
+
+
+def anatomy(model):
+    return [(name, id(module), type(module), dict(vars(module)).keys()) for name, module in model.named_modules()]
+
+
+def test_any_model_gets_its_dropouts_swapped_in_place(report):
+    shared = nn.Dropout(0.25, inplace=True)
+    model = nn.Sequential(nn.Linear(3, 3), shared, nn.Sequential(shared, nn.Dropout(0).eval(), nn.Dropout2d(0.5)))
+    assert leanops.convert(model, portable=True) is model
+    assert model[1] is model[2][0] is shared
+    assert [type(module) for module in model[2]] == [leanops.nn.Dropout, leanops.nn.Dropout, nn.Dropout2d]
+    assert (shared.p, shared.inplace, shared.portable, shared.training) == (0.25, True, True, True)
+    assert not model[2][1].training
+    assert "INFO leanops.convert: swapped Dropout (model.1 and 1 more)" in report()
+    assert "no block that it has a rule for" in report()
+    assert type(leanops.convert(nn.Dropout())) is leanops.nn.Dropout
+
+
+def test_it_reports_each_kind_of_block_once(report):
+    MODELS["bert"].pair()
+    lines = report().splitlines()
+    assert len(lines) == 5
+    assert (
+        "INFO leanops.convert: fused BertOutput: bias + dropout + residual + norm "
+        "(model.encoder.layer.0.output and 1 more)"
+    ) in lines
+
+
+@each_family
+def test_parameters_and_modules_stay_the_same_objects_under_the_same_names(row):
+    model = row.stock(0.1).eval()
+    parameters, modules, keys = list(model.named_parameters()), dict(model.named_modules()), list(model.state_dict())
+    names = [type(module).__name__ for module in modules.values()]
+    leanops.convert(model)
+    assert [(name, id(x)) for name, x in model.named_parameters()] == [(name, id(x)) for name, x in parameters]
+    assert list(model.state_dict()) == keys
+    assert all(model.get_submodule(name) is module for name, module in modules.items())
+    assert [type(module).__name__ for module in modules.values()] == names
+    assert not any(module.training for module in model.modules())
+
+
+@each("gpt2", "post_norm")
+def test_an_optimiser_made_earlier_trains_the_converted_model(row):
+    stock = row.stock()
+    model = copy.deepcopy(stock)
+    optimisers = [torch.optim.SGD(each.parameters(), 0.01, momentum=0.9) for each in (stock, model)]
+    for step in range(3):
+        if step == 1:
+            leanops.convert(model)
+        for trained, optimiser in zip((stock, model), optimisers, strict=True):
+            results_of(trained, row.arguments())
+            optimiser.step()
+    assert_same(model.state_dict(), stock.state_dict())
+
+
+@each("bert", "roberta", "distilbert", "gpt2", "vit", "t5")
+def test_checkpoints_go_both_ways(row, tmp_path):
+    stock, converted = (model.eval() for model in row.pair(0.1, dtype=torch.float32))
+    arguments = row.arguments(dtype=torch.float32)
+    for model, name in ((stock, "stock"), (converted, "converted")):
+        model.save_pretrained(tmp_path / name)
+    for file in ("config.json", "model.safetensors"):
+        assert (tmp_path / "converted" / file).read_bytes() == (tmp_path / "stock" / file).read_bytes()
+    loaded = type(stock).from_pretrained(tmp_path / "converted")
+    other = leanops.convert(row.stock(dtype=torch.float32)).eval()
+    other.load_state_dict(loaded.state_dict())
+    assert_same(output_of(other, arguments), output_of(stock, arguments))
+
+
+def test_a_model_that_shares_the_config_is_not_affected():
+    row = MODELS["bert"]
+    model = row.stock(0.1)
+    other = type(model)(model.config).double()
+    before, expected = anatomy(other), results_of(other, row.arguments())
+    leanops.convert(model)
+    assert (anatomy(other), other.config._attn_implementation) == (before, "sdpa")
+    assert not [op for op in ops_of(other, row.arguments()) if op.startswith("leanops")]
+    torch.testing.assert_close(results_of(other, row.arguments()), expected, rtol=0, atol=0)
+
+
+@each_family
+def test_converting_twice_changes_nothing(row, report):
+    _, converted = row.pair(0.1)
+    before = anatomy(converted)
+    leanops.convert(converted)
+    assert anatomy(converted) == before
+    assert report().endswith("found nothing to convert")
+
+
+@each_family
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_is_converted_and_has_its_own_parameters(row, duplicate):
+    _, converted = row.pair(0.1)
+    twin, expected = duplicate(converted), results_of(converted, row.arguments())
+    for parameter in converted.parameters():
+        nn.init.zeros_(parameter)
+    torch.testing.assert_close(results_of(twin, row.arguments()), expected, rtol=0, atol=0)
+
+
+def test_importing_and_converting_do_without_transformers():
+    run_python(
+        "-c",
+        "import sys, torch, leanops\n"
+        "leanops.convert(torch.nn.TransformerDecoderLayer(8, 2))\n"
+        "assert 'transformers' not in sys.modules",
+    )
+
+
+@each_family
+def test_a_hook_on_any_module_sees_and_changes_what_it_does_in_the_stock_model(row):
+    """One kind of module at a time, so that its neighbours are still fused."""
+    stock, converted = row.pair()
+    kinds = {re.sub(r"(layer|layers|h|block)\.\d", r"\1", name, count=1): name for name, _ in stock.named_modules()}
+
+    def hooked(model, name):
+        seen = []
+
+        def hook(module, inputs, output):
+            first = output[0] if isinstance(output, tuple) else output
+            if not isinstance(first, torch.Tensor):
+                return None
+            seen.append(first)
+            return (first * 2, *output[1:]) if isinstance(output, tuple) else first * 2
+
+        with model.get_submodule(name).register_forward_hook(hook):
+            return output_of(model, row.arguments()), seen
+
+    for name in kinds.values():
+        assert_same({name: hooked(converted, name)}, {name: hooked(stock, name)})
+
+
+def test_hooks_on_every_module_leave_the_masks_as_they_were():
+    for row in (MODELS["gpt2"], MODELS["t5"], MODELS["pre_norm"]):
+        _, converted = row.pair(0.1)
+        expected, called = results_of(converted, row.arguments()), set()
+        with nn.modules.module.register_module_forward_pre_hook(lambda module, _, called=called: called.add(module)):
+            assert_same(results_of(converted, row.arguments()), expected)
+        assert {module for module in converted.modules() if isinstance(module, nn.Dropout | nn.LayerNorm)} - called <= {
+            module for name, module in converted.named_modules() if name.endswith("attn_dropout")
+        }
+
+
+class Rounded(torch.Tensor):
+    """A weight that is quantised as torchao does it, by a tensor subclass."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is nn.functional.linear:
+            x, weight, bias = args
+            return function(x, weight.as_subclass(torch.Tensor).round(decimals=1), bias.round(decimals=1))
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def quantise(linear):
+    linear.weight = nn.Parameter(linear.weight.detach().as_subclass(Rounded), requires_grad=False)
+
+
+CHANGES = {
+    "it has hooks": lambda linear: linear.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2),
+    "it has hooks ": lambda linear: linear.register_full_backward_hook(lambda _, grads, __: (grads[0] * 2,)),
+    "it has hooks  ": lambda linear: setattr(linear, "forward", functools.partial(Doubling.__base__.forward, linear)),
+    "its weight is a Rounded": quantise,
+    "it is a test_convert_contract.Doubling": lambda linear: setattr(linear, "__class__", Doubling),
+    "it is a torch.nn.utils.parametrize": nn.utils.parametrizations.weight_norm,
+}
+
+
+@pytest.mark.parametrize(
+    "reason", CHANGES, ids=["pre_hook", "backward_hook", "forward", "quantised", "subclass", "parametrised"]
+)
+@pytest.mark.parametrize(
+    ("family", "name"), [("bert", "encoder.layer.1.output.dense"), ("post_norm", "decoder.layers.0.linear2")]
+)
+def test_a_linear_that_is_not_plain_is_left_working_and_reported(family, name, reason, report):
+    row = MODELS[family]
+    stock = row.stock()
+    model = copy.deepcopy(stock)
+    for changed in (stock, model):
+        CHANGES[reason](changed.get_submodule(name))
+    leanops.convert(model)
+    block, _, part = name.rpartition(".")
+    assert re.search(rf"WARNING .*{part}.* {reason.strip()}.*\(model.{block}\)", report())
+    assert_same(results_of(model, row.arguments()), results_of(stock, row.arguments()))
+
+
+def test_an_activation_that_has_no_kernel_is_left_working_and_reported(report):
+    row = MODELS["gpt2"]
+    stock = row.stock()
+    stock.transformer.h[0].mlp.act = nn.Mish()
+    converted = leanops.convert(copy.deepcopy(stock))
+    assert "left GPT2MLP.act as it was, because it is a torch.nn.modules.activation.Mish" in report()
+    assert_same(results_of(converted, row.arguments()), results_of(stock, row.arguments()))
+
+
+def test_eager_attention_is_left_and_reported(report):
+    model = MODELS["gpt2"].stock(0.1)
+    model.set_attn_implementation("eager")
+    ops = ops_of(leanops.convert(model), MODELS["gpt2"].arguments())
+    assert "its attention is 'eager'" in report()
+    assert "leanops::bias_dropout_add_norm" in ops
+    assert "leanops::scaled_dot_product_attention" not in ops
+
+
+def test_a_subclass_is_left_working_and_reported(report):
+    class Negated(nn.TransformerEncoderLayer):
+        def forward(self, src):
+            return -super().forward(src)
+
+    class AlwaysOn(nn.Dropout):
+        def forward(self, x):
+            return nn.functional.dropout(x, self.p)
+
+    model, x = nn.Sequential(Negated(8, 2, 8, 0.0), AlwaysOn(0.0)), torch.randn(3, 2, 8)
+    expected = model(x)
+    assert [type(module) for module in leanops.convert(model)] == [Negated, AlwaysOn]
+    assert "left Negated as it was, because it is a subclass of TransformerEncoderLayer" in report()
+    assert_same(model(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("bert", "encoder.layer.0.output"), ("t5", "encoder.block.0.layer.1"), ("pre_norm", "decoder.layers.0")],
+)
+def test_a_class_whose_code_has_changed_is_left_working_and_reported(family, name, monkeypatch, report):
+    row = MODELS[family]
+    stock = row.stock()
+    cls = type(stock.get_submodule(name))
+    original = cls.forward
+
+    @functools.wraps(original)
+    def forward(*args, **kwargs):
+        return original(*args, **kwargs) + 1
+
+    monkeypatch.setattr(cls, "forward", forward)
+    converted = leanops.convert(copy.deepcopy(stock))
+    assert re.search(rf"WARNING .* code of {cls.__name__} is not a version that leanops recognises", report())
+    assert_same(results_of(converted, row.arguments()), results_of(stock, row.arguments()))
+
+
+def test_a_family_that_lacks_one_of_its_classes_is_left_and_reported(monkeypatch, report):
+    model = MODELS["roberta"].stock()
+    monkeypatch.delattr(transformers.models.roberta.modeling_roberta, "RobertaCrossAttention")
+    monkeypatch.setattr(rules, "_family_rules", rules._family_rules.__wrapped__)
+    monkeypatch.delitem(__import__("sys").modules, "leanops._convert.families.roberta", raising=False)
+    leanops.convert(model)
+    assert re.search(r"WARNING .*RobertaOutput .* not one that leanops recognises", report())
+    assert "fused" not in report()
+
+
+def test_a_fingerprint_ignores_annotations_and_docstrings_but_not_code():
+    class Bare:
+        def forward(self, x):
+            return x + 1
+
+    class Annotated:
+        def forward(self, x: int) -> int:
+            """Adds one."""
+            return x + 1
+
+    class Changed:
+        def forward(self, x):
+            return x + 2
+
+    assert fingerprint.fingerprint(Bare) == fingerprint.fingerprint(Annotated) != fingerprint.fingerprint(Changed)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(0.25)
+
+    def forward(self, x, residual):
+        return residual + self.dropout(x)
+
+
+class FusedResidual(Residual):
+    def forward(self, x, residual):
+        return leanops.bias_dropout_add(x, None, residual, self.dropout.p, self.training)
+
+
+def test_a_registered_rule_converts_its_blocks_or_says_why_not(report):
+    leanops.register_rule(Residual, lambda block: FusedResidual if block.training else "it is in eval")
+    model = leanops.convert(nn.ModuleList([Residual(), Residual().eval()]))
+    assert [type(block) for block in model] == [FusedResidual, Residual]
+    assert "INFO leanops.convert: fused FusedResidual (model.0)" in report()
+    assert "WARNING leanops.convert: left Residual as it was, because it is in eval (model.1)" in report()
+    assert "subclass" not in (leanops.convert(model), report())[1]
+
+
+def test_a_registered_rule_takes_the_place_of_ours():
+    leanops.register_rule(nn.MultiheadAttention, lambda _: "I need it as it is")
+    assert type(leanops.convert(nn.TransformerEncoderLayer(8, 2)).self_attn) is nn.MultiheadAttention
+
+
+@pytest.mark.parametrize(
+    ("rule", "p", "error"),
+    [
+        (lambda _: 1 / 0, 0.5, ZeroDivisionError),
+        (lambda _: nn.Linear, 0.5, TypeError),
+        (lambda _: FusedResidual, 1.5, ValueError),
+    ],
+    ids=["rule_raises", "wrong_class", "bad_rate"],
+)
+def test_a_failure_leaves_the_model_untouched(rule, p, error):
+    leanops.register_rule(Residual, rule)
+    model = nn.ModuleList([MODELS["bert"].stock(0.1), Residual()])
+    model[1].dropout.p = p
+    before = anatomy(model)
+    with pytest.raises(error):
+        leanops.convert(model)
+    assert anatomy(model) == before
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: leanops.convert({}), "convert: model must be a torch.nn.Module, but got dict"),
+        (lambda: leanops.register_rule(Residual(), print), "register_rule: cls must be a subclass of torch.nn.Module"),
+        (lambda: leanops.register_rule(Residual, "fuse"), "register_rule: rule must be callable, but got 'fuse'"),
+    ],
+)
+def test_bad_arguments_are_refused(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()

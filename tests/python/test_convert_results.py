@@ -1,0 +1,264 @@
+"""A converted model computes what the stock one does."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import leanops
+from benchmarks.model_measure import saved_bytes
+from leanops._convert import projections
+from model_table import (
+    BATCH,
+    HEADS,
+    LENGTH,
+    MODELS,
+    WIDTH,
+    assert_same,
+    each,
+    each_family,
+    each_model,
+    kept,
+    ops_of,
+    output_of,
+    results_of,
+    transformers,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Small inputs take the path of large ones."""
+    monkeypatch.setattr(projections, "LARGE", 0)
+
+
+@pytest.fixture
+def stock_draws_our_masks(monkeypatch):
+    """Stock code keeps its own places and rates, but drops by a key from the CPU's generator."""
+
+    def dropout(x, p=0.5, training=True, inplace=False):
+        if not training or p == 0:
+            return x
+        return x * leanops.dropout_mask(x.shape, p, leanops.new_key()).to(x.device) / (1 - p)
+
+    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
+        scores = query @ key.mT * (scale or query.size(-1) ** -0.5)
+        if is_causal:
+            attn_mask = torch.ones_like(scores, dtype=torch.bool).tril()
+        if attn_mask is not None:
+            scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+        return dropout(scores.softmax(-1), dropout_p) @ value
+
+    def patch():
+        monkeypatch.setattr(F, "dropout", dropout)
+        monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+
+    return patch
+
+
+@each_model
+@pytest.mark.parametrize(("p", "training"), [(0.0, True), (0.1, False)], ids=["p0", "eval"])
+def test_outputs_and_gradients_equal_the_stock_models(row, p, training, device):
+    stock, converted = (model.train(training) for model in row.pair(p, device))
+    arguments = row.arguments(device)
+    assert_same(results_of(converted, arguments), results_of(stock, arguments))
+    with torch.inference_mode():
+        assert_same(output_of(converted, arguments), output_of(stock, arguments))
+
+
+@each_model
+def test_the_same_places_drop_at_the_same_rates(row, device, stock_draws_our_masks):
+    stock, converted = row.pair(0.1, device, portable=True)
+    arguments = row.arguments(device)
+    actual = results_of(converted, arguments)
+    stock_draws_our_masks()
+    assert_same(actual, results_of(stock, arguments))
+
+
+@each("bert", "gpt2", "post_norm")
+def test_a_rate_that_is_set_after_converting_takes_effect(row, stock_draws_our_masks):
+    stock, converted = row.pair(0.1)
+    for module in (*stock.modules(), *converted.modules()):
+        if isinstance(module, nn.Dropout):
+            module.p = 0.4
+        elif isinstance(module, nn.MultiheadAttention):
+            module.dropout = 0.3
+    actual = results_of(converted, row.arguments())
+    stock_draws_our_masks()
+    assert_same(actual, results_of(stock, row.arguments()))
+
+
+@each_model
+def test_blocks_run_the_fused_ops_and_warn_of_nothing(row, caplog):
+    _, converted = row.pair(0.1, dtype=torch.float32)
+    assert not [record.message for record in caplog.records if record.name == "leanops" and record.levelno > 20]
+    ops = ops_of(converted, row.arguments(dtype=torch.float32))
+    assert {"leanops::bias_dropout_add_norm", "leanops::scaled_dot_product_attention"} <= set(ops)
+    assert not {"aten::dropout", "aten::bernoulli_", "aten::pow"} & set(ops)
+    # Those of embeddings, heads and the ends of stacks.
+    assert ops.count("aten::layer_norm") <= 2
+
+
+@each_family
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_less_is_saved_for_backward_with_dropout_and_no_more_without(row, p):
+    arguments = row.arguments(dtype=torch.float32)
+    stock, converted = (
+        saved_bytes(model, lambda model=model: output_of(model, arguments))
+        for model in row.pair(p, dtype=torch.float32)
+    )
+    assert converted <= stock * (0.9 if p else 1)
+
+
+@each_model
+def test_the_backward_of_large_inputs_gives_the_same_gradients(row, device, large):
+    stock, converted = row.pair(device=device)
+    assert_same(results_of(converted, row.arguments(device)), results_of(stock, row.arguments(device)))
+
+
+def test_large_projections_have_every_derivative(large):
+    def project(x, first, second, bias):
+        return tuple(projections.project(x, [first, second.t()], [bias, None]))
+
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, 4), (5, 4), (4, 6), 5]]
+    assert "Projections" in str(project(*inputs)[0].grad_fn.next_functions)
+    assert torch.autograd.gradcheck(project, inputs, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(project, inputs)
+    x, first, second, bias = inputs
+    per_sample = torch.func.vmap(torch.func.grad(lambda x: sum(y.sum() for y in project(x, first, second, bias))))(x)
+    torch.testing.assert_close(per_sample, (first.sum(0) + second.sum(1)).expand_as(x))
+
+
+@each_family
+@pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16"])
+def test_bfloat16_has_the_stock_dtypes_and_about_the_stock_error(row, weights, device, large):
+    stock, converted = row.pair(device=device)
+    exact = results_of(stock, row.arguments(device))
+
+    def results_and_error(model):
+        with torch.autocast(device, torch.bfloat16, enabled=weights == torch.float32):
+            torch.manual_seed(2)
+            output = output_of(model.to(weights), row.arguments(device, weights))
+        results = results_of(model, {}, call=lambda: output)
+        return results, math.hypot(*((results[name] - exact[name]).norm().item() for name in exact))
+
+    (expected, stock_error), (actual, error) = results_and_error(stock), results_and_error(converted)
+    assert {name: x.dtype for name, x in actual.items()} == {name: x.dtype for name, x in expected.items()}
+    assert error < 2.5 * stock_error
+
+
+def test_float16_t5_keeps_its_float32_output_layers():
+    row = MODELS["t5"]
+    stock, converted = row.pair(dtype=torch.float16)
+    for name, module in (*stock.named_modules(), *converted.named_modules()):
+        if name.endswith(".wo"):
+            module.float()
+    actual, expected = (model(**row.arguments(), output_hidden_states=False).logits for model in (converted, stock))
+    torch.testing.assert_close(actual, expected, rtol=0.01, atol=0.01)
+
+
+@each("gpt2", "gpt2_decoder", "bert_decoder", "t5", "t5_gated")
+@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+def test_generate_gives_the_stock_tokens_and_scores(row, options, device):
+    stock, converted = (model.eval() for model in row.pair(0.1, device))
+    arguments = row.arguments(device)
+    arguments.pop("decoder_input_ids", None)
+    arguments["attention_mask"] = arguments["attention_mask"].flip(1)
+    options = {**options, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+
+    def generate(model):
+        if "encoder_hidden_states" in arguments:  # Decoders on their own do not make this kind of cache.
+            cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+            return model.generate(**arguments, **options, past_key_values=cache)
+        return model.generate(**arguments, **options, use_cache=True)
+
+    actual, expected = generate(converted), generate(stock)
+    assert actual.past_key_values.get_seq_length() > 1
+    assert_same((actual.sequences, actual.logits), (expected.sequences, expected.logits))
+
+
+@each("gpt2_unpadded", "t5")
+def test_generate_works_with_a_static_cache(row):
+    stock, converted = (model.eval() for model in row.pair())
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (
+        model.generate(row.arguments()["input_ids"], **options, cache_implementation="static")
+        for model in (converted, stock)
+    )
+    assert_same(actual.logits, expected.logits)
+
+
+@each("bert", "distilbert", "gpt2", "vit", "t5")
+def test_hidden_states_and_eager_attention_weights_are_still_recorded(row):
+    stock, converted = row.pair()
+    wanted = {"output_hidden_states": True, "use_cache": False}
+    assert_same(dict(converted(**row.arguments(), **wanted)), dict(stock(**row.arguments(), **wanted)))
+    for model in (stock, converted):
+        for module in model.modules():
+            if hasattr(module, "config"):
+                module.config._attn_implementation = "eager"
+    wanted = {"output_attentions": True, "use_cache": False}
+    actual, expected = (dict(model(**row.arguments(), **wanted)) for model in (converted, stock))
+    assert any(len(weights) == 2 for name, weights in actual.items() if name.endswith("attentions"))
+    assert_same(actual, expected)
+
+
+CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
+MASKS = {
+    "none": {},
+    "bool": {"src_mask": CAUSAL},
+    "causal_hint": {"src_mask": CAUSAL, "is_causal": True},
+    "causal_hint_and_padding": {"src_mask": CAUSAL, "is_causal": True, "src_key_padding_mask": ~kept(LENGTH)},
+    "per_head": {"src_mask": torch.linspace(-9, 9, BATCH * HEADS * LENGTH**2).sin().view(-1, LENGTH, LENGTH).double()},
+}
+
+
+def encoder_layers(**options):
+    stock, other = (nn.TransformerEncoderLayer(WIDTH, HEADS, 24, 0.0, **options).double() for _ in range(2))
+    other.load_state_dict(stock.state_dict())
+    return stock, leanops.convert(other)
+
+
+@pytest.mark.parametrize("masks", MASKS.values(), ids=MASKS)
+def test_a_torch_layer_takes_each_kind_of_mask(masks):
+    stock, converted = encoder_layers()
+    arguments = {"src": torch.randn(LENGTH, BATCH, WIDTH).double(), **masks}
+    assert_same(results_of(converted, arguments), results_of(stock, arguments))
+
+
+def test_a_torch_layer_takes_one_sample_without_a_batch():
+    stock, converted = encoder_layers(activation=nn.GELU("tanh"))
+    arguments = {"src": torch.randn(LENGTH, WIDTH).double(), "src_key_padding_mask": ~kept(LENGTH)[2]}
+    assert_same(results_of(converted, arguments), results_of(stock, arguments))
+
+
+@pytest.mark.parametrize(
+    "masks",
+    [{"src_mask": CAUSAL[:1]}, {"src_key_padding_mask": ~kept(LENGTH)[:1]}, {"is_causal": True}],
+    ids=["attention", "padding", "hint"],
+)
+def test_a_torch_layer_refuses_a_mask_that_would_only_broadcast(masks):
+    with pytest.raises(ValueError, match=r"leanops\.convert: .*mask"):
+        encoder_layers()[1](torch.randn(LENGTH, BATCH, WIDTH).double(), **masks)
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_multihead_attention_on_its_own_takes_three_inputs(need_weights):
+    stock, converted = (layer.self_attn for layer in encoder_layers(batch_first=True))
+    inputs = [torch.randn(BATCH, length, WIDTH).double() for length in (3, LENGTH, LENGTH)]
+    assert_same(*(model(*inputs, ~kept(LENGTH), need_weights) for model in (converted, stock)))
+
+
+@pytest.mark.xfail(reason="dropout does not pass strided nested tensors through yet")
+def test_a_hooked_encoder_still_infers_on_padded_input():
+    """Torch then sends nested tensors through each module, dropout included."""
+    row = MODELS["post_norm"]
+    stock, converted = (model.eval() for model in row.pair(0.1))
+    for model in (stock, converted):
+        model.encoder.layers[0].linear1.register_forward_hook(lambda module, inputs, output: output * 2)
+    with torch.no_grad():
+        assert_same(output_of(converted, row.arguments()), output_of(stock, row.arguments()))
