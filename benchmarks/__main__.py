@@ -14,6 +14,8 @@ from tqdm import tqdm
 
 from benchmarks.cases import JOBS, Job
 from benchmarks.measure import measure
+from benchmarks.model_measure import CONTENDERS, Options, measure_steps
+from benchmarks.models import STEP_JOBS, StepJob
 from benchmarks.precompile import precompile
 from benchmarks.report import report
 from benchmarks.results import Run
@@ -37,6 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--workers", type=int, default=torch.get_num_threads() - 1, help="processes that compile peers")
     parser.add_argument("--out", type=Path, default=Path("out/bench"), help="default: %(default)s")
     parser.add_argument("--no-plot", action="store_true")
+    parser.add_argument("--profile", nargs="+", choices=CONTENDERS, default=[], help="list these model steps' kernels")
     return parser
 
 
@@ -46,11 +49,18 @@ def select(args: argparse.Namespace) -> list[Job]:
         job
         for device in dict.fromkeys(args.device)
         for job in JOBS
-        if job.setting.device == device
-        and re.search(args.only, job.name)
-        and (args.dtype is None or job.setting.dtype in args.dtype)
-        and (args.shape is None or job.setting.shape in args.shape)
+        if job.setting.device == device and passes(args, job.name, job.setting.dtype, job.setting.shape)
     ]
+
+
+def select_steps(args: argparse.Namespace) -> list[StepJob]:
+    """The models' steps that pass every filter."""
+    return [job for job in STEP_JOBS if job.device in args.device and passes(args, job.name, job.dtype, job.shape)]
+
+
+def passes(args: argparse.Namespace, name: str, dtype: str, shape: str) -> bool:
+    """Whether `--only`, `--dtype` and `--shape` keep a row."""
+    return bool(re.search(args.only, name)) and dtype in (args.dtype or [dtype]) and shape in (args.shape or [shape])
 
 
 def describe_machine(devices: Sequence[str]) -> dict[str, str]:
@@ -69,15 +79,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if args.repeats is not None and args.repeats < 1:
         parser.error(f"--repeats must be at least 1, got {args.repeats}")
     try:
-        jobs = select(args)
+        jobs, step_jobs = select(args), select_steps(args)
     except re.error as error:
         parser.error(f"--only {args.only!r} is not a regular expression: {error}")
-    if not jobs:
-        parser.error(f"no case passes the filters; the cases are {', '.join(dict.fromkeys(job.name for job in JOBS))}")
+    if not jobs and not step_jobs:
+        names = dict.fromkeys([*(job.name for job in JOBS), *(job.name for job in STEP_JOBS)])
+        parser.error(f"no case passes the filters; the cases are {', '.join(names)}")
 
     args.out.mkdir(parents=True, exist_ok=True)
     path = args.out / "results.json"
     contenders = ALWAYS | set(args.peers)
+    options = Options(contenders, torch.get_num_threads(), args.repeats, args.profile)
     run = Run(describe_machine(args.device), [])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -89,11 +101,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
                 run.save(path)
                 saved_at = time.monotonic()
+        steps = measure_steps(step_jobs, options, args.workers)
+        for step in tqdm(steps, "timing models", len(step_jobs), leave=False, disable=None):
+            run.steps.append(step)
+            run.save(path)
         run.complete = True
     finally:
         run.save(path)
         report(run, path, with_plot=not args.no_plot)
-    return int(any("ours" in result.unavailable for result in run.results))
+    return int(any("ours" in row.unavailable for rows in (run.results, run.steps) for row in rows))
 
 
 if __name__ == "__main__":

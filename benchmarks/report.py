@@ -13,9 +13,14 @@ def report(run: Run, stem: Path, *, with_plot: bool = True) -> None:
     print(text, flush=True)
     stem.with_suffix(".md").write_text(text, encoding="utf-8")
     if with_plot:
-        from benchmarks.plot import plot  # matplotlib takes seconds to load on a fresh machine.
+        # matplotlib takes seconds to load on a fresh machine.
+        from benchmarks.model_plot import plot_steps
+        from benchmarks.plot import plot
 
-        plot(run, stem.with_suffix(".png"))
+        if run.results or not run.steps:
+            plot(run, stem.with_suffix(".png"))
+        if steps := [step for step in run.steps if step.saving_target is not None]:
+            plot_steps(steps, run.machine, stem.with_name(f"{stem.stem}_models.png"))
 
 
 def main() -> None:

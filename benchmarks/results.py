@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from benchmarks.model_results import StepResult
 from benchmarks.targets import Verdict
 
 FORMAT = 1
@@ -36,6 +37,7 @@ class Run:
     machine: dict[str, str]
     results: list[Result]
     complete: bool = False
+    steps: list[StepResult] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that a killed run leaves a whole one."""
@@ -53,4 +55,4 @@ class Run:
             Result(**{**result, "verdicts": [Verdict(**verdict) for verdict in result["verdicts"]]})
             for result in data["results"]
         ]
-        return cls(data["machine"], results, data["complete"])
+        return cls(data["machine"], results, data["complete"], [StepResult(**step) for step in data.get("steps", [])])

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from benchmarks.model_results import StepResult
+from benchmarks.model_tables import profile_rows, step_cells
 from benchmarks.results import Result, Run
 from benchmarks.targets import Verdict, ratio
 
@@ -14,15 +16,17 @@ def markdown(run: Run) -> str:
     sections: dict[str, list[Result]] = {}
     for result in run.results:
         sections.setdefault(f"{result.section}, {DEVICE_NAMES[result.device]}", []).append(result)
-    parts = [
-        "; ".join(f"{name}: {text}" for name, text in run.machine.items()) + ".",
-        "Times in µs, forward + backward.",
-    ]
+    parts = ["; ".join(f"{name}: {text}" for name, text in run.machine.items()) + "."]
+    if sections:
+        parts.append("Times in µs, forward + backward.")
     for title, results in sections.items():
         parts += [f"### {title}", _table([_cells(result) for result in results])]
-    failures = Counter(failure for result in run.results for failure in result.unavailable.items())
+    parts += _step_sections(run.steps)
+    rows: list[Result | StepResult] = [*run.results, *run.steps]
+    failures = Counter(failure for result in rows for failure in result.unavailable.items())
     parts += [f"`{name}` was unavailable in {count} rows: `{reason}`" for (name, reason), count in failures.items()]
     outcomes = Counter(met for result in run.results for _, met in _outcomes(result))
+    outcomes += Counter(met for step in run.steps for _, met in step.outcomes())
     parts.append(f"Targets: {outcomes[True]} met, {outcomes[False]} missed, {outcomes[None]} not measured.")
     if not run.complete:
         parts.append("The run was cut short.")
@@ -41,11 +45,25 @@ def _cells(result: Result) -> dict[str, str]:
     cells["saved"] = " vs ".join(_size(size) for size in result.saved_bytes.values())
     if result.peak_bytes:
         cells["peak"] = " vs ".join(_size(size) for size in result.peak_bytes.values())
-    outcomes = _outcomes(result)
+    return cells | _target_cell(_outcomes(result))
+
+
+def _step_sections(steps: Sequence[StepResult]) -> list[str]:
+    parts = []
+    for device in dict.fromkeys(step.device for step in steps):
+        rows = [step_cells(step) | _target_cell(step.outcomes()) for step in steps if step.device == device]
+        parts += [f"### Whole steps, {DEVICE_NAMES[device]}", "Times in ms, with our speed-up.", _table(rows)]
+    for step in steps:
+        for name, profile in step.profiles.items():
+            parts += [f"### Profile of {step.case}, {name}", _table(profile_rows(profile))]
+    return parts
+
+
+def _target_cell(outcomes: Sequence[tuple[str, bool | None]]) -> dict[str, str]:
     missed = [text for text, met in outcomes if met is False]
     measured = sum(met is not None for _, met in outcomes)
-    cells["targets"] = f"{measured - len(missed)}/{measured} met" + (f"; MISSED {', '.join(missed)}" if missed else "")
-    return cells
+    misses = f"; MISSED {', '.join(missed)}" if missed else ""
+    return {"targets": f"{measured - len(missed)}/{measured} met{misses}"}
 
 
 def _outcomes(result: Result) -> list[tuple[str, bool | None]]:
@@ -73,7 +91,7 @@ def _table(rows: Sequence[dict[str, str]]) -> str:
     names = dict.fromkeys(name for row in rows for name in row)
     columns = sorted(names, key=lambda name: (name == "targets", name == "peak", name == "saved"))
     widths = {name: max(len(name), *(len(row.get(name, "")) for row in rows)) for name in columns}
-    widths["targets"] = len("targets")  # One long miss should not widen every line.
+    widths[columns[-1]] = len(columns[-1])  # One long miss should not widen every line.
     lines = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}, *rows]
     return "\n".join(
         "| " + " | ".join(line.get(name, "").ljust(widths[name]) for name in columns) + " |" for line in lines
