@@ -52,6 +52,19 @@ def check_against_reference(row, inputs, sharded, *, call=None, upstream=None):
 
     Upstream gradients are placed as the outputs are, or by `upstream`.
     """
+    if call is None:
+        # The second call of a kind takes a shortcut, which must not hold on to the first one's tensors.
+        _check_once(
+            row.keyed(torch.tensor([1, 2])),
+            inputs,
+            [each.detach().clone().requires_grad_() for each in sharded],
+            None,
+            upstream,
+        )
+    return _check_once(row, inputs, sharded, call, upstream)
+
+
+def _check_once(row, inputs, sharded, call, upstream):
     outputs, expected = (call or row)(*sharded), row.reference(*inputs)
     generator = torch.Generator().manual_seed(2)
     grads = [torch.randn(each.shape, generator=generator, dtype=each.dtype).to(each.device) for each in expected]

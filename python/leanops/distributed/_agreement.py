@@ -33,6 +33,11 @@ class Agreement:
         self._uses_to_skip -= 1
         return self._uses_to_skip < 0
 
+    def check_if_due(self, owner: str, key: Tensor) -> None:
+        """Counts one use of a key, and checks it if that is due."""
+        if not key.is_meta and self.is_due():
+            self.check(owner, key)
+
     def check(self, owner: str, key: Tensor) -> None:
         """Raises ValueError on every rank unless all have this key. After a refusal, the next use is due again."""
         words = key.view(torch.int64).flatten().to(self._device)

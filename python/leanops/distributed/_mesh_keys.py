@@ -11,26 +11,30 @@ from leanops.distributed._agreement import Agreement
 _agreements: dict[str, Agreement] = {}
 
 
+def agreement_of(mesh: DeviceMesh) -> Agreement:
+    """The checks among the mesh's ranks."""
+    return _agreements[_registered_name(mesh)]
+
+
 def agreed_key(owner: str, key: Tensor, mesh: DeviceMesh, traced_input: Tensor | None) -> Tensor:
     """Returns the key, having checked it if that is due. In a trace, give the local input of the op that uses it."""
+    if traced_input is not None:
+        checked: Tensor = _checked_key(key, traced_input, owner, _registered_name(mesh))
+        return checked
+    agreement_of(mesh).check_if_due(owner, key)
+    return key
+
+
+def _registered_name(mesh: DeviceMesh) -> str:
     groups = mesh.get_all_groups()
     name = " ".join(group.group_name for group in groups)
     if name not in _agreements or not _agreements[name].is_among(groups):
         _agreements[name] = Agreement(groups, mesh.device_type)
-    if traced_input is not None:
-        checked: Tensor = _checked_key(key, traced_input, owner, name)
-        return checked
-    _check_if_due(key, owner, name)
-    return key
-
-
-def _check_if_due(key: Tensor, owner: str, name: str) -> None:
-    if not key.is_meta and _agreements[name].is_due():
-        _agreements[name].check(owner, key)
+    return name
 
 
 def _kernel(key: Tensor, after: Tensor, owner: str, name: str) -> Tensor:
-    _check_if_due(key, owner, name)
+    _agreements[name].check_if_due(owner, key)
     return key.clone()
 
 

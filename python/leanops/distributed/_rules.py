@@ -27,13 +27,14 @@ _Wanted = torch.dtype | None
     "dropout_mask",
     "scaled_dot_product_attention",
     "value",
+    remember=False,
 )
 def _public_op(op: Any, /, *args: object, **kwargs: object) -> object:
     """In inference mode a public op arrives whole, and DTensor must not guess a rule for it."""
     return op.decompose(*args, **kwargs)
 
 
-@rule("_cudnn_dropout_replay", "_cudnn_dropout_with_seed", "_cudnn_dropout_with_state")
+@rule("_cudnn_dropout_replay", "_cudnn_dropout_with_seed", "_cudnn_dropout_with_state", remember=False)
 def _cudnn_dropout(op: Any, *args: object) -> NoReturn:
     raise TypeError(
         "leanops.cudnn_dropout: x must not be a DTensor, as cuDNN's mask cannot be split; use leanops.dropout"
@@ -57,13 +58,13 @@ def _dropout_in_place(op: Any, x: DTensor, *mask: Any) -> None:
     op(split.local("x", x), *split.mask(*mask))
 
 
-@rule("_dropout_mask")
+@rule("_dropout_mask", remember=False)
 def _dropout_mask(op: Any, key: DTensor, size: Sequence[int], *rest: object) -> Tensor:
     split = Split("dropout_mask", {"key": key}, whole=[0])
     return split.wrapped(op(split.plain_key(key), size, *rest), split.placements(), size, row_major_strides(size))
 
 
-@rule("_value")
+@rule("_value", remember=False)
 def _value(op: Any, data: DTensor, batch_shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     split = Split("value", {"data": data})
     shape = [*batch_shape, *data.shape]
