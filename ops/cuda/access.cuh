@@ -37,7 +37,6 @@ template <Access kAccess>
 struct Packed {
   using Compute = float;
   using Math = PackMath<kAccess == Access::kFloat16 || kAccess == Access::kBFloat16>;
-  using Parameters = Packed<Access::kMixed>;
   static constexpr bool kPacked = true;
   static constexpr bool kRegular = kAccess != Access::kIrregular;
   static constexpr bool kNarrow = kAccess == Access::kFloat16 || kAccess == Access::kBFloat16;
@@ -79,6 +78,11 @@ struct Packed {
     return Pack<float>::from([&](int j) { return __half2float(__ushort_as_half(words[j / 2] >> 16 * (j % 2))); });
   }
 
+  /// Has the compiler widen these bits again at their next use, rather than hold twice the registers until then.
+  static LEANOPS_INLINE void forget(Raw& raw) {
+    asm volatile("" : "+r"(raw.front.x), "+r"(raw.front.y), "+r"(raw.front.z), "+r"(raw.front.w));
+  }
+
   static LEANOPS_INLINE Raw round(const Buffer& to, const Pack<float>& v) {
     const auto bits = [](auto pair) { return *reinterpret_cast<uint32_t*>(&pair); };
     const auto vector = [](auto word) { return make_uint4(word(0), word(1), word(2), word(3)); };
@@ -97,7 +101,6 @@ template <class T>
 struct Scattered {
   using Compute = T;
   using Math = PackMath<false>;
-  using Parameters = Scattered;
   static constexpr bool kPacked = false;
   static constexpr bool kRegular = false;
   static constexpr bool kNarrow = false;
@@ -105,6 +108,8 @@ struct Scattered {
 
   using Bits = std::conditional_t<kDouble, uint64_t, uint32_t>;
   using Raw = Pack<Bits>;
+
+  static LEANOPS_INLINE DType dtype_of(const Buffer& buffer) { return buffer.dtype; }
 
   static LEANOPS_INLINE Bits load_element(const Buffer& from, int64_t offset) {
     if (kDouble && from.dtype == DType::kFloat64) return static_cast<const Bits*>(from.data)[offset];
@@ -135,6 +140,8 @@ struct Scattered {
     const int shift = from.dtype == DType::kBFloat16 ? 16 : 0;
     return Pack<T>::from([&](int j) { return __uint_as_float(raw[j] << shift); });
   }
+
+  static LEANOPS_INLINE void forget(Raw& /*raw*/) {}
 
   static LEANOPS_INLINE Raw round(const Buffer& to, const Pack<T>& v) {
     if (kDouble && to.dtype == DType::kFloat64) return Raw::from([&](int j) { return __double_as_longlong(v[j]); });
@@ -177,11 +184,6 @@ LEANOPS_INLINE Pack<typename A::Compute> read(const Buffer& from, int64_t offset
 template <class A>
 LEANOPS_INLINE void write(const Buffer& to, int64_t offset, int count, const Pack<typename A::Compute>& values) {
   A::store(to, offset, count, A::round(to, values));
-}
-
-/// Starts a load from device memory into the L2 cache, which takes no register.
-LEANOPS_INLINE void prefetch(const Buffer& from, int64_t offset) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(from.data, from.dtype, offset)));
 }
 
 /// Calls `body` with a value of the type that implements `access`.

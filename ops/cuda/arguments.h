@@ -32,7 +32,7 @@ class Call {
  public:
   explicit Call(const at::Tensor& any) : guard_(any.device()) {}
 
-  /// A large, dense tensor.
+  /// A dense tensor that is reached in packs.
   Buffer output(const at::Tensor& tensor) {
     if (tensor.defined()) tensor.mutable_data_ptr();  // parts a copy-on-write tensor from its twin
     return input(tensor);
@@ -42,11 +42,6 @@ class Call {
     if (!tensor.defined()) return {};
     mixed_ |= dtype_ && dtype_ != dtype_of(tensor);
     dtype_ = dtype_of(tensor);
-    return parameter(tensor);
-  }
-
-  /// A contiguous vector that is read in packs, in a dtype of its own.
-  Buffer parameter(const at::Tensor& tensor) {
     const Buffer buffer = elements(tensor);
     packed_ &= is_aligned(buffer);
     return buffer;
@@ -68,21 +63,22 @@ class Call {
     }
     const Operand operand = make_operand(input(tensor), walk);
     packed_ &= operand.packed;
+    regular_ &= walk.is_dense();
     return operand;
   }
 
   Operand bias(const at::Tensor& vector, const MemoryOrder& order, int64_t dim) {
-    if (!vector.defined()) return {};
-    const Operand operand = make_operand(elements(vector), order.walk_along(vector, dim));
-    regular_ &= operand.packed;
-    return operand;
+    return vector.defined() ? make_operand(elements(vector), order.walk_along(vector, dim)) : Operand{};
   }
 
   MaskArgs mask(const Mask& mask, const Walk& walk) {
     if (!mask.drops()) return {};
-    const double scale = math::scale_of(mask.p);
-    MaskArgs args{nullptr, {{}, math::threshold_of(mask.p)}, scale, static_cast<float>(scale), walk.axes[0].stride == 1,
-                  {}};
+    MaskArgs args{};
+    args.rule.threshold = math::threshold_of(mask.p);
+    args.high_tie = math::tie_of(args.rule) << 16;
+    args.minus_ties = -args.high_tie | -args.high_tie >> 16;
+    args.scale = math::scale_of(mask.p);
+    args.float_scale = static_cast<float>(args.scale);
     constexpr int kMost = decltype(args.walk)::kCapacity;
     TORCH_CHECK_VALUE(walk.axes.size() <= kMost, "leanops: on CUDA a mask may have ", kMost,
                       " dimensions that cannot be merged, but this one has ", walk.axes.size());
@@ -90,6 +86,9 @@ class Call {
     const at::Tensor& key = kept_alive_.emplace_back(mask.key->contiguous());
     if (key.is_cpu()) {
       args.rule.key = read_key(key);
+      for (int round = 0; round < math::kRounds; ++round) {
+        for (const int word : {0, 1}) args.round_keys[round][word] = math::round_key(args.rule.key, round, word);
+      }
     } else {
       args.stored_key = static_cast<const math::Key*>(key.const_data_ptr());
     }
@@ -98,6 +97,8 @@ class Call {
 
   /// The kernel takes the mask of each pack in turn.
   void follows(const Mask& mask, const Walk& walk) { regular_ &= !mask.drops() || walk.has_packs_of(kPack); }
+
+  void is_regular_if(bool regular) { regular_ &= regular; }
 
   /// Packs start afresh every `length` positions.
   void has_rows_of(int64_t length) { packed_ &= length % kPack == 0; }

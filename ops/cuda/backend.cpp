@@ -14,12 +14,16 @@ using math::Direction;
 EpilogueArgs epilogue_args(Call& call, const at::Tensor& out, const at::Tensor& first, const at::Tensor& second,
                            const Epilogue& epilogue, const MemoryOrder& order, const Walk& mask_walk) {
   call.has_rows_of(first.numel());
+  const Operand bias = call.bias(epilogue.bias, order, epilogue.dim);
+  const bool bias_repeats = !bias.buffer.data || bias.walk.axes[bias.walk.rank - 1].stride == 0;
+  call.is_regular_if(bias_repeats);
   return {call.output(out),
           first.numel(),
           epilogue.stages(),
           call.operand(first, order),
           call.operand(second, order),
-          call.bias(epilogue.bias, order, epilogue.dim),
+          bias,
+          bias_repeats,
           call.mask(epilogue.mask, mask_walk)};
 }
 
@@ -57,8 +61,9 @@ NormArgs norm_args(Call& call, const Mask& mask, const Norm& norm) {
   const Walk mask_walk = MemoryOrder(norm.total).walk(mask);
   call.has_rows_of(width);
   call.follows(mask, mask_walk);
+  call.is_regular_if(mask_walk.axes[0].size % width == 0);
   return {call.input(norm.total),
-          call.parameter(norm.weight),
+          call.input(norm.weight),
           call.elements(norm.statistics).data,
           norm.total.numel() / width,
           width,
@@ -96,9 +101,9 @@ class CudaBackend final : public Backend {
     Call call(normed);
     const NormForwardArgs args{norm_args(call, epilogue.mask, norm),
                                call.input(epilogue.x),
-                               call.parameter(epilogue.bias),
+                               call.input(epilogue.bias),
                                call.input(epilogue.residual),
-                               call.parameter(norm.bias),
+                               call.input(norm.bias),
                                call.output(normed),
                                norm.eps};
     call.launch([&](const Launch& launch) { launch_norm(args, launch); });

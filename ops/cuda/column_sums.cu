@@ -17,37 +17,28 @@ constexpr int kBlockColumns = kWarp * kPack;
 
 /// Sees the flat positions as rows of `width`, a multiple of both the pack and the bias's period. A warp takes a strip
 /// of columns and every so many rows, so each thread keeps one pack of the bias and one of sums.
-template <class A, Inputs kInputs, bool kOnlySums>
+template <class A, Form kForm, bool kOnlySums>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     column_sums_kernel(const __grid_constant__ EpilogueArgs args, int64_t width, typename A::Compute* partial) {
   using T = typename A::Compute;
-  using Epilogue = EpiloguePack<A, Direction::kBackward, kInputs>;
-  constexpr int kPacks = (A::kNarrow ? 2 : 1) * (kInputs == Inputs::kFirst && A::kPacked ? 2 : 1);
+  using Epilogue = EpiloguePack<A, kForm>;
+  constexpr int kPacks = kPacksInFlight<A, kForm>;
   const int64_t column = int64_t{blockIdx.x} * kBlockColumns + threadIdx.x * kPack;
   const int64_t start = (blockIdx.y * kWarps + threadIdx.y) * width + column, stride = gridDim.y * kWarps * width;
 
   Pack<T> sums(0);
   if (column < width && start < args.numel) {
-    const math::MaskRule rule = rule_of(args.mask);
+    // Without an activation, the gradient does not depend on the bias.
     const Pack<T> bias =
-        kInputs == Inputs::kBoth ? Epilogue::bias_at(args, start, pack_length<A>(args.numel - start)) : Pack<T>(0);
+        kForm == Form::kBackward ? Epilogue::bias_at(args, start, pack_length<A>(args.numel - start)) : Pack<T>(-0.0);
+    const auto add = [&](const Epilogue& pack, int64_t flat, int count) {
+      const Pack<T> values =
+          kOnlySums ? pack.first(args) : pack.evaluate(args, bias, Epilogue::factors_at(args, flat, count));
+      if (!kOnlySums && args.out.data) write<A>(args.out, flat, count, values);
+      sums = sums + values.first(count);
+    };
     for (int64_t next = start; next < args.numel; next += kPacks * stride) {
-      Epilogue packs[kPacks];
-#pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        const int64_t flat = next + k * stride;
-        if (flat < args.numel) packs[k].load(args, flat, pack_length<A>(args.numel - flat));
-      }
-#pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        const int64_t flat = next + k * stride;
-        if (flat >= args.numel) break;
-        const int count = pack_length<A>(args.numel - flat);
-        const Pack<T> values = kOnlySums ? packs[k].first(args)
-                                         : packs[k].evaluate(args, bias, Epilogue::kept_at(args, rule, flat, count));
-        if (!kOnlySums && args.out.data) write<A>(args.out, flat, count, values);
-        sums = sums + values.first(count);
-      }
+      for_each_loaded<A, kForm, kPacks>(args, next, stride, args.numel, add);
     }
   }
 
@@ -149,15 +140,15 @@ void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t s
 void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
   // Rows are laid side by side until they are whole packs and, if they are narrow, fill a warp's strip.
   const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kBlockColumns);
-  const int64_t width = whole_strips <= 16 * kBlockColumns ? whole_strips : std::lcm<int64_t>(period, kPack);
+  const int64_t width = whole_strips <= 64 * kBlockColumns ? whole_strips : std::lcm<int64_t>(period, kPack);
   const int64_t across = divide_up(width, kBlockColumns);
   const dim3 grid(across, blocks_down(across, divide_up(args.numel, width * kWarps), launch)), block(kWarp, kWarps);
   void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
-    const auto kernel = inputs_of(args) == Inputs::kBoth       ? column_sums_kernel<A, Inputs::kBoth, false>
-                        : args.out.data || args.stages.dropout ? column_sums_kernel<A, Inputs::kFirst, false>
-                                                               : column_sums_kernel<A, Inputs::kFirst, true>;
+    const auto kernel = args.stages.activation != Activation::kNone ? column_sums_kernel<A, Form::kBackward, false>
+                        : args.out.data || args.stages.dropout ? column_sums_kernel<A, Form::kPlain, false>
+                                                               : column_sums_kernel<A, Form::kPlain, true>;
     kernel<<<grid, block, 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
   });
   launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);

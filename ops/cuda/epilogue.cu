@@ -1,13 +1,12 @@
+#include <numeric>
+
 #include "ops/cuda/epilogue.cuh"
 
 #ifndef T_THREADS
-#define T_THREADS 256
+#define T_THREADS 128
 #endif
 #ifndef T_BLOCKS
-#define T_BLOCKS 4
-#endif
-#ifndef T_PACKS
-#define T_PACKS 2
+#define T_BLOCKS 8
 #endif
 
 namespace leanops::cuda {
@@ -15,28 +14,29 @@ namespace {
 
 constexpr int kThreads = T_THREADS;
 
-/// Packs that a thread loads before it waits for one. 32 bytes a thread keep memory busy.
-template <class A>
-constexpr int kPacksInFlight = A::kNarrow ? T_PACKS : 1;
+/// Flat positions seen as rows, each a whole number of the bias's periods. A thread takes one pack from each row of a
+/// band, so it loads its part of the bias once.
+struct Bands {
+  Divisor packs;  // of a row
+  int64_t width, size;
+};
 
-template <class A, Direction kDirection, Inputs kInputs>
-__global__ void __launch_bounds__(kThreads, T_BLOCKS) epilogue_kernel(const __grid_constant__ EpilogueArgs args) {
-  constexpr int kPacks = kPacksInFlight<A>;
-  const int64_t start = (int64_t{blockIdx.x} * kPacks * kThreads + threadIdx.x) * kPack;
-  EpiloguePack<A, kDirection, kInputs> packs[kPacks];
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    const int64_t flat = start + k * kThreads * kPack;
-    if (flat < args.numel) packs[k].load(args, flat, pack_length<A>(args.numel - flat));
-  }
-  const math::MaskRule rule = rule_of(args.mask);
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    const int64_t flat = start + k * kThreads * kPack;
-    if (flat >= args.numel) return;
-    const int count = pack_length<A>(args.numel - flat);
-    const uint32_t kept = packs[k].kept_at(args, rule, flat, count);
-    write<A>(args.out, flat, count, packs[k].evaluate(args, packs[k].bias_at(args, flat, count), kept));
+template <class A, Form kForm>
+__global__ void __launch_bounds__(kThreads, sizeof(typename A::Compute) == 4 ? T_BLOCKS : 1)
+    epilogue_kernel(const __grid_constant__ EpilogueArgs args, const __grid_constant__ Bands bands) {
+  using Epilogue = EpiloguePack<A, kForm>;
+  constexpr int kPacks = kPacksInFlight<A, kForm>;
+  int64_t band = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t column = take_digit(band, bands.packs) * kPack;
+  int64_t next = band * bands.size + column;
+  const int64_t end = min((band + 1) * bands.size, args.numel);
+  if (next >= end) return;
+  auto bias = Epilogue::bias_at(args, next, pack_length<A>(end - next));
+  for (; next < end; next += kPacks * bands.width) {
+    for_each_loaded<A, kForm, kPacks>(args, next, bands.width, end, [&](const Epilogue& pack, int64_t flat, int count) {
+      if (!A::kRegular && !args.bias_repeats) bias = Epilogue::bias_at(args, flat, count);
+      write<A>(args.out, flat, count, pack.evaluate(args, bias, Epilogue::factors_at(args, flat, count)));
+    });
   }
 }
 
@@ -46,68 +46,72 @@ struct Tiling {
 };
 
 /// A thread takes a tile of 8 x 8: it makes the mask a column at a time, and uses it a row at a time.
-template <class A, Direction kDirection, Inputs kInputs>
+template <class A, Form kForm>
 __global__ void __launch_bounds__(kThreads)
     crossed_epilogue_kernel(const __grid_constant__ EpilogueArgs args, const Tiling tiling) {
+  using Epilogue = EpiloguePack<A, kForm>;
   int64_t tile = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (tile >= tiling.tiles) return;
   const int64_t left = take_digit(tile, tiling.across) * kPack, top = take_digit(tile, tiling.down) * kPack;
   const int64_t corner = (tile * tiling.rows + top) * tiling.columns + left;
   const int count = pack_length<A>(tiling.columns - left), rows = pack_length<Scattered<float>>(tiling.rows - top);
 
-  const math::MaskRule rule = rule_of(args.mask);
   const int64_t index_stride = args.mask.walk.axes[0].stride;
-  uint64_t columns = 0;  // a byte for each
+  uint64_t columns = 0;  // a byte for each, whose lowest bit belongs to the next row
   Place index{0, 0};
 #pragma unroll 1
   for (int c = 0; c < count; ++c, --index.run, index.offset += index_stride) {
     if (index.run == 0) index = locate(args.mask.walk, corner + c);
-    columns |= uint64_t{run_bits(rule, index.offset)} << 8 * c;
+    columns |= uint64_t{run_bits(args.mask, index.offset)} << 8 * c;
   }
 
-  constexpr int kPacks = 2 * kPacksInFlight<A>;
+  constexpr int kPacks = kPacksInFlight<A, kForm>;
+  const int64_t end = corner + (rows - 1) * tiling.columns + count;
 #pragma unroll 1
-  for (int first_row = 0; first_row < rows; first_row += kPacks) {
-    EpiloguePack<A, kDirection, kInputs> packs[kPacks];
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      if (first_row + k < rows) packs[k].load(args, corner + (first_row + k) * tiling.columns, count);
-    }
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      if (first_row + k >= rows) return;
-      const int64_t flat = corner + (first_row + k) * tiling.columns;
-      const uint32_t kept = (columns >> (first_row + k) & 0x0101010101010101) * 0x0102040810204080 >> 56;
-      write<A>(args.out, flat, count, packs[k].evaluate(args, packs[k].bias_at(args, flat, count), kept));
-    }
+  for (int64_t next = corner; next < end; next += kPacks * tiling.columns) {
+    for_each_loaded<A, kForm, kPacks>(args, next, tiling.columns, end, [&](const Epilogue& pack, int64_t flat, int) {
+      using T = typename A::Compute;
+      const auto kept = Pack<T>::from([&](int j) { return factor<T>(args.mask, columns >> 8 * j & 1); });
+      write<A>(args.out, flat, count, pack.evaluate(args, Epilogue::bias_at(args, flat, count), kept));
+      columns >>= 1;
+    });
   }
 }
 
-template <Direction kDirection, Inputs kInputs>
-struct Form {
-  static constexpr Direction direction = kDirection;
-  static constexpr Inputs inputs = kInputs;
-};
+template <Form kForm>
+using FormTag = std::integral_constant<Form, kForm>;
 
-/// Calls `body(access, form)` with the types that choose a kernel.
-template <class Body>
-void with_kernel(Direction direction, const EpilogueArgs& args, Access access, const Body& body) {
+/// Calls `body(access, form)` with the types that choose a kernel. Only the common case gets one for every form.
+template <bool kEveryForm, class Body>
+void with_kernel(Form form, Access access, const Body& body) {
   with_access(access, [&](auto a) {
-    // Without an activation, backward is dropout of the gradient.
-    if (inputs_of(args) == Inputs::kFirst) return body(a, Form<Direction::kForward, Inputs::kFirst>{});
-    if (direction == Direction::kForward) return body(a, Form<Direction::kForward, Inputs::kBoth>{});
-    body(a, Form<Direction::kBackward, Inputs::kBoth>{});
+    if constexpr (kEveryForm && decltype(a)::kRegular) {
+      if (form == Form::kResidual) return body(a, FormTag<Form::kResidual>{});
+      if (form == Form::kActivation) return body(a, FormTag<Form::kActivation>{});
+    }
+    if (form == Form::kPlain) return body(a, FormTag<Form::kPlain>{});
+    if (form == Form::kBackward) return body(a, FormTag<Form::kBackward>{});
+    body(a, FormTag<Form::kForward>{});
   });
+}
+
+/// Wide enough for a block's loads to be neighbours.
+int64_t band_width(const EpilogueArgs& args) {
+  const int64_t period = args.stages.bias && args.bias_repeats ? std::lcm<int64_t>(args.bias.walk.period(), kPack) : kPack;
+  return divide_up(kThreads * kPack, period) * period;
 }
 
 }  // namespace
 
 void launch_epilogue(Direction direction, const EpilogueArgs& args, const Launch& launch) {
-  with_kernel(direction, args, launch.access, [&](auto access, auto form) {
+  with_kernel<true>(form_of(direction, args.stages), launch.access, [&](auto access, auto form) {
     using A = decltype(access);
-    using F = decltype(form);
-    const int64_t blocks = divide_up(args.numel, kThreads * kPacksInFlight<A> * kPack);
-    epilogue_kernel<A, F::direction, F::inputs><<<blocks, kThreads, 0, launch.stream>>>(args);
+    constexpr Form kForm = decltype(form)::value;
+    const int64_t width = band_width(args);
+    const int64_t rows = std::max(kPacksInFlight<A, kForm>, !A::kRegular ? T_ENV("IROWS", 8) : A::kNarrow ? T_ENV("ROWS", 4) : T_ENV("ROWS", 4) / 2);
+    const Bands bands{Divisor(width / kPack), width, rows * width};
+    const int64_t threads = divide_up(args.numel, bands.size) * (width / kPack);
+    epilogue_kernel<A, kForm><<<divide_up(threads, kThreads), kThreads, 0, launch.stream>>>(args, bands);
   });
 }
 
@@ -115,11 +119,12 @@ void launch_crossed_epilogue(Direction direction, const EpilogueArgs& args, int6
                              const Launch& launch) {
   const int64_t across = divide_up(columns, kPack), down = divide_up(rows, kPack);
   const Tiling tiling{rows, columns, args.numel / (rows * columns) * down * across, Divisor(across), Divisor(down)};
-  with_kernel(direction, args, launch.access, [&](auto access, auto form) {
-    using F = decltype(form);
-    crossed_epilogue_kernel<decltype(access), F::direction, F::inputs>
+#ifndef T_FEW
+  with_kernel<false>(form_of(direction, args.stages), launch.access, [&](auto access, auto form) {
+    crossed_epilogue_kernel<decltype(access), decltype(form)::value>
         <<<divide_up(tiling.tiles, kThreads), kThreads, 0, launch.stream>>>(args, tiling);
   });
+#endif
 }
 
 }  // namespace leanops::cuda

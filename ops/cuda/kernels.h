@@ -56,6 +56,13 @@ template <int kMostAxes>
 struct FixedWalk {
   static constexpr int kCapacity = kMostAxes;
 
+  /// The flat positions in one step of the outermost axis.
+  int64_t period() const {
+    int64_t positions = 1;
+    for (int a = 0; a + 1 < rank; ++a) positions *= static_cast<int64_t>(axes[a].size.value);
+    return positions;
+  }
+
   int64_t start;
   int rank;
   WalkKind kind;
@@ -74,9 +81,10 @@ struct Operand {
 struct MaskArgs {
   const math::Key* stored_key;  // on the device; if null, the key is the rule's
   math::MaskRule rule;
+  uint32_t round_keys[math::kRounds][2];  // of the rule's key
+  uint32_t high_tie, minus_ties;          // math::tie_of in a word's high half, and negated in both halves
   double scale;
   float float_scale;   // converting in a kernel is slow on GPUs with few double units
-  bool consecutive;    // neighbours in memory have neighbouring indices
   FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
 };
 
@@ -86,6 +94,7 @@ struct EpilogueArgs {
   int64_t numel;
   math::Stages stages;
   Operand first, second, bias;
+  bool bias_repeats;  // with its walk's period; so does a missing one
   MaskArgs mask;
 };
 
@@ -109,11 +118,11 @@ struct NormBackwardArgs : NormArgs {
 
 /// How a kernel reaches its operands. The first four have no rare paths, whose registers would slow the common one.
 enum class Access : uint8_t {
-  kFloat16,  // the large operands, the bias and the mask all come in aligned packs
+  kFloat16,  // the large operands are dense, they and the mask come in aligned packs, and the bias repeats
   kBFloat16,
   kFloat32,
   kMixed,      // the same in several dtypes
-  kIrregular,  // only the large operands do
+  kIrregular,  // the large operands come in aligned packs
   kScattered,  // one element at a time
   kScatteredDouble,
 };

@@ -41,6 +41,16 @@ struct Pack {
     return ((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) + ((lanes[4] + lanes[5]) + (lanes[6] + lanes[7]));
   }
 
+  LEANOPS_INLINE T dot(const Pack& b) const {
+    T even = 0, odd = 0;
+#pragma unroll
+    for (int j = 0; j < kPack; j += 2) {
+      even = ::fma(lanes[j], b[j], even);
+      odd = ::fma(lanes[j + 1], b[j + 1], odd);
+    }
+    return even + odd;
+  }
+
   T lanes[kPack];
 };
 
@@ -93,12 +103,13 @@ struct PackMath {
 };
 
 constexpr int kWarp = 32;
+constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 /// Every lane gets the same bits.
 template <class T>
 LEANOPS_INLINE T warp_sum(T value) {
 #pragma unroll
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(0xFFFFFFFF, value, distance);
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 

@@ -44,6 +44,7 @@ LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
 
 template <class A>
 LEANOPS_INLINE typename A::Raw load_operand(const Operand& from, int64_t flat, int count) {
+  if (A::kRegular) return A::load(from.buffer, flat, count);
   const Place place = locate(from.walk, flat);
   if constexpr (A::kPacked) {
     return A::load(from.buffer, place.offset, count);
@@ -61,14 +62,17 @@ LEANOPS_INLINE typename A::Raw load_operand(const Operand& from, int64_t flat, i
 }
 
 /// For the bias, whose layout and dtype need not be those of the large operands.
-template <class A, class T = typename A::Compute>
+template <class T>
 LEANOPS_INLINE Pack<T> read_operand(const Operand& from, int64_t flat, int count) {
+  using Elements = Scattered<T>;
+  const Place place = locate(from.walk, flat);
   if constexpr (std::is_same_v<T, float>) {
-    using Whole = Packed<Access::kMixed>;
-    if (A::kRegular || (from.packed && count == kPack))
-      return Whole::widen(from.buffer, load_operand<Whole>(from, flat, count));
+    if (from.packed && count == kPack) return read<Packed<Access::kMixed>>(from.buffer, place.offset, count);
   }
-  return Scattered<T>::widen(from.buffer, load_operand<Scattered<T>>(from, flat, count));
+  if (from.walk.axes[0].stride == 0 && place.run >= count) {
+    return Pack<T>(Elements::widen(from.buffer, typename Elements::Raw(Elements::load_element(from.buffer, place.offset)))[0]);
+  }
+  return Elements::widen(from.buffer, load_operand<Elements>(from, flat, count));
 }
 
 }  // namespace leanops::cuda
