@@ -83,7 +83,7 @@ class Arena:
     def peak_bytes(self, contender: str) -> int:
         """The most CPU memory that one forward and backward hold at once, besides their inputs."""
         function, inputs, upstream = self._function(contender), self.inputs[0], self.upstream[0]
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:  # type: ignore[no-untyped-call]
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
             torch.autograd.grad(function(*inputs), inputs, upstream)
         changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
         changes.sort(key=lambda event: event.start_ns())

@@ -18,7 +18,7 @@ P = 0.1
 EPS = 1e-5
 KEY_BYTES = 16
 ROW_STATISTICS_BYTES = 8
-ATTENTION_SCRATCH_BYTES_A_KEY = 3 * 1024
+ATTENTION_SCRATCH_BYTES_A_KEY = 4 * 1024
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -161,13 +161,12 @@ def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Work
 
 def attention(setting: Setting, is_causal: bool = False) -> Workload:
     """Self-attention, whose rows are the length. The key makes a GPU use our mask too."""
+    ours = partial(leanops.scaled_dot_product_attention, dropout_p=P, is_causal=is_causal)
     stock = partial(F.scaled_dot_product_attention, is_causal=is_causal)
     statistics_bytes = setting.x_bytes // setting.torch_dtype.itemsize // setting.width * torch.float32.itemsize
     return Workload(
         inputs=lambda: tuple(setting.random(*setting.batch, setting.rows, setting.width) for _ in range(3)),
-        ours=lambda *inputs: leanops.scaled_dot_product_attention(
-            *inputs, None, P, is_causal, dropout_key=leanops.new_key()
-        ),
+        ours=lambda *inputs: ours(*inputs, dropout_key=leanops.new_key()),
         stock=partial(stock, dropout_p=P),
         forward_bytes=4 * setting.x_bytes,
         backward_bytes=7 * setting.x_bytes,

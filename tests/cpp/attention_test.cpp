@@ -30,9 +30,9 @@ struct Sample : Named {
 
 std::vector<Sample> samples() {
   return {{{"One"}, 1, 1, 1, 1},
-          {{"WholeTiles"}, 96, 256, 16, 16},
-          {{"PartTiles"}, 97, 259, 5, 19, kHeads, false, {kHeads, 97, 259}},
-          {{"CausalWithMoreKeys"}, 99, 270, 3, 3, kHeads, true, {kBatch, 1, 1, 270}},
+          {{"WholeTiles"}, 192, 128, 16, 16},
+          {{"PartTiles"}, 193, 131, 5, 19, kHeads, false, {kHeads, 193, 131}},
+          {{"CausalWithMoreKeys"}, 195, 270, 3, 3, kHeads, true, {kBatch, 1, 1, 270}},
           {{"CausalWithMoreQueries"}, 200, 21, 9, 1, kHeads, true, {200, 1}},
           {{"Grouped"}, 7, 9, 33, 8, 1, false, {7, 9}}};
 }

@@ -51,7 +51,7 @@ def assert_matches_float64(inputs, p=P, upstream=lambda grad: grad, **options):
 @each_dtype
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_any_lengths_and_widths_on_both_sides_of_a_tile(dtype, is_causal, device):
-    sizes = [(1, 1, 1, 1), (7, 17, 3, 5), (96, 256, 16, 16), (97, 257, 8, 40), (300, 45, 33, 7), (290, 530, 64, 64)]
+    sizes = [(1, 1, 1, 1), (7, 17, 3, 5), (192, 128, 16, 16), (193, 129, 8, 40), (400, 45, 33, 7), (390, 530, 64, 64)]
     for queries, keys, width, value_width in sizes:
         shapes = (2, queries, width), (2, keys, width), (2, keys, value_width)
         assert_matches_float64(normal(*shapes, device=device, dtype=dtype), is_causal=is_causal)
@@ -61,10 +61,10 @@ def test_any_lengths_and_widths_on_both_sides_of_a_tile(dtype, is_causal, device
 @pytest.mark.parametrize("kind", ["bool", "additive", "learned"])
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_masks_broadcast_along_any_dimensions(kind, is_causal, device):
-    weights = (2, 3, 100, 260)
-    shapes = [(), (260,), (100, 260), (100, 1), (2, 1, 1, 260), (3, 100, 260), (2, 1, 100, 260), weights]
+    weights = (2, 3, 200, 140)
+    shapes = [(), (140,), (200, 140), (200, 1), (2, 1, 1, 140), (3, 200, 140), (2, 1, 200, 140), weights]
     for shape in shapes:
-        *inputs, mask = normal((2, 3, 100, 8), (2, 3, 260, 8), (2, 3, 260, 8), shape, device=device)
+        *inputs, mask = normal((2, 3, 200, 8), (2, 3, 140, 8), (2, 3, 140, 8), shape, device=device)
         if kind == "learned":
             assert_matches_float64([*inputs, mask], is_causal=is_causal)
         else:

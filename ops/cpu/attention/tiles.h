@@ -10,8 +10,8 @@
 
 namespace leanops::cpu::CPU_CAPABILITY {
 
-/// Backward's tiles of weights and of their gradient, with the operands of one product, fit a 512 KiB cache.
-constexpr int64_t kTileQueries = 96, kTileKeys = 256;
+/// Backward's two tiles, with their operands, fit a 512 KiB cache. Tall tiles pass over the keys less often.
+constexpr int64_t kTileQueries = 192, kTileKeys = 128;
 static_assert(kTileKeys <= kSpan, "the mask comes a span at a time");
 
 /// Tiles are padded to multiples of these. Loops then have no tails, and brgemm compiles kernels for few shapes.
