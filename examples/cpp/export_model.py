@@ -21,7 +21,7 @@ class FeedForward(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps `[batch, features]` to the same shape."""
-        normed, _ = self.add_and_norm(self.narrow(self.activate(self.widen(x))), x)
+        normed: Tensor = self.add_and_norm(self.narrow(self.activate(self.widen(x))), x)[0]
         return normed
 
 
