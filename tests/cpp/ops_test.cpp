@@ -283,7 +283,8 @@ class EveryOp : public TableTest<Op> {
     Tensors got_in_float64;
     for (const at::Tensor& output : got) got_in_float64.push_back(in_float64(output));
     const Tensors want = row.reference(exact, got_in_float64);
-    const auto arithmetic = precision.x == at::kDouble ? at::kDouble : at::kFloat;
+    const bool scale_is_float = row.name == "cudnn_dropout" && device.is_cuda();  // cuDNN takes p as a float.
+    const auto arithmetic = precision.x == at::kDouble && !scale_is_float ? at::kDouble : at::kFloat;
 
     at::Tensor exact_loss = at::zeros({}, at::kDouble);
     Tensors roots, gradients;
