@@ -5,21 +5,22 @@
 namespace leanops::autograd {
 
 struct BiasDropoutAddNorm : torch::autograd::Function<BiasDropoutAddNorm> {
-  static constexpr size_t kArguments = 9;
+  static constexpr size_t kArguments = 10;
 
+  /// The statistics leave by a pointer, because compiled autograd refuses `mark_non_differentiable`.
   static variable_list forward(AutogradContext* context, const at::Tensor& x, const OptionalTensor& bias,
                                const OptionalTensor& residual, const at::Tensor& norm_weight,
                                const OptionalTensor& norm_bias, const Mask& mask, bool centred, double eps,
-                               at::ScalarType out_dtype) {
+                               int64_t out_dtype_id, at::Tensor* statistics_out) {
     const auto [normed, total, statistics] =
         below_autograd(keyed::bias_dropout_add_norm, x, bias, residual, norm_weight, norm_bias, mask.key, mask.p,
-                       mask.index_map, centred, eps, out_dtype);
+                       mask.index_map, centred, eps, out_dtype_id);
     save(context, {total, statistics, norm_weight}, mask);
     save_dtypes(context, {x, bias, residual, norm_weight, norm_bias});
     context->saved_data["eps"] = eps;
-    context->mark_non_differentiable({statistics});
     context->set_materialize_grads(false);
-    return {normed, total, statistics};
+    *statistics_out = statistics;
+    return {normed, total};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -64,10 +65,12 @@ namespace {
 
 NormOutputs recorded(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
                      const at::Tensor& norm_weight, const OptionalTensor& norm_bias, const OptionalTensor& key,
-                     double p, c10::SymIntArrayRef index_map, bool centred, double eps, at::ScalarType out_dtype) {
-  const variable_list outputs = BiasDropoutAddNorm::apply(x, bias, residual, norm_weight, norm_bias,
-                                                          Mask{key, p, index_map.vec()}, centred, eps, out_dtype);
-  return {outputs[0], outputs[1], outputs[2]};
+                     double p, c10::SymIntArrayRef index_map, bool centred, double eps, int64_t out_dtype_id) {
+  at::Tensor statistics;
+  const variable_list outputs =
+      BiasDropoutAddNorm::apply(x, bias, residual, norm_weight, norm_bias, Mask{key, p, index_map.vec()}, centred, eps,
+                                out_dtype_id, &statistics);
+  return {outputs[0], outputs[1], statistics};
 }
 
 }  // namespace

@@ -32,7 +32,6 @@ struct CudnnDropout : torch::autograd::Function<CudnnDropout> {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto [y, reserve] = cudnn_dropout_forward(x, p, source);
     save_mask(context, p, reserve, y.sym_strides());
-    context->mark_non_differentiable({reserve});
     return {y, reserve};
   }
 

@@ -7,9 +7,11 @@
 namespace leanops::autograd {
 
 struct Dropout : torch::autograd::Function<Dropout> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Mask& mask, bool in_place) {
+  /// Works in place if it is given somewhere to leave the context that it marks dirty.
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Mask& mask, AutogradContext** dirty) {
     save(context, {}, mask);
-    if (!in_place) return below_autograd(keyed::dropout, x, *mask.key, mask.p, mask.index_map);
+    if (!dirty) return below_autograd(keyed::dropout, x, *mask.key, mask.p, mask.index_map);
+    *dirty = context;
     context->mark_dirty({x});
     below_autograd(keyed::dropout_, x, *mask.key, mask.p, mask.index_map);
     return x;
@@ -25,12 +27,15 @@ struct Dropout : torch::autograd::Function<Dropout> {
 namespace {
 
 at::Tensor recorded(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
-  return Dropout::apply(x, Mask{key, p, index_map.vec()}, false);
+  return Dropout::apply(x, Mask{key, p, index_map.vec()}, nullptr);
 }
 
 void recorded_in_place(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
   torch::autograd::check_inplace(x, /*requires_grad=*/true);
-  Dropout::apply(x, Mask{key, p, index_map.vec()}, true);
+  AutogradContext* dirty = nullptr;
+  Dropout::apply(x, Mask{key, p, index_map.vec()}, &dirty);
+  // The mark has done its work, and compiled autograd refuses a context that still has it. x keeps the context alive.
+  dirty->mark_dirty({});
 }
 
 /// Tells autograd of the write, so that an op that saved x refuses its backward.

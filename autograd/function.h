@@ -44,6 +44,8 @@ void differentiate_as(torch::Library& library, const char* name, Result (* /*sig
     return below_autograd(kKeyed, arguments...);
   });
   library.impl(name, c10::DispatchKey::FuncTorchDynamicLayerFrontMode, kPlain);
+  // The older vmap, behind `is_grads_batched` and `jacobian(vectorize=True)`.
+  library.impl(name, c10::DispatchKey::Batched, kPlain);
 }
 
 /// Registers a private op's derivatives. `kRecorded` serves calls that need a gradient, by applying the op's Function.

@@ -1,29 +1,19 @@
 #include "ops/value.h"
 
-#include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
-
 #include <numeric>
 
-namespace leanops {
-namespace {
+#include "autograd/function.h"
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-at::Tensor below_autograd(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return repeat_value(data, batch_shape, dtype);
-}
+namespace leanops::autograd {
 
 struct Value : torch::autograd::Function<Value> {
   static constexpr bool is_traceable = true;
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& data, c10::SymIntArrayRef batch_shape,
-                            at::ScalarType dtype) {
+                            int64_t dtype_id) {
     context->saved_data["batch_dims"] = static_cast<int64_t>(batch_shape.size());
     context->saved_data["data_dtype"] = data.scalar_type();
-    return below_autograd(data, batch_shape, dtype);
+    return below_autograd(repeat_value, data, batch_shape, dtype_id);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -39,16 +29,16 @@ struct Value : torch::autograd::Function<Value> {
   }
 };
 
-at::Tensor with_autograd(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
-  if (data._fw_grad(/*level=*/0).defined()) return plain_value(data, batch_shape, dtype);
-  if (data.requires_grad() && at::GradMode::is_enabled()) return Value::apply(data, batch_shape, dtype);
-  return below_autograd(data, batch_shape, dtype);
+namespace {
+
+at::Tensor recorded(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
+  return Value::apply(data, batch_shape, dtype_id);
 }
 
 }  // namespace
 
-TORCH_LIBRARY_IMPL(leanops, Autograd, library) {
-  library.impl("_value", TORCH_FN(with_autograd));
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  differentiate<repeat_value, plain_value, recorded>(library, "_value");
 }
 
-}  // namespace leanops
+}  // namespace leanops::autograd

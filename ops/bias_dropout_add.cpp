@@ -151,12 +151,12 @@ at::Tensor bias_dropout_add(const at::Tensor& x, const OptionalTensor& bias, con
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_composite(library,
-                   unmergeable("bias_dropout_add(Tensor x, Tensor? bias=None, Tensor? residual=None, float p=0.0, "
-                               "bool training=True, *, str activation=\"none\", Tensor? key=None, "
-                               "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
-                               "-> Tensor"),
-                   TORCH_FN(public_op));
+  define_random(library,
+                "bias_dropout_add(Tensor x, Tensor? bias=None, Tensor? residual=None, float p=0.0, "
+                "bool training=True, *, str activation=\"none\", Tensor? key=None, "
+                "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
+                "-> Tensor",
+                TORCH_FN(public_op));
   define_kernel(library,
                 "_bias_dropout_add(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, float p, "
                 "SymInt[] index_map, int activation) -> Tensor",

@@ -28,9 +28,9 @@ std::tuple<at::Tensor, at::Tensor> public_op(const at::Tensor& x, const Optional
   if (out_dtype) check_floating(op, "out_dtype", *out_dtype);
   const bool centred = checked_norm_is_centred(op, norm, eps);
   const Mask mask = mask_for(op, x, p, training, key, generator, {{}, global_size, global_offset});
-  auto [normed, total, statistics] =
-      keyed::bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias, mask.key, mask.p, mask.index_map, centred,
-                                   eps, out_dtype.value_or(residual.value_or(x).scalar_type()));
+  const auto out_dtype_id = static_cast<int64_t>(out_dtype.value_or(residual.value_or(x).scalar_type()));
+  auto [normed, total, statistics] = keyed::bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias, mask.key,
+                                                                  mask.p, mask.index_map, centred, eps, out_dtype_id);
   return {std::move(normed), std::move(total)};
 }
 
@@ -62,7 +62,8 @@ c10::SymInt row_count(const at::Tensor& x) {
 
 NormOutputs kernel(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
                    const at::Tensor& norm_weight, const OptionalTensor& norm_bias, const OptionalTensor& key, double p,
-                   c10::SymIntArrayRef index_map, bool centred, double eps, at::ScalarType out_dtype) {
+                   c10::SymIntArrayRef index_map, bool centred, double eps, int64_t out_dtype_id) {
+  const auto out_dtype = static_cast<at::ScalarType>(out_dtype_id);
   at::Tensor normed = at::empty_like(x, out_dtype), total = at::empty_like(x, residual.value_or(x).scalar_type());
   const at::ScalarType dtype =
       compute_dtype(x, or_undefined(bias), normed, total, norm_weight, or_undefined(norm_bias));
@@ -121,7 +122,8 @@ NormOutputs plain::bias_dropout_add_norm(const at::Tensor& x, const OptionalTens
                                          const OptionalTensor& residual, const at::Tensor& norm_weight,
                                          const OptionalTensor& norm_bias, const OptionalTensor& key, double p,
                                          c10::SymIntArrayRef index_map, bool centred, double eps,
-                                         at::ScalarType out_dtype) {
+                                         int64_t out_dtype_id) {
+  const auto out_dtype = static_cast<at::ScalarType>(out_dtype_id);
   const at::Tensor total =
       plain::bias_dropout_add(x, bias, residual, key, p, index_map, static_cast<int64_t>(Activation::kNone));
   const at::ScalarType dtype = c10::promoteTypes(compute_dtype(total, norm_weight, or_undefined(norm_bias)), out_dtype);
@@ -152,9 +154,9 @@ NormOutputs keyed::bias_dropout_add_norm(const at::Tensor& x, const OptionalTens
                                          const OptionalTensor& residual, const at::Tensor& norm_weight,
                                          const OptionalTensor& norm_bias, const OptionalTensor& key, double p,
                                          c10::SymIntArrayRef index_map, bool centred, double eps,
-                                         at::ScalarType out_dtype) {
+                                         int64_t out_dtype_id) {
   static const auto op = find_op<BiasDropoutAddNorm>("leanops::_bias_dropout_add_norm");
-  return op.call(x, bias, residual, norm_weight, norm_bias, key, p, index_map, centred, eps, out_dtype);
+  return op.call(x, bias, residual, norm_weight, norm_bias, key, p, index_map, centred, eps, out_dtype_id);
 }
 
 std::vector<at::Tensor> keyed::bias_dropout_add_norm_backward(
@@ -178,17 +180,17 @@ std::tuple<at::Tensor, at::Tensor> bias_dropout_add_norm(const at::Tensor& x, co
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_composite(library,
-                   unmergeable("bias_dropout_add_norm(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
-                               "Tensor? norm_bias=None, float p=0.0, bool training=True, *, str norm=\"layer\", "
-                               "float eps=1e-05, ScalarType? out_dtype=None, Tensor? key=None, "
-                               "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
-                               "-> (Tensor, Tensor)"),
-                   TORCH_FN(public_op));
+  define_random(library,
+                "bias_dropout_add_norm(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
+                "Tensor? norm_bias=None, float p=0.0, bool training=True, *, str norm=\"layer\", "
+                "float eps=1e-05, ScalarType? out_dtype=None, Tensor? key=None, "
+                "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
+                "-> (Tensor, Tensor)",
+                TORCH_FN(public_op));
   define_kernel(library,
                 "_bias_dropout_add_norm(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
                 "Tensor? norm_bias, Tensor? key, float p, SymInt[] index_map, bool centred, float eps, "
-                "ScalarType out_dtype) -> (Tensor, Tensor, Tensor)",
+                "int out_dtype_id) -> (Tensor, Tensor, Tensor)",
                 TORCH_FN(kernel), TORCH_FN(plain::bias_dropout_add_norm));
   define_kernel(library,
                 "_bias_dropout_add_norm_backward(Tensor grad_normed, Tensor? grad_total, Tensor total, "

@@ -17,7 +17,7 @@ using NormOutputs = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 using BiasDropoutAddNorm = NormOutputs(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
                                        const at::Tensor& norm_weight, const OptionalTensor& norm_bias,
                                        const OptionalTensor& key, double p, c10::SymIntArrayRef index_map, bool centred,
-                                       double eps, at::ScalarType out_dtype);
+                                       double eps, int64_t out_dtype_id);
 
 /// Gives the gradients of x, bias, residual, norm_weight and norm_bias.
 using BiasDropoutAddNormBackward = std::vector<at::Tensor>(const at::Tensor& grad_normed,

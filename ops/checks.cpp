@@ -41,6 +41,7 @@ void check_served(const char* op, const char* name, const at::Tensor& tensor) {
   LEANOPS_CHECK_VALUE(tensor.defined(), op, name, " is an undefined tensor");
   LEANOPS_CHECK_TYPE(tensor.layout() == at::kStrided, op, name, " must be a strided tensor, but its layout is ",
                      tensor.layout());
+  LEANOPS_CHECK_TYPE(!tensor.is_nested(), op, name, " must not be a nested tensor of strided layout");
   LEANOPS_CHECK_VALUE(!tensor.is_cuda() || backend_of(at::kCUDA), op, name, " is on ", tensor.device(),
                       ", but leanops was built without CUDA; `python -m leanops` says why");
 }

@@ -24,9 +24,13 @@ constexpr const char* kOp = "cudnn_dropout";
 
 using State = c10::intrusive_ptr<CudnnDropoutState>;
 
+[[noreturn]] void refuse_transform() {
+  C10_THROW_ERROR(ValueError,
+                  c10::str("leanops.", kOp, ": torch.func transforms are not supported; use leanops.dropout"));
+}
+
 void check_untransformed(const at::Tensor& x) {
-  LEANOPS_CHECK_VALUE(!c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode), kOp,
-                      "torch.func transforms are not supported; use leanops.dropout");
+  if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) refuse_transform();
   LEANOPS_CHECK_VALUE(!x._fw_grad(/*level=*/0).defined(), kOp, "forward-mode AD is not supported; use leanops.dropout");
 }
 
@@ -50,7 +54,7 @@ at::Tensor public_op(const at::Tensor& x, double p, bool training, const std::op
   check_probability(kOp, p);
   LEANOPS_CHECK_TYPE(!x.is_nested(), kOp, "x must not be a nested tensor; use leanops.dropout");
   check_floating(kOp, "x", x);
-  if (!training || p == 0 || x.sym_numel() == 0) return x;
+  if (!training || p == 0 || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0))) return x;
   check_untransformed(x);
   if (state) check_state_may_advance();
 
@@ -66,6 +70,12 @@ at::Tensor replay_key(const at::Tensor& x, double p, const at::Tensor& key, at::
   at::Tensor y = allocate_cudnn_dropout_replay(x, stride);
   return at::where_out(y, dropout_mask(x.sizes(), p, key), dropout(x, p, true, DropoutOptions().key(key)),
                        x.new_zeros({}));
+}
+
+/// Reached when a transform is applied to the backward pass alone.
+at::Tensor replay_transformed(const at::Tensor& /*x*/, double /*p*/, const at::Tensor& /*mask*/,
+                              at::OptionalSymIntArrayRef /*stride*/) {
+  refuse_transform();
 }
 
 DroppedAndReserve forward_meta(const at::Tensor& x, double /*p*/, const at::Tensor& /*seed*/) {
@@ -117,10 +127,10 @@ at::Tensor cudnn_dropout_replay(const at::Tensor& x, double p, const at::Tensor&
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   register_classes();
-  define_composite(library,
-                   unmergeable("leanops::cudnn_dropout(Tensor x, float p=0.5, bool training=True, *, "
-                               "__torch__.torch.classes.leanops.CudnnDropoutState? state=None) -> Tensor"),
-                   TORCH_FN(public_op), {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  define_random(library,
+                "leanops::cudnn_dropout(Tensor x, float p=0.5, bool training=True, *, "
+                "__torch__.torch.classes.leanops.CudnnDropoutState? state=None) -> Tensor",
+                TORCH_FN(public_op));
 
   library.def(
       unmergeable("_cudnn_dropout_with_state(Tensor x, float p, "
@@ -134,6 +144,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
               {at::Tag::pt2_compliant_tag});
   library.impl("_cudnn_dropout_replay", c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(replay_key));
   library.impl("_cudnn_dropout_replay", c10::DispatchKey::Meta, TORCH_FN(replay_meta));
+  library.impl("_cudnn_dropout_replay", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, TORCH_FN(replay_transformed));
 }
 
 }  // namespace leanops

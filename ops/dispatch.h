@@ -26,6 +26,13 @@ inline c10::FunctionSchema unmergeable(const char* schema) {
   return torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE);
 }
 
+/// Defines a public op that may draw a key, so that no graph pass merges two calls or folds one into a constant.
+template <class Function>
+void define_random(torch::Library& library, const std::string& schema, Function function) {
+  define_composite(library, unmergeable(schema.c_str()), function,
+                   {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+}
+
 /// Defines a private op whose one kernel allocates the outputs and has the device's Backend fill them. Devices
 /// without a Backend get the plain definition.
 template <class Kernel, class Plain>

@@ -102,8 +102,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   const std::string arguments =
       "float p=0.5, bool training=True, *, Tensor? key=None, Generator? generator=None, int[] shared_dims=[], "
       "SymInt[]? global_size=None, SymInt[]? global_offset=None";
-  define_composite(library, unmergeable(("dropout(Tensor x, " + arguments + ") -> Tensor").c_str()),
-                   TORCH_FN(public_op));
+  define_random(library, "dropout(Tensor x, " + arguments + ") -> Tensor", TORCH_FN(public_op));
   // The write to x already keeps TorchScript from merging two calls.
   define_composite(library, torch::schema(("dropout_(Tensor(a!) x, " + arguments + ") -> Tensor(a!)").c_str()),
                    TORCH_FN(public_op_in_place));

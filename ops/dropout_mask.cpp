@@ -7,6 +7,7 @@
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/new_key.h"
+#include "ops/tracing.h"
 
 namespace leanops {
 namespace {
@@ -17,7 +18,9 @@ at::Tensor public_op(c10::SymIntArrayRef size, double p, const at::Tensor& key, 
   for (const auto& length : size) LEANOPS_CHECK_VALUE(length >= 0, op, "size must not be negative, but got ", size);
   check_probability(op, p);
   check_key(op, key);
-  return keyed::dropout_mask(key, size, p, index_map_of(op, size, {shared_dims, global_size, global_offset}));
+  const std::vector<c10::SymInt> index_map = index_map_of(op, size, {shared_dims, global_size, global_offset});
+  if (size.empty() && is_fx_tracing()) return keyed::dropout_mask(key, {1}, p, {1, 0}).squeeze(0);
+  return keyed::dropout_mask(key, size, p, index_map);
 }
 
 at::Tensor kernel(const at::Tensor& key, c10::SymIntArrayRef size, double p, c10::SymIntArrayRef index_map) {

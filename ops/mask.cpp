@@ -5,6 +5,7 @@
 
 #include "ops/checks.h"
 #include "ops/new_key.h"
+#include "ops/tracing.h"
 
 namespace leanops {
 namespace {
@@ -42,7 +43,7 @@ std::vector<c10::SymInt> index_map_of(const char* op, c10::SymIntArrayRef size, 
   const auto& [shared_dims, global_size, global_offset] = window;
   LEANOPS_CHECK_VALUE(global_size || !global_offset, op, "global_offset ", *global_offset, " needs a global_size");
   LEANOPS_CHECK_VALUE(global_offset || !global_size, op, "global_size ", *global_size, " needs a global_offset");
-  if (!global_size && shared_dims.empty()) return {};
+  if (!global_size && shared_dims.empty() && !is_fx_tracing()) return {};
 
   if (global_size) check_window(op, size, *global_size, *global_offset);
   const c10::SymIntArrayRef whole = global_size ? *global_size : size;
@@ -72,10 +73,13 @@ Mask mask_for(const char* op, const at::Tensor& x, double p, bool training, cons
   check_probability(op, p);
   check_key_source(op, x, key, generator);
   std::vector<c10::SymInt> index_map = index_map_of(op, x.sym_sizes(), window);
+  const auto row_major = [&] { return index_map_of(op, x.sym_sizes(), {}); };
   // An empty shard of a larger tensor still draws, to stay in step with the other shards.
-  if (!training || p == 0 || is_empty(window.global_size ? *window.global_size : x.sym_sizes())) return {};
+  if (!training || p == 0 || is_empty(window.global_size ? *window.global_size : x.sym_sizes())) {
+    return {std::nullopt, 0, row_major()};
+  }
   // Every key drops everything, so like F.dropout this draws nothing.
-  if (p == 1) return {at::zeros({2}, at::device(x.device()).dtype(at::kLong)), p, {}};
+  if (p == 1) return {at::zeros({2}, at::device(x.device()).dtype(at::kLong)), p, row_major()};
   return {key_for(op, x, key, generator), p, std::move(index_map)};
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 #include <leanops/new_key.h>
 
@@ -11,6 +12,7 @@
 #include "ops/backend.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
+#include "ops/tracing.h"
 
 namespace leanops {
 namespace {
@@ -40,9 +42,21 @@ void check_not_captured(const char* op, const char* name, const Backend* backend
                       "capture, so every replay would repeat one mask. Use one on ", device);
 }
 
-at::Tensor draw(at::Device device, const std::optional<at::Generator>& generator) {
+at::Tensor random_words(at::Device device, const std::optional<at::Generator>& generator) {
   // Only the overload that takes a generator gives eager's numbers under Inductor.
   return at::randint(kLowest, kHighest, {2}, generator, at::device(device).dtype(at::kLong));
+}
+
+/// Draws on the device of `after`, and reads nothing from it.
+at::Tensor draw_after(const at::Tensor& after) {
+  return random_words(after.device(), std::nullopt);
+}
+
+at::Tensor draw(at::Device device, const std::optional<at::Generator>& generator) {
+  if (!is_fx_tracing() || generator) return random_words(device, generator);
+  // A compiler would reorder randints, and repeat them in backward. _compat/keys.py keeps it from doing so to this op.
+  static const auto op = find_op<decltype(draw_after)>("leanops::_draw_key");
+  return op.call(at::empty({2}, at::device(device).dtype(at::kLong)));
 }
 
 at::Tensor moved(const at::Tensor& key, at::Device device) {
@@ -118,8 +132,16 @@ at::Tensor new_key(std::optional<at::Device> device, const NewKeyOptions& option
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_composite(library, unmergeable("new_key(Device? device=None, *, Generator? generator=None) -> Tensor"),
-                   TORCH_FN(public_op));
+  define_random(library, "new_key(Device? device=None, *, Generator? generator=None) -> Tensor", TORCH_FN(public_op));
+  // torch.jit.trace cannot record a custom op's Device, so it records the randint.
+  library.impl("new_key", c10::DispatchKey::Tracer, torch::CppFunction::makeFallthrough());
+
+  library.def("_draw_key(Tensor after) -> Tensor", {at::Tag::pt2_compliant_tag, at::Tag::nondeterministic_seeded});
+  // vmap applies its randomness mode to the randint inside.
+  using Key = c10::DispatchKey;
+  for (const Key key : {Key::CompositeExplicitAutograd, Key::Meta, Key::FuncTorchVmapMode}) {
+    library.impl("_draw_key", key, TORCH_FN(draw_after));
+  }
 }
 
 }  // namespace leanops

@@ -4,6 +4,7 @@
 
 #include "ops/checks.h"
 #include "ops/dispatch.h"
+#include "ops/tracing.h"
 
 namespace leanops {
 namespace {
@@ -17,7 +18,8 @@ at::Tensor over_batch(const at::Tensor& data, c10::SymIntArrayRef batch_shape) {
 }
 
 // Converting before repeating leaves the large pass a plain copy.
-at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
+at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
+  const auto dtype = static_cast<at::ScalarType>(dtype_id);
   return over_batch(data.scalar_type() == dtype ? data : data.to(dtype), batch_shape).clone();
 }
 
@@ -32,19 +34,21 @@ at::Tensor composite(const at::Tensor& data, c10::SymIntArrayRef batch_shape, st
   const size_t dims = batch_shape.size() + data.dim();
   LEANOPS_CHECK_VALUE(dims <= kMaxValueDims, kOp, "batch_shape and data may have ", kMaxValueDims,
                       " dimensions between them, but have ", dims);
-  return repeat_value(data, batch_shape, dtype.value_or(data.scalar_type()));
+  const auto repeat = batch_shape.empty() && is_fx_tracing() ? plain_value : repeat_value;
+  return repeat(data, batch_shape, static_cast<int64_t>(dtype.value_or(data.scalar_type())));
 }
 
 }  // namespace
 
-at::Tensor plain_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
+at::Tensor plain_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
+  const auto dtype = static_cast<at::ScalarType>(dtype_id);
   const at::Tensor wide = data.to(value_sum_dtype(data.scalar_type(), dtype));
   return over_batch(wide, batch_shape).to(dtype, /*non_blocking=*/false, /*copy=*/true);
 }
 
-at::Tensor repeat_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype) {
+at::Tensor repeat_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
   static const auto op = find_op<decltype(kernel)>("leanops::_value");
-  return op.call(data, batch_shape, dtype);
+  return op.call(data, batch_shape, dtype_id);
 }
 
 at::Tensor value(const at::Tensor& data, at::IntArrayRef batch_shape, const ValueOptions& options) {
@@ -58,8 +62,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_composite(
       library, unmergeable("leanops::value(Tensor data, SymInt[] batch_shape=[], *, ScalarType? dtype=None) -> Tensor"),
       composite);
-  define_kernel(library, "_value(Tensor data, SymInt[] batch_shape, ScalarType dtype) -> Tensor", kernel, plain_value);
-  library.impl("_value", c10::DispatchKey::FuncTorchDynamicLayerFrontMode, TORCH_FN(plain_value));
+  define_kernel(library, "_value(Tensor data, SymInt[] batch_shape, int dtype_id) -> Tensor", kernel, plain_value);
 }
 
 }  // namespace leanops

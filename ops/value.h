@@ -7,11 +7,11 @@ namespace leanops {
 /// The most dimensions that torch can sum over, and so the most that a value or its batch may have.
 constexpr size_t kMaxValueDims = 64;
 
-/// The private op `_value`: `value` on checked arguments.
-at::Tensor repeat_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype);
+/// The private op `_value`: `value` on checked arguments. ops/tracing.h says why the dtype is a number.
+at::Tensor repeat_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id);
 
 /// The same in differentiable ATen calls.
-at::Tensor plain_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, at::ScalarType dtype);
+at::Tensor plain_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id);
 
 /// The dtype in which the batch's gradients are summed.
 inline at::ScalarType value_sum_dtype(at::ScalarType data, at::ScalarType output) {

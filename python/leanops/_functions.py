@@ -14,10 +14,12 @@ import torch
 from torch import Generator, Tensor
 from torch.jit._builtins import _register_builtin
 
+from leanops import _compat
 from leanops._cudnn_dropout_state import CudnnDropoutState
 from leanops._loader import load
 
 load()
+_compat.register()
 
 _ops = torch.ops.leanops
 _Function = TypeVar("_Function", bound=Callable[..., object])
