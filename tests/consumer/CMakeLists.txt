@@ -15,7 +15,10 @@ add_link_options(LINKER:--as-needed)
 add_executable(call_dropout call_dropout.cpp)
 target_link_libraries(call_dropout PRIVATE leanops::leanops)
 
-# The next two programs use no symbol of ours, so only our target keeps the library in them.
+# The next three programs use no symbol of ours, so only our target keeps the library in them.
+add_executable(run_package run_package.cpp)
+target_link_libraries(run_package PRIVATE leanops::leanops)
+
 add_library(replay_objects OBJECT replay.cpp)
 target_link_libraries(replay_objects PRIVATE leanops::leanops)
 

@@ -4,29 +4,12 @@
 
 #include <ATen/Context.h>
 #include <torch/csrc/jit/serialization/import.h>
-#include <torch/csrc/jit/serialization/pickle.h>
 
-#include <fstream>
-#include <iterator>
-#include <vector>
-
-namespace {
-
-c10::IValue load(const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  return torch::jit::pickle_load({std::istreambuf_iterator<char>(file), std::istreambuf_iterator<char>()});
-}
-
-void save(const c10::IValue& value, const std::string& path) {
-  const std::vector<char> bytes = torch::jit::pickle_save(value);
-  std::ofstream(path, std::ios::binary).write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
-}
-
-}  // namespace
+#include "pickle_files.h"
 
 void replay(const std::string& folder) {
   torch::jit::Module model = torch::jit::load(folder + "/model.pt");
-  const auto call = load(folder + "/call.pt").toTuple();
+  const auto call = load_pickle(folder + "/call.pt").toTuple();
   const at::Tensor x = call->elements()[1].toTensor().requires_grad_();
 
   at::manual_seed(call->elements()[0].toInt());
@@ -37,5 +20,5 @@ void replay(const std::string& folder) {
   for (const at::Tensor& parameter : model.parameters()) {
     if (parameter.requires_grad()) results.emplace_back(parameter.grad());
   }
-  save(c10::ivalue::Tuple::create(results), folder + "/result.pt");
+  save_pickle(c10::ivalue::Tuple::create(results), folder + "/result.pt");
 }

@@ -1,5 +1,6 @@
 """A C++ app needs only our CMake target, whichever way it gets it."""
 
+import functools
 import os
 import shlex
 import shutil
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import leanops
 from doc_samples import PAGES, ROOT, samples
 from environments import create_environment, install
 from module_table import MODULES, batch
 from programs import attempt, run, run_python
+from subjects import SPREAD, SideBySide
 
 CONSUMER = ROOT / "tests" / "consumer"
 TORCH = Path(torch.__file__).parent
@@ -22,6 +25,7 @@ UNOPTIMISED = "-DCMAKE_BUILD_TYPE=None"  # It compiles faster.
 SEED = 5
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])]
 
 
 def build(source, name, *options):
@@ -86,13 +90,29 @@ def save_call(row, device, folder):
     return (y.detach(), *torch.autograd.grad(y, [x, *tunable], upstream))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, needs_gpu])])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("program", ["replay_direct", "replay_through_static"])
 def test_a_model_saved_in_python_gives_the_same_bits_in_cpp(app, program, device, tmp_path):
     expected = {row.name: save_call(row, device, tmp_path / row.name) for row in MODULES}
     run(app / program, *(tmp_path / name for name in expected))
     actual = {name: torch.load(tmp_path / name / "result.pt") for name in expected}
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@functools.cache
+def aotinductor_package(device, folder):
+    model = SideBySide(SPREAD, device=device)
+    return model, model.package(folder / f"{device}.pt2")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_aotinductor_package_gives_eagers_bits_in_cpp(app, device, tmp_path, tmp_path_factory):
+    model, package = aotinductor_package(device, tmp_path_factory.getbasetemp())
+    inputs = model.sample()
+    torch.save((SEED, tree_leaves(inputs)), tmp_path / "call.pt")
+    run(app / "run_package", package, tmp_path / "call.pt", tmp_path / "result.pt")
+    torch.manual_seed(SEED)
+    torch.testing.assert_close(torch.load(tmp_path / "result.pt"), tree_leaves(model(inputs)), rtol=0, atol=0)
 
 
 def test_an_app_does_not_depend_on_python(app):

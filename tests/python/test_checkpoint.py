@@ -1,0 +1,68 @@
+"""Recomputation gets the masks that forward had. test_compile.py does the same for compiled checkpoints."""
+
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import leanops
+from agreement import assert_identical, leaves, random_like
+from op_table import KEYED, each
+from subjects import CALLS, seeded
+
+
+def selective(is_saved):
+    def policy(context, op, *args, **kwargs):
+        # torch cannot save the result of a write.
+        saved = is_saved(op) and not op._schema.is_mutable
+        return CheckpointPolicy.MUST_SAVE if saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return {"use_reentrant": False, "context_fn": functools.partial(create_selective_checkpoint_contexts, policy)}
+
+
+FORMS = {
+    "reentrant": {"use_reentrant": True},
+    "non_reentrant": {"use_reentrant": False},
+    "saving_our_ops": selective(lambda op: op.namespace == "leanops"),
+    "saving_draws": selective(lambda op: torch.Tag.nondeterministic_seeded in op.tags),
+    "saving_nothing": selective(lambda op: False),
+}
+every_form = pytest.mark.parametrize("form", FORMS)
+
+
+def twice_and_squared(row):
+    """Two draws, whose results backward needs."""
+    return lambda *inputs: tuple(a * b for a, b in zip(row(*inputs), row(*inputs), strict=True))
+
+
+def train(call, inputs):
+    """Reentrant checkpointing refuses `torch.autograd.grad`. A draw comes between the two passes, and one after."""
+    inputs, device = leaves(inputs), inputs[0].device
+    outputs = seeded(call, *inputs)
+    between = leanops.new_key(device)
+    torch.autograd.backward(outputs, random_like(outputs))
+    return outputs, [tensor.grad for tensor in inputs], between, leanops.new_key(device)
+
+
+@every_form
+@each(CALLS)
+def test_checkpoint_changes_no_bit(row, device, form):
+    call, inputs = twice_and_squared(row), row.sample(device=device)
+    assert_identical(train(functools.partial(checkpoint, call, **FORMS[form]), inputs), train(call, inputs))
+
+
+@every_form
+@each(KEYED)
+def test_a_generator_of_ones_own_is_refused_in_recomputation(row, device, form):
+    call = twice_and_squared(row.but(generator=torch.Generator(device)))
+    with pytest.raises(ValueError, match=rf"leanops.{row.op}: generator cannot be used during backward.*new_key"):
+        train(functools.partial(checkpoint, call, **FORMS[form]), row.sample(device=device))
+
+
+@each(KEYED)
+def test_a_key_drawn_outside_needs_no_saved_random_state(row, device):
+    call = twice_and_squared(row.keyed(leanops.new_key(generator=torch.Generator(device))))
+    checkpointed = functools.partial(checkpoint, call, use_reentrant=False, preserve_rng_state=False)
+    inputs = row.sample(device=device)
+    assert_identical(train(checkpointed, inputs), train(call, inputs))
