@@ -5,6 +5,7 @@ import functools
 import logging
 import pickle
 import re
+import sys
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def test_any_model_gets_its_dropouts_swapped_in_place(report):
 def test_it_reports_each_kind_of_block_once(report):
     MODELS["bert"].pair()
     lines = report().splitlines()
-    assert len(lines) == 5
+    assert len(lines) == 6
     assert (
         "INFO leanops.convert: fused BertOutput: bias + dropout + residual + norm "
         "(model.encoder.layer.0.output and 1 more)"
@@ -165,9 +166,7 @@ def test_hooks_on_every_module_leave_the_masks_as_they_were():
         expected, called = results_of(converted, row.arguments()), set()
         with nn.modules.module.register_module_forward_pre_hook(lambda module, _, called=called: called.add(module)):
             assert_same(results_of(converted, row.arguments()), expected)
-        assert {module for module in converted.modules() if isinstance(module, nn.Dropout | nn.LayerNorm)} - called <= {
-            module for name, module in converted.named_modules() if name.endswith("attn_dropout")
-        }
+        assert {module for module in converted.modules() if type(module) in (nn.Linear, nn.LayerNorm)} <= called
 
 
 class Rounded(torch.Tensor):
@@ -190,31 +189,33 @@ def quantise(linear):
     linear.weight = nn.Parameter(linear.weight.detach().as_subclass(Rounded), requires_grad=False)
 
 
+def replace_forward(linear):
+    linear.forward = lambda x: 2 * nn.Linear.forward(linear, x)
+
+
 CHANGES = {
-    "it has hooks": lambda linear: linear.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2),
-    "it has hooks ": lambda linear: linear.register_full_backward_hook(lambda _, grads, __: (grads[0] * 2,)),
-    "it has hooks  ": lambda linear: setattr(linear, "forward", functools.partial(Doubling.__base__.forward, linear)),
-    "its weight is a Rounded": quantise,
-    "it is a test_convert_contract.Doubling": lambda linear: setattr(linear, "__class__", Doubling),
-    "it is a torch.nn.utils.parametrize": nn.utils.parametrizations.weight_norm,
+    "pre_hook": (lambda linear: linear.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2), "it has hooks"),
+    "backward_hook": (lambda linear: linear.register_full_backward_hook(lambda _, x, __: (x[0] * 2,)), "it has hooks"),
+    "forward": (replace_forward, "it has hooks"),
+    "quantised": (quantise, "its weight is a Rounded"),
+    "subclass": (lambda linear: setattr(linear, "__class__", Doubling), "it is a test_convert_contract.Doubling"),
+    "parametrised": (nn.utils.parametrizations.weight_norm, "it is a torch.nn.utils.parametrize"),
 }
 
 
-@pytest.mark.parametrize(
-    "reason", CHANGES, ids=["pre_hook", "backward_hook", "forward", "quantised", "subclass", "parametrised"]
-)
+@pytest.mark.parametrize(("change", "reason"), CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize(
     ("family", "name"), [("bert", "encoder.layer.1.output.dense"), ("post_norm", "decoder.layers.0.linear2")]
 )
-def test_a_linear_that_is_not_plain_is_left_working_and_reported(family, name, reason, report):
+def test_a_linear_that_is_not_plain_is_left_working_and_reported(family, name, change, reason, report):
     row = MODELS[family]
     stock = row.stock()
     model = copy.deepcopy(stock)
     for changed in (stock, model):
-        CHANGES[reason](changed.get_submodule(name))
+        change(changed.get_submodule(name))
     leanops.convert(model)
     block, _, part = name.rpartition(".")
-    assert re.search(rf"WARNING .*{part}.* {reason.strip()}.*\(model.{block}\)", report())
+    assert re.search(rf"WARNING .*{part}.* {reason}.*\(model.{block}\)", report())
     assert_same(results_of(model, row.arguments()), results_of(stock, row.arguments()))
 
 
@@ -236,7 +237,31 @@ def test_eager_attention_is_left_and_reported(report):
     assert "leanops::scaled_dot_product_attention" not in ops
 
 
-def test_a_subclass_is_left_working_and_reported(report):
+class Narrow(nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(8, 2, 8, 0.1, dtype=torch.float64)
+        self.dropout2 = Light()
+
+
+class Light(nn.Dropout):
+    def __init__(self):
+        super().__init__(0.05)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_subclass_that_only_builds_itself_differently_is_converted(duplicate):
+    stock, arguments = Narrow().eval(), {"src": torch.randn(3, 2, 8).double()}
+    converted = duplicate(leanops.convert(copy.deepcopy(stock)))
+    assert isinstance(converted, Narrow)
+    assert isinstance(converted.dropout2, Light)
+    assert isinstance(converted.dropout2, leanops.nn.Dropout)
+    assert_same(results_of(converted, arguments), results_of(stock, arguments))
+    converted.dropout2 = leanops.nn.Dropout(0.05).eval()
+    assert "leanops::bias_dropout_add_norm" in ops_of(converted, arguments)
+    assert_same(results_of(converted, arguments), results_of(stock, arguments))
+
+
+def test_a_subclass_with_its_own_forward_is_left_working_and_reported(report):
     class Negated(nn.TransformerEncoderLayer):
         def forward(self, src):
             return -super().forward(src)
@@ -248,7 +273,9 @@ def test_a_subclass_is_left_working_and_reported(report):
     model, x = nn.Sequential(Negated(8, 2, 8, 0.0), AlwaysOn(0.0)), torch.randn(3, 2, 8)
     expected = model(x)
     assert [type(module) for module in leanops.convert(model)] == [Negated, AlwaysOn]
-    assert "left Negated as it was, because it is a subclass of TransformerEncoderLayer" in report()
+    assert (
+        "left Negated as it was, because it is a subclass of TransformerEncoderLayer with its own forward" in report()
+    )
     assert_same(model(x), expected)
 
 
@@ -276,7 +303,7 @@ def test_a_family_that_lacks_one_of_its_classes_is_left_and_reported(monkeypatch
     model = MODELS["roberta"].stock()
     monkeypatch.delattr(transformers.models.roberta.modeling_roberta, "RobertaCrossAttention")
     monkeypatch.setattr(rules, "_family_rules", rules._family_rules.__wrapped__)
-    monkeypatch.delitem(__import__("sys").modules, "leanops._convert.families.roberta", raising=False)
+    monkeypatch.delitem(sys.modules, "leanops._convert.families.roberta", raising=False)
     leanops.convert(model)
     assert re.search(r"WARNING .*RobertaOutput .* not one that leanops recognises", report())
     assert "fused" not in report()
@@ -319,7 +346,8 @@ def test_a_registered_rule_converts_its_blocks_or_says_why_not(report):
     assert [type(block) for block in model] == [FusedResidual, Residual]
     assert "INFO leanops.convert: fused FusedResidual (model.0)" in report()
     assert "WARNING leanops.convert: left Residual as it was, because it is in eval (model.1)" in report()
-    assert "subclass" not in (leanops.convert(model), report())[1]
+    leanops.convert(model)
+    assert report().count("FusedResidual") == 1
 
 
 def test_a_registered_rule_takes_the_place_of_ours():

@@ -253,7 +253,6 @@ def test_multihead_attention_on_its_own_takes_three_inputs(need_weights):
     assert_same(*(model(*inputs, ~kept(LENGTH), need_weights) for model in (converted, stock)))
 
 
-@pytest.mark.xfail(reason="dropout does not pass strided nested tensors through yet")
 def test_a_hooked_encoder_still_infers_on_padded_input():
     """Torch then sends nested tensors through each module, dropout included."""
     row = MODELS["post_norm"]

@@ -70,6 +70,22 @@ def test_torch_layers_script_save_and_load_with_the_fused_ops(row, device):
         assert_same(output_of(script, arguments), output_of(converted, arguments))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_layer_takes_other_shapes():
+    stock = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+    trace = torch.jit.trace(leanops.convert(copy.deepcopy(stock)), torch.randn(3, 2, 8))
+    x = torch.randn(5, 4, 8)
+    assert_same(trace(x), stock(x))
+
+
+def test_an_exported_model_holds_the_fused_ops():
+    row = MODELS["bert"]
+    stock, converted = (model.eval() for model in row.pair(0.1))
+    program = torch.export.export(converted, (), row.arguments())
+    assert "leanops.bias_dropout_add_norm" in str(program.graph)
+    assert_same(output_of(program.module(), row.arguments()), output_of(stock, row.arguments()))
+
+
 def test_a_script_calls_the_parts_that_are_not_plain():
     layer = leanops.convert(nn.TransformerEncoderLayer(8, 2, 8, 0.1).double())
     layer.linear1 = nn.Sequential(layer.linear1, nn.Tanh())

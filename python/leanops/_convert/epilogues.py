@@ -58,7 +58,8 @@ def add(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, act
 
 def activate(x: Tensor, bias: Tensor | None, activation: str, drop: Drop) -> Tensor:
     """`dropout(activation(x + bias))`, for x fresh from a matrix product."""
-    if activation == "relu" and x.requires_grad and not (drop.training and drop.p > 0):
+    # A trace is checked by running it again without gradients, and must take the same path.
+    if activation == "relu" and not (drop.training and drop.p > 0) and (x.requires_grad or torch.jit.is_tracing()):
         # Stock ReLU saves its output, which the next product saves anyway. The fused op would save x as well.
         return (x if bias is None else add(x, bias, drop, None)).relu_()
     return add(x, bias, drop, None, activation)

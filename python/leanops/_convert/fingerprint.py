@@ -21,10 +21,10 @@ _HARMLESS_WRAPPERS = {"transformers.utils.deprecation", "transformers.modeling_l
 
 
 def if_known(fused: type[torch.nn.Module], *others: Source) -> Callable[[torch.nn.Module], type[torch.nn.Module] | str]:
-    """A rule that gives `fused` if the module's class is known code, and so are the `others` that `fused` replaces."""
+    """A rule that gives `fused` if its last base, the stock class, and the `others` it replaces are known code."""
 
-    def rule(module: torch.nn.Module) -> type[torch.nn.Module] | str:
-        for source in (type(module), *others):
+    def rule(_: torch.nn.Module) -> type[torch.nn.Module] | str:
+        for source in (fused.__bases__[-1], *others):
             try:
                 found = fingerprint(source)
             except (OSError, SyntaxError):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 from torch.nn import functional as F
 from torch.nn.modules import module as every_module
 
@@ -20,7 +21,8 @@ NORMS: dict[type, tuple[str, str]] = {nn.LayerNorm: ("layer", "eps")}
 ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
 """The `activation` argument for each class or function."""
 
-ORDINARY_TENSORS = (nn.Parameter, Tensor)
+ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor)
+"""`torch.func` puts tensors in the parameters' places, and `torch.export` fake ones."""
 
 
 def is_unhooked(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from leanops._convert import subclasses
 from leanops._convert.fused import Fused
 from leanops.nn import Dropout
 
@@ -33,7 +34,7 @@ def register_rule(cls: type[Block], rule: Callable[[Block], type[Block] | str]) 
     """Teaches `convert` a kind of block, in place of any rule that it had for that kind.
 
     Args:
-        cls: The rule applies to modules of exactly this class.
+        cls: The rule applies to modules of this class, and of subclasses that override none of its methods.
         rule: Looks at one such module, and changes nothing. It returns a subclass of `cls` with a faster `forward`,
             which the module then takes on without a call to `__init__`; or the reason to leave it, as a string.
     """
@@ -47,26 +48,33 @@ def register_rule(cls: type[Block], rule: Callable[[Block], type[Block] | str]) 
 def fused_class_for(module: torch.nn.Module) -> type[torch.nn.Module] | str | None:
     """The class for the module to take on, or the reason to leave it, or None if it is no concern of ours."""
     cls = type(module)
-    if isinstance(module, Fused | Dropout) or cls in _results:
+    if isinstance(module, Fused) or not _results.isdisjoint(cls.__mro__):
         return None
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript; convert before scripting"
-    rule = _rule_for(cls)
-    if rule is None:
-        known = next((base for base in cls.__mro__[1:] if _rule_for(base)), None)
-        return known and f"it is a subclass of {known.__name__}, and may compute something else"
+    for known in cls.__mro__:
+        if rule := _rule_for(known):
+            return _verdict(module, known, rule)
+    return None
+
+
+def _verdict(module: torch.nn.Module, known: type, rule: Rule) -> type[torch.nn.Module] | str:
     if "forward" in vars(module):
         return "its forward has been replaced"
+    cls: type = type(module)
+    if method := subclasses.own_method(cls, known):
+        return f"it is a subclass of {known.__name__} with its own {method}"
     verdict = rule(module)
     if isinstance(verdict, str):
         return verdict or "its rule said so"
-    if not (isinstance(verdict, type) and issubclass(verdict, cls)):
+    if not (isinstance(verdict, type) and issubclass(verdict, known) and verdict is not known):
         raise TypeError(
-            f"leanops.convert: the rule for {cls.__name__} must return a subclass of it or a string, "
+            f"leanops.convert: the rule for {known.__name__} must return a subclass of it or a string, "
             f"but got {verdict!r}"
         )
     _results.add(verdict)
-    return verdict
+    fused: type = verdict
+    return verdict if cls is known else subclasses.joined(cls, fused)
 
 
 def _rule_for(cls: type) -> Rule | None:

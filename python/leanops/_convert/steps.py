@@ -10,6 +10,8 @@ from leanops._convert import epilogues, plain, projections
 from leanops._convert.epilogues import Drop, Norm
 from leanops._convert.fused import Fused
 
+NO_DROP = epilogues.no_drop()
+
 
 class Branch(NamedTuple):
     """A sublayer's output, `dropout(x + bias)`, before that is computed, so that it can join the residual's pass."""
@@ -63,7 +65,7 @@ def activate(layer: Any, x: Tensor, activation: Any, dropout: Any = None) -> Ten
     x, bias, _ = linear(layer, x)
     if dropout is None or plain.is_dropout(dropout):
         return epilogues.activate(x, bias, name, _drop(dropout, x))
-    return add(Branch(epilogues.activate(x, bias, name, epilogues.no_drop()), None, dropout))
+    return add(Branch(epilogues.activate(x, bias, name, NO_DROP), None, dropout))
 
 
 def add(branch: Branch, residual: Tensor | None = None) -> Tensor:
@@ -105,6 +107,6 @@ def _with_plain_dropout(branch: Branch) -> Branch:
 
 
 def _drop(dropout: Any, x: Tensor) -> Drop:
-    if dropout is None:
-        return epilogues.no_drop()
-    return Drop(dropout.p, dropout.training, dropout._key(x), dropout._window(x))
+    if dropout is None or not dropout.training:
+        return NO_DROP
+    return Drop(dropout.p, True, dropout._key(x), dropout._window(x))

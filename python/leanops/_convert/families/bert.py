@@ -8,9 +8,11 @@ from transformers.models.bert import modeling_bert as stock
 from leanops._convert import steps
 from leanops._convert.fingerprint import if_known
 from leanops._convert.fused import Fused
-from leanops._convert.huggingface import Attention, attention_rule, heads_of
+from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of
 from leanops._convert.rules import Rule
 from leanops._convert.steps import Branch
+
+CACHE = cache_keyword(stock.BertLayer)
 
 
 class _Attention(Attention):
@@ -59,6 +61,27 @@ class Output(Fused):
         return steps.add_norm(steps.linear(self.dense, hidden_states, self.dropout), input_tensor, self.LayerNorm)[0]
 
 
+class Layer(Fused):
+    """The stock layer inspects a signature on every call in case it must chunk, which is a tenth of a small step."""
+
+    _fuses = "the calls to its sublayers"
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        encoder_hidden_states: Tensor | None = None,
+        encoder_attention_mask: Tensor | None = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        kwargs.setdefault(CACHE, past_key_values)
+        if self.chunk_size_feed_forward > 0 or encoder_hidden_states is not None:
+            kwargs |= {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
+            return super().forward(hidden_states, attention_mask, **kwargs)
+        return self.feed_forward_chunk(self.attention(hidden_states, attention_mask, **kwargs)[0])
+
+
 def rules_for(*classes: type[Fused]) -> dict[type, Rule]:
     """The rules of a family whose code is a copy of BERT's. Each class is a mixin above, then a stock class."""
     rules: dict[type, Rule] = {}
@@ -83,4 +106,7 @@ class BertIntermediate(Intermediate, stock.BertIntermediate): ...
 class BertOutput(Output, stock.BertOutput): ...
 
 
-RULES = rules_for(BertSelfAttention, BertCrossAttention, BertSelfOutput, BertIntermediate, BertOutput)
+class BertLayer(Layer, stock.BertLayer): ...
+
+
+RULES = rules_for(BertSelfAttention, BertCrossAttention, BertSelfOutput, BertIntermediate, BertOutput, BertLayer)

@@ -20,6 +20,9 @@ class RobertaIntermediate(bert.Intermediate, stock.RobertaIntermediate): ...
 class RobertaOutput(bert.Output, stock.RobertaOutput): ...
 
 
+class RobertaLayer(bert.Layer, stock.RobertaLayer): ...
+
+
 RULES = bert.rules_for(
-    RobertaSelfAttention, RobertaCrossAttention, RobertaSelfOutput, RobertaIntermediate, RobertaOutput
+    RobertaSelfAttention, RobertaCrossAttention, RobertaSelfOutput, RobertaIntermediate, RobertaOutput, RobertaLayer
 )

@@ -81,7 +81,7 @@ class MultiheadAttention(FusedAttention, nn.MultiheadAttention):
             x = x.unsqueeze(0)
         elif not self.batch_first:
             x = x.transpose(0, 1)
-        return x.unflatten(-1, [self.num_heads, self.head_dim]).transpose(1, 2)
+        return torch.unflatten(x, -1, [self.num_heads, self.head_dim]).transpose(1, 2)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -127,8 +127,8 @@ def if_torchs_own(fused: type[nn.Module]) -> Rule:
     Torch documents what its layers compute and keeps to that, so they need no fingerprint.
     """
 
-    def rule(module: nn.Module) -> type[nn.Module] | str:
-        cls = type(module)
+    def rule(_: nn.Module) -> type[nn.Module] | str:
+        cls: Any = fused.__bases__[-1]
         methods = [method for name, method in vars(cls).items() if name == "forward" or name.endswith("_block")]
         patched = any(getattr(method, "__globals__", {}).get("__name__") != cls.__module__ for method in methods)
         if patched or list(inspect.signature(cls.forward).parameters) != list(

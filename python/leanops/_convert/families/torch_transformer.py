@@ -5,7 +5,7 @@ their parts or none.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +96,7 @@ class TransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
         is_causal: bool = False,
     ) -> Tensor:
         # For inference torch has a fused path of its own, which skips padding.
-        infers = self.self_attn.batch_first and not self.training and not torch.is_grad_enabled()
+        infers = self.self_attn.batch_first and not (self.training or torch.is_grad_enabled() or torch.jit.is_tracing())
         activation = "" if infers or src.is_nested else self._activation()
         if activation == "":
             output: Tensor = self._stock_forward(src, src_mask, src_key_padding_mask, is_causal)
@@ -108,6 +108,10 @@ class TransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
 
 class TransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
     _stock_forward = stock_forward(nn.TransformerDecoderLayer)
+
+    if TYPE_CHECKING:
+        multihead_attn: Any
+        dropout3: Any
 
     def forward(
         self,

@@ -29,7 +29,7 @@ class ViTMLP(Sublayer, stock.ViTMLP):
     _parts = "fc1 activation_fn fc2"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return self.fc2(steps.activate(self.fc1, hidden_states, self.activation_fn))
+        return steps.add(self._branch(hidden_states))
 
     def _branch(self, x: Tensor) -> Branch:
         return steps.linear(self.fc2, steps.activate(self.fc1, x, self.activation_fn))

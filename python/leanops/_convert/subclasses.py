@@ -1,0 +1,30 @@
+"""Subclasses of known blocks. One that only builds or shows itself differently is converted as its base is."""
+
+import functools
+from typing import Any
+
+import torch
+
+_NOT_COMPUTATION = {"extra_repr", "reset_parameters", "_reset_parameters"}
+
+
+def own_method(cls: type, known: type) -> str | None:
+    """A method by which `cls` may compute something other than its base `known` does, if it has one."""
+    own = {name for base in cls.__mro__ if base not in known.__mro__ for name in vars(base)}
+    stock = {name for base in known.__mro__ if base not in torch.nn.Module.__mro__ for name in vars(base)}
+    methods = {name for name in stock if not name.startswith("__")} - _NOT_COMPUTATION
+    return min(own & {*methods, "forward", "__call__"}, default=None)
+
+
+@functools.cache
+def joined(cls: type, fused: type) -> type[torch.nn.Module]:
+    """A class that is both. Pickle cannot find it by name, so it is told how to make it again."""
+
+    def reduce(module: torch.nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (cls, fused), module.__getstate__()
+
+    return type(cls.__name__, (cls, fused), {"__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _blank(cls: type, fused: type) -> torch.nn.Module:
+    return object.__new__(joined(cls, fused))
