@@ -6,6 +6,7 @@ import torch
 import leanops
 from agreement import assert_identical, step
 from op_table import ROWS, P, each, named
+from random_state import untouched_generators
 from subjects import seeded
 
 OFFSETS = (0, 3, 3, 4, 9)
@@ -145,6 +146,7 @@ REFUSALS = {
     "strided": (lambda x: leanops.bias_add(strided(x), BIAS), TypeError, "bias_add: .*x must be jagged"),
     "bad_p": (lambda x: leanops.dropout(x, 2), ValueError, "dropout: p must be between 0 and 1"),
     "cudnn": (leanops.cudnn_dropout, TypeError, "cudnn_dropout: x must not be a nested tensor"),
+    "attention": (lambda x: leanops.scaled_dot_product_attention(x, x, x), TypeError, "scaled_dot_product_attention: .*nested"),
     "value": (leanops.value, TypeError, "value: data must not be a nested tensor"),
 }
 
@@ -152,7 +154,5 @@ REFUSALS = {
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize(("call", "error", "message"), REFUSALS.values(), ids=REFUSALS)
 def test_what_has_no_meaning_on_a_nested_tensor_is_refused_before_any_draw(call, error, message):
-    x, state = jagged(torch.ones(PACKED)), torch.get_rng_state()
-    with pytest.raises(error, match=f"leanops.{message}"):
-        call(x)
-    assert_identical(torch.get_rng_state(), state)
+    with untouched_generators("cpu"), pytest.raises(error, match=f"leanops.{message}"):
+        call(jagged(torch.ones(PACKED)))
