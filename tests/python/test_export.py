@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import leanops
 from agreement import assert_identical
-from module_table import batch
+from module_table import SHAPE, batch
 from op_table import RANDOM, ROWS, each
 from subjects import SPREAD, STATELESS_MODULES, SideBySide, seeded
 
@@ -79,7 +79,9 @@ def test_a_cudnn_state_is_refused_until_it_is_taken_out():
 
 
 def test_a_model_in_eval_becomes_standard_onnx_ops_that_onnx_runtime_runs(tmp_path):
-    model = SideBySide([row.but(training=False) if row.drops else row for row in ROWS], STATELESS_MODULES).eval()
+    # torch's exporter takes only 4-D attention, which the ops' rows have and the module's has not.
+    modules = [row for row in STATELESS_MODULES if row.mask_shape == SHAPE]
+    model = SideBySide([row.but(training=False) if row.drops else row for row in ROWS], modules).eval()
     batch_dims = {name: ({0: Dim.DYNAMIC},) for name in model.layers}
     example = model.sample()
     shapes = tree_map(lambda _: None, example) | batch_dims

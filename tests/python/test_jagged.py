@@ -146,7 +146,11 @@ REFUSALS = {
     "strided": (lambda x: leanops.bias_add(strided(x), BIAS), TypeError, "bias_add: .*x must be jagged"),
     "bad_p": (lambda x: leanops.dropout(x, 2), ValueError, "dropout: p must be between 0 and 1"),
     "cudnn": (leanops.cudnn_dropout, TypeError, "cudnn_dropout: x must not be a nested tensor"),
-    "attention": (lambda x: leanops.scaled_dot_product_attention(x, x, x), TypeError, "scaled_dot_product_attention: .*nested"),
+    "attention": (
+        lambda x: leanops.scaled_dot_product_attention(x, x, x),
+        TypeError,
+        "scaled_dot_product_attention: .*nested",
+    ),
     "value": (leanops.value, TypeError, "value: data must not be a nested tensor"),
 }
 
