@@ -149,7 +149,7 @@ REFUSALS = {
     "attention": (
         lambda x: leanops.scaled_dot_product_attention(x, x, x),
         TypeError,
-        "scaled_dot_product_attention: .*nested",
+        "scaled_dot_product_attention: query must be a strided tensor",
     ),
     "value": (leanops.value, TypeError, "value: data must not be a nested tensor"),
 }
