@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.fx.node import has_side_effect
 
 from leanops.distributed._agreement import Agreement
@@ -26,8 +27,9 @@ def agreed_key(owner: str, key: Tensor, mesh: DeviceMesh, traced_input: Tensor |
 
 
 def _registered_name(mesh: DeviceMesh) -> str:
-    groups = mesh.get_all_groups()
-    name = " ".join(group.group_name for group in groups)
+    # Not get_all_groups, which the stand-in for a mesh in newer torch's traces lacks.
+    groups = [_resolve_process_group(each) for each in mesh._dim_group_names]
+    name = " ".join(mesh._dim_group_names)
     if name not in _agreements or not _agreements[name].is_among(groups):
         _agreements[name] = Agreement(groups, mesh.device_type)
     return name
