@@ -78,3 +78,19 @@ def test_data_tensor_and_sequence_parallelism_together_give_the_gradients_of_one
     for (name, expected), parameter in zip(single.named_parameters(), model.parameters(), strict=True):
         assert parameter.grad.placements == parameter.placements, name
         torch.testing.assert_close(whole(parameter.grad), expected.grad)
+
+
+@on_ranks
+def test_value_is_initialised_after_fsdp_has_sharded_it():
+    data = torch.randn(6, 3)
+    layer = fully_shard(leanops.nn.Value(data, frozen=False, device="meta"), mesh=mesh_of(1))
+    layer.to_empty(device="cpu").reset_parameters()
+    assert torch.equal(layer([2]), data.expand(2, 6, 3))
+
+
+def test_shard_batch_refuses_attention_that_was_traced_with_dropout_on():
+    operands = (torch.ones(2, 2, 4, 8),) * 3
+    layer = leanops.nn.ScaledDotProductAttention(0.3)
+    with pytest.raises(ValueError, match="shard_batch: model is traced or frozen"):
+        leanops.distributed.shard_batch(torch.jit.trace(layer, operands, check_trace=False), 1, 2)
+    leanops.distributed.shard_batch(torch.jit.trace(layer.eval(), operands), 1, 2)

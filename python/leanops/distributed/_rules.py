@@ -65,7 +65,7 @@ def _dropout_mask(op: Any, key: DTensor, size: Sequence[int], *rest: object) -> 
 
 
 @rule("_value", remember=False)
-def _value(op: Any, data: DTensor, batch_shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def _value(op: Any, data: DTensor, batch_shape: Sequence[int], dtype: int) -> Tensor:
     split = Split("value", {"data": data})
     shape = [*batch_shape, *data.shape]
     local = op(split.local("data", data).contiguous(), batch_shape, dtype)

@@ -8,7 +8,15 @@ from leanops._checks import checked_int
 from leanops.distributed._data_parallel import watch_generators
 from leanops.nn import CudnnDropout
 
-_DROPPING_OPS = ("dropout", "dropout_", "cudnn_dropout", "bias_dropout_add", "bias_dropout_add_norm")
+# For each op that drops, the arguments that turn its dropout on.
+_SWITCHES = {
+    "bias_dropout_add": ("p", "training"),
+    "bias_dropout_add_norm": ("p", "training"),
+    "cudnn_dropout": ("p", "training"),
+    "dropout": ("p", "training"),
+    "dropout_": ("p", "training"),
+    "scaled_dot_product_attention": ("dropout_p",),
+}
 
 
 def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0) -> None:
@@ -57,5 +65,8 @@ def _obstacle(module: torch.nn.Module) -> str | None:
 def _has_dropout_baked_in(script: Any) -> bool:
     if not script._c._has_method("forward"):
         return False
-    calls = (node for op in _DROPPING_OPS for node in script.graph.findAllNodes(f"leanops::{op}"))
-    return any(call.namedInput("training").toIValue() and call.namedInput("p").toIValue() for call in calls)
+    return any(
+        all(call.namedInput(argument).toIValue() for argument in arguments)
+        for op, arguments in _SWITCHES.items()
+        for call in script.graph.findAllNodes(f"leanops::{op}")
+    )

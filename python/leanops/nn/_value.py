@@ -59,8 +59,14 @@ class Value(torch.nn.Module):
             raise ValueError(
                 "leanops.nn.Value: data was a meta tensor, which has no numbers; load a state dict instead"
             )
+        initial = self._initial
+        if hasattr(self.value, "placements"):  # A DTensor, as under FSDP2. Its module is slow to import.
+            from torch.distributed.tensor import distribute_tensor
+
+            sharded: Any = self.value
+            initial = distribute_tensor(initial, sharded.device_mesh, sharded.placements, src_data_rank=None)
         with torch.no_grad():
-            self.value.copy_(self._initial)
+            self.value.copy_(initial)
 
     def forward(self, batch_shape: Shape = ()) -> Tensor:
         """Returns a fresh tensor of shape `batch_shape + value.shape`."""
