@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import leanops
 
-# Other masks move a step's loss by about 0.01. Rounding moves it by far less, though its effect grows with the steps.
+# Rounding stays far below this, though its effect grows with the steps. Another mask does not.
 TOLERANCE = 1e-3
 
 

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
+from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.fx.node import has_side_effect
 
 from leanops.distributed._agreement import Agreement
