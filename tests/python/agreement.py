@@ -53,7 +53,8 @@ def assert_rounds_from(actual, exact, what="the result", *, compute=torch.float3
     assert actual.shape == exact.shape, what
     exact, stored = exact.detach(), torch.finfo(actual.dtype)
     slack = COMPUTE_ULPS * torch.finfo(compute).eps
-    allowed = exact.abs() * (stored.eps / 2 + slack) + slack * math.sqrt(terms)
+    # Subnormal numbers lie as far apart as the smallest normal ones.
+    allowed = exact.abs().clamp(min=stored.tiny) * (stored.eps / 2 + slack) + slack * math.sqrt(terms)
     wrong = ~((actual.detach() - exact).abs() <= allowed)
     if wrong.any():
         first, last = (tuple(index.tolist()) for index in wrong.nonzero()[[0, -1]])

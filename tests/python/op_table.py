@@ -127,7 +127,8 @@ class Row:
 class AttentionRow(Row):
     def __call__(self, query, *others):
         """Off the CPU the mask is ours only if the call asks for it, as a window over all the weights does."""
-        if query.is_cpu or not self.drops or {"key", "generator", "global_size"} & self.options.keys():
+        asks = any(name in self.options for name in ("key", "generator", "global_size"))
+        if query.is_cpu or not self.drops or asks:
             return super().__call__(query, *others)
         weights = [*query.shape[:-1], query.size(-2)]
         return self.but(global_size=weights, global_offset=[0] * len(weights))(query, *others)
