@@ -32,8 +32,8 @@ def on_ranks(test):
 
 class _Group:
     def __init__(self):
-        context = multiprocessing.get_context("forkserver")
-        # Imported once, not by each rank.
+        # A fork server imports torch once for all ranks, but those imports touch CUDA, which no fork can then use.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
         context.set_forkserver_preload(["pytest", "torch._inductor.compile_fx", "torch.distributed.tensor"])
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
@@ -79,9 +79,11 @@ def _serve(rank, folder, pipe):
     # The ranks share one compile cache, as those of one machine do. It starts cold.
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCHINDUCTOR_CACHE_DIR=str(folder / "cache"))
     torch.set_num_threads(1)
+    inductor = importlib.import_module("torch._inductor.config")
+    inductor.compile_threads = 1
     # Probing the compiler for vector types and precompiling their headers would take most of these tests' time.
-    torch._inductor.config.cpp.vec_isa_ok = False
-    torch._inductor.config.cpp_cache_precompile_headers = False
+    inductor.cpp.vec_isa_ok = False
+    inductor.cpp_cache_precompile_headers = False
     dist.init_process_group("gloo", f"file://{folder}/store", PATIENCE, WORLD, rank)
     while True:
         module, name, arguments = pipe.recv()
