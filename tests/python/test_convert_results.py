@@ -125,7 +125,7 @@ def test_large_projections_have_every_derivative(large):
         return tuple(projections.project(x, [first, second.t()], [bias, None]))
 
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, 4), (5, 4), (4, 6), 5]]
-    assert "Projections" in str(project(*inputs)[0].grad_fn.next_functions)
+    assert "Projections" in str(project(*inputs)[0].grad_fn)
     assert torch.autograd.gradcheck(project, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(project, inputs)
     x, first, second, bias = inputs

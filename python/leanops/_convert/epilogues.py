@@ -1,11 +1,16 @@
 """The fused ops, with the dtypes and the memory use of the stock code that they replace. TorchScript compiles these."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from leanops._functions import bias_dropout_add, bias_dropout_add_norm
+
+# Each keyword argument costs torch half a microsecond to parse, so the usual calls go to the ops with few of them.
+_ADD: Callable[..., Tensor] = torch.ops.leanops.bias_dropout_add.default
+_ADD_NORM: Callable[..., tuple[Tensor, Tensor]] = torch.ops.leanops.bias_dropout_add_norm.default
 
 
 class Drop(NamedTuple):
@@ -42,11 +47,15 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def add(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, activation: str = "none") -> Tensor:
     """`residual + dropout(activation(x + bias))`."""
+    residual = _promoted(residual, x)
     size, offset = drop.window
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
+        if drop.key is None and size is None:
+            return _ADD(x, bias, residual, drop.p, drop.training, activation=activation)
     return bias_dropout_add(
         x,
         bias,
-        _promoted(residual, x),
+        residual,
         drop.p,
         drop.training,
         activation=activation,
@@ -68,7 +77,11 @@ def activate(x: Tensor, bias: Tensor | None, activation: str, drop: Drop) -> Ten
 def add_norm(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """The norm of `total = residual + dropout(x + bias)`, and `total`."""
     residual = _promoted(residual, x)
+    dtype = _normed_dtype(x if residual is None else residual, norm)
     size, offset = drop.window
+    if not torch.jit.is_scripting():  # noqa: SIM102
+        if drop.key is None and size is None and dtype is None and norm.kind == "layer":
+            return _ADD_NORM(x, bias, residual, norm.weight, norm.bias, drop.p, drop.training, eps=norm.eps)
     return bias_dropout_add_norm(
         x,
         bias,
@@ -79,7 +92,7 @@ def add_norm(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None
         drop.training,
         norm=norm.kind,
         eps=norm.eps,
-        out_dtype=_normed_dtype(x if residual is None else residual, norm),
+        out_dtype=dtype,
         key=drop.key,
         global_size=size,
         global_offset=offset,

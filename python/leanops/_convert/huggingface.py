@@ -128,12 +128,13 @@ class Attention(FusedAttention, Sublayer):
 
 def heads_of(x: Tensor, width: int, *layers: torch.nn.Module) -> list[Tensor]:
     """Each linear layer's output as `[batch, heads, length, width]`."""
-    return split_heads(steps.project(x, *layers), width)
+    return split_heads(steps.project(x, *layers), x, width)
 
 
-def split_heads(projections: Sequence[Tensor], width: int) -> list[Tensor]:
-    """From `[batch, length, heads * width]` to `[batch, heads, length, width]`."""
-    return [x.view(*x.shape[:-1], -1, width).transpose(1, 2) for x in projections]
+def split_heads(projections: Sequence[Tensor], x: Tensor, width: int) -> list[Tensor]:
+    """Projections of x as `[batch, heads, length, width]`."""
+    shape = (*x.shape[:-1], -1, width)
+    return [projection.view(shape).transpose(1, 2) for projection in projections]
 
 
 def _biased(mask: Tensor | None, bias: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,37 +14,41 @@ LARGE = 2**21
 
 
 def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
-    """`F.linear` for each weight and bias. Under autocast x is cast, and saved, once rather than for each."""
+    """`F.linear` for each weight and bias, as matrices with a row for each of x's.
+
+    x is flattened, and under autocast cast and saved, once rather than for each.
+    """
+    x = x.flatten(0, -2)
     dtype = autocast_dtype(x)
     if dtype is not None:
         x = x.to(dtype)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not x.requires_grad or x.numel() < LARGE:
+    if _is_transformed() or not x.requires_grad or x.numel() < LARGE:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     if dtype is not None:
         weights = [weight.to(dtype) for weight in weights]
-    outputs: Sequence[Tensor] = _Projections.apply(x.reshape(-1, x.size(-1)), *weights, *biases)
-    return [output.unflatten(0, x.shape[:-1]) for output in outputs]
+    outputs: Sequence[Tensor] = _Projections.apply(x, *weights, *biases)
+    return outputs
+
+
+def _is_transformed() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
 
 
 class _Projections(torch.autograd.Function):
     """Backward sums x's gradient inside the matrix products, and takes each bias's with leanops' kernel.
 
-    The arguments are a matrix x, then the weights, then as many biases.
+    The arguments are a matrix x, then the weights, then as many biases. There is no `setup_context`, since torch would
+    then inspect `forward`'s signature on every call.
     """
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
-        return tuple(F.linear(x, weight, bias) for weight, bias in zip(*_halves(parameters), strict=True))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-        x, (weights, biases) = inputs[0], _halves(inputs[1:])
+    def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        weights, biases = _halves(parameters)
         weights_are_tuned = any(_halves(ctx.needs_input_grad[1:])[0])
         ctx.save_for_backward(x if weights_are_tuned else None, *weights)
         ctx.save_for_forward(x, *weights)
         ctx.bias_dtypes = [None if bias is None else bias.dtype for bias in biases]
+        return tuple(F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -52,8 +56,7 @@ class _Projections(torch.autograd.Function):
         wants_weights, wants_biases = _halves(ctx.needs_input_grad[1:])
         grad_x = grads[0].mm(weights[0])
         for grad, weight in zip(grads[1:], weights[1:], strict=True):
-            # With gradients on, this is torch.func or a second derivative, and vmap has no rule for addmm_.
-            grad_x = grad_x.addmm(grad, weight) if torch.is_grad_enabled() else grad_x.addmm_(grad, weight)
+            grad_x.addmm_(grad, weight)
         grad_weights = (
             _weight_gradient(x, weight, grad) if wanted else None
             for wanted, weight, grad in zip(wants_weights, weights, grads, strict=True)

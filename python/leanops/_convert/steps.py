@@ -50,9 +50,10 @@ def linear(layer: Any, x: Tensor, dropout: nn.Module | None = None) -> Branch:
 
 
 def project(x: Tensor, *layers: Any) -> Sequence[Tensor]:
-    """Each linear layer's output, bias included."""
-    if not all(plain.is_linear(layer) for layer in layers):
-        return [layer(x) for layer in layers]
+    """Each linear layer's output, bias included, perhaps with its leading dimensions flattened."""
+    for layer in layers:
+        if not plain.is_linear(layer):
+            return [layer(x) for layer in layers]
     weights = [layer.weight.t() if plain.LINEARS[type(layer)] else layer.weight for layer in layers]
     return projections.project(x, weights, [layer.bias for layer in layers])
 

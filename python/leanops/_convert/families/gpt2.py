@@ -41,7 +41,7 @@ class GPT2Attention(Attention, stock.GPT2Attention):
         return steps.linear(self.c_proj, self._context(heads, attention_mask, **kwargs), self.resid_dropout)
 
     def _packed_heads(self, x: Tensor) -> list[Tensor]:
-        return split_heads(steps.project(x, self.c_attn)[0].split(self.split_size, dim=2), self.head_dim)
+        return split_heads(steps.project(x, self.c_attn)[0].split(self.split_size, dim=-1), x, self.head_dim)
 
 
 class GPT2MLP(Sublayer, stock.GPT2MLP):

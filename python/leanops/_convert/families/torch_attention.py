@@ -87,7 +87,7 @@ class MultiheadAttention(FusedAttention, nn.MultiheadAttention):
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
         if type(weight) in plain.ORDINARY_TENSORS:
-            return projections.project(x, [weight], [bias])[0]
+            return projections.project(x, [weight], [bias])[0].view(*x.shape[:-1], weight.size(0))
     return F.linear(x, weight, bias)
 
 
