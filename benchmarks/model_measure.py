@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import multiprocessing
 import os
@@ -19,12 +20,12 @@ from torch import Tensor, nn
 
 import leanops
 from benchmarks.model_results import StepResult
-from benchmarks.models import StepJob
-from benchmarks.timing import WallTimer, steady_the_process
+from benchmarks.models import Network, StepJob
+from benchmarks.timing import steady_the_process
 
 CONTENDERS = ("ours", "eager", "compile")
 GPU_BYTES_PER_WORKER = 18 * 2**30
-PROFILED_STEPS = 3
+PROFILED_STEPS = 2
 PROFILE_ROWS = 30
 
 
@@ -42,6 +43,7 @@ def measure_steps(jobs: Sequence[StepJob], options: Options, workers: int) -> It
     """The jobs that compile come last. Several compile side by side, and are then timed one at a time."""
     compiling = [job for job in jobs if job.compiles and "compile" in options.contenders]
     yield from (Contest(job, options).result() for job in jobs if job not in compiling)
+    _built.cache_clear()
     for device, group in itertools.groupby(compiling, lambda job: job.device):
         waiting = list(group)
         torch.cuda.empty_cache()
@@ -66,6 +68,7 @@ def _in_worker(job: StepJob, options: Options, compiled: Barrier, turn: Abstract
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, options.threads // compiled.parties))
         try:
             contest = Contest(job, options)
+            torch.cuda.empty_cache()  # The other workers may still need the room.
         finally:
             compiled.wait()
         steady_the_process()
@@ -84,40 +87,43 @@ class Contest:
         self.unavailable: dict[str, str] = {}
         torch.set_num_threads(options.threads)
         with self._excusing("ours"):
-            stock = job.build()
+            stock = _built(job.network).train(job.training)
             job.step(stock)()  # Loading torch's own kernels is no contender's cost.
             for name in CONTENDERS:
                 if name in options.contenders and (name != "compile" or job.compiles):
-                    torch.cuda.empty_cache()
                     with self._excusing(name):
                         self._enter(name, copy.deepcopy(stock))
-        torch.cuda.empty_cache()
 
     def result(self) -> StepResult:
         """Contenders take turns, so that a drift in the machine's speed falls on all alike."""
-        job = self.job
-        # One step alone would leave the GPU idle until the host got ahead of it.
-        count = 4 if job.device == "cuda" else 1
-        timers = {name: WallTimer([_repeated(step, count)], job.device) for name, step in self.steps.items()}
-        repeats = self.options.repeats or (21 if job.batch == 1 else 3)
-        rounds = [{name: timer.sample() / count for name, timer in timers.items()} for _ in range(repeats)]
-        profiles = {name: self._profile(step) for name, step in self.steps.items() if name in self.options.profiled}
-        del timers
-        self.steps.clear()
-        torch.cuda.empty_cache()
+        job, options = self.job, self.options
+        # One large step alone would leave the GPU idle until the host got ahead of it.
+        count, repeats = (3, 3) if job.times_kernels else (1, 21 if job.batch == 1 else 3)
+        rounds = [
+            {name: self._time(step, count) for name, step in self.steps.items()}
+            for _ in range(options.repeats or repeats)
+        ]
+        wall = {name: statistics.median(times[name] for times in rounds) for name in self.steps}
+        profiles = {
+            name: self._profile(step)
+            for name, step in self.steps.items()
+            if job.times_kernels or name in options.profiled
+        }
+        kernels = {name: sum(seconds for _, _, seconds in profile) for name, profile in profiles.items()}
         return StepResult(
             case=job.name,
             device=job.device,
             dtype=f"{job.dtype} autocast" if job.autocast else job.dtype,
             shape=job.shape,
             threads=self.options.threads,
-            seconds={name: statistics.median(times[name] for times in rounds) for name in rounds[0]},
+            seconds=kernels if job.times_kernels else wall,
+            wall_seconds=wall if job.times_kernels else {},
             first_step_seconds=self.first_step,
             saved_bytes=self.saved_bytes,
             speedup_targets=dict(job.speedups),
             saving_target=job.saving,
             unavailable=self.unavailable,
-            profiles=profiles,
+            profiles={name: profile for name, profile in profiles.items() if name in options.profiled},
         )
 
     def _enter(self, name: str, model: nn.Module) -> None:
@@ -135,13 +141,21 @@ class Contest:
             self.saved_bytes[name] = saved_bytes(model, self.job.forward(model))
         self.steps[name] = step
 
+    def _time(self, step: Callable[[], None], count: int) -> float:
+        """Seconds a step by the wall clock."""
+        self._wait()
+        began = time.perf_counter()
+        for _ in range(count):
+            step()
+        self._wait()
+        return (time.perf_counter() - began) / count
+
     def _profile(self, step: Callable[[], None]) -> list[tuple[str, float, float]]:
         """The costliest kernels, or on the CPU ops: name, calls a step and seconds a step."""
         on_gpu = self.job.device == "cuda"
         activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
         with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
-            _repeated(step, PROFILED_STEPS)()
-            self._wait()
+            self._time(step, PROFILED_STEPS)
         rows = []
         for event in profile.key_averages():
             microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
@@ -184,9 +198,7 @@ def _compile(model: nn.Module, device: str) -> None:
     model.compile(dynamic=False)
 
 
-def _repeated(step: Callable[[], None], count: int) -> Callable[[], None]:
-    def steps() -> None:
-        for _ in range(count):
-            step()
-
-    return steps
+@functools.lru_cache(maxsize=1)
+def _built(network: Network) -> nn.Module:
+    """Neighbouring jobs run one model at several sizes."""
+    return network.build()

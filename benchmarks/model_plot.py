@@ -10,7 +10,7 @@ from benchmarks.plot import BARS
 from benchmarks.tables import DEVICE_NAMES
 
 PANELS = (
-    ("step time", "seconds", 1e3, "{:.1f} ms"),
+    ("step time (on a GPU, of its kernels)", "seconds", 1e3, "{:.1f} ms"),
     ("saved for backward", "saved_bytes", 2**-20, "{:.0f} MiB"),
     ("time to the first step", "first_step_seconds", 1, "{:.2f} s"),
 )

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepResult:
-    """One model at one setting. The dictionaries are by contender."""
+    """One model at one setting. The dictionaries are by contender.
+
+    Targets apply to `seconds`. Where that is the sum of the GPU's kernels, `wall_seconds` holds the host's clock.
+    """
 
     case: str
     device: str
@@ -13,6 +16,7 @@ class StepResult:
     shape: str
     threads: int
     seconds: dict[str, float]
+    wall_seconds: dict[str, float]
     first_step_seconds: dict[str, float]
     saved_bytes: dict[str, int]
     speedup_targets: dict[str, float]

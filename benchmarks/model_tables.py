@@ -10,10 +10,14 @@ def step_cells(result: StepResult) -> dict[str, str]:
     cells = {"case": result.case, "dtype": result.dtype, "shape": result.shape}
     if result.device == "cpu":
         cells["threads"] = str(result.threads)
+    else:
+        cells["clock"] = "kernels" if result.wall_seconds else "wall"
     for name, seconds in result.seconds.items():
         speedup = "" if name == "ours" or not result.speedup(name) else f" ({result.speedup(name):.2f}x)"
         cells[name] = f"{seconds * 1e3:.2f}{speedup}"
     cells |= dict.fromkeys(result.unavailable, "unavailable")
+    if result.wall_seconds:
+        cells["wall clock"] = " vs ".join(f"{seconds * 1e3:.1f}" for seconds in result.wall_seconds.values())
     cells["first step, s"] = " vs ".join(f"{seconds:.2f}" for seconds in result.first_step_seconds.values())
     saving = result.saving()
     cells["saved"] = " vs ".join(f"{size / 2**20:.0f} MiB" for size in result.saved_bytes.values())

@@ -9,8 +9,32 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
+class Network:
+    """A stock model without its head, with random weights, at dropout 0.1."""
+
+    family: str
+    layers: int
+    vocabulary: int
+    device: str
+    dtype: str
+
+    def build(self) -> nn.Module:
+        """Made on its device."""
+        import transformers  # It takes seconds to load, and the ops' benchmarks do without it.
+
+        sizes = {"num_hidden_layers": self.layers, "vocab_size": self.vocabulary}
+        with torch.device(self.device):
+            model: nn.Module = (
+                transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
+                if self.family == "bert"
+                else transformers.GPT2Model(transformers.GPT2Config(**sizes, use_cache=False))
+            )
+        return model.to(getattr(torch, self.dtype))
+
+
+@dataclass(frozen=True)
 class StepJob:
-    """A stock model without its head, with random weights, at dropout 0.1.
+    """One step of a model.
 
     `speedups` holds how many times faster than each peer we must be, and `saving` the fraction of what eager saves for
     backward that we must do without.
@@ -35,18 +59,17 @@ class StepJob:
         """Batch by length."""
         return f"{self.batch}x{self.length}"
 
-    def build(self) -> nn.Module:
-        """The model. Under autocast its weights are float32."""
-        import transformers  # It takes seconds to load, and the ops' benchmarks do without it.
+    @property
+    def times_kernels(self) -> bool:
+        """Whether the targets are for the GPU's time. A slow host would hide it, whatever the contender."""
+        return self.device == "cuda" and self.batch > 1
 
-        sizes = {"num_hidden_layers": self.layers, "vocab_size": self.vocabulary}
-        with torch.device(self.device):
-            model: nn.Module = (
-                transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
-                if self.family == "bert"
-                else transformers.GPT2Model(transformers.GPT2Config(**sizes, use_cache=False))
-            )
-        return model.to(torch.float32 if self.autocast else getattr(torch, self.dtype)).train(self.training)
+    @property
+    def network(self) -> Network:
+        """Under autocast the weights are float32."""
+        return Network(
+            self.family, self.layers, self.vocabulary, self.device, "float32" if self.autocast else self.dtype
+        )
 
     def forward(self, model: nn.Module) -> Callable[[], Tensor]:
         """The model's forward pass on random tokens, with no padding."""

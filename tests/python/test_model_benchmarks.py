@@ -23,6 +23,7 @@ def test_a_speedup_or_a_saving_is_met_missed_or_not_measured():
         "1x1",
         threads=1,
         seconds={"ours": 0.02, "eager": 0.03},
+        wall_seconds={},
         first_step_seconds={},
         saved_bytes={"ours": 70, "eager": 100},
         speedup_targets={"eager": 1.4, "compile": 1.1},
@@ -49,6 +50,8 @@ def test_a_step_is_timed_counted_profiled_and_reported(name, device, tmp_path):
     (result,) = measure_steps([job], options, workers=0)
     assert result.unavailable == {}
     assert list(result.seconds) == list(result.first_step_seconds) == ["ours", "eager"]
+    assert list(result.wall_seconds) == (["ours", "eager"] if device == "cuda" else [])
+    assert min(result.seconds.values()) > 0
     assert 0 < result.saved_bytes["ours"] < result.saved_bytes["eager"]
     assert any("leanops" in kernel for kernel, _, _ in result.profiles["ours"])
     run, path = Run({"CPU": "any", "GPU": "any"}, [], True, [result]), tmp_path / "results.json"
