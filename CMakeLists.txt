@@ -28,6 +28,9 @@ target_include_directories(leanops PUBLIC
 target_link_libraries(leanops PUBLIC leanops::torch PRIVATE leanops_settings nlohmann_json::nlohmann_json)
 # torch declares functions that it does not export. A call to one should fail the build, not the import.
 target_link_options(leanops PRIVATE LINKER:--no-undefined)
+# An AOTInductor package needs libtorch.so, and has no search path of its own.
+target_link_libraries(leanops PRIVATE
+  "-Wl,--push-state,--no-as-needed,\"${LEANOPS_TORCH_ROOT}/lib/libtorch.so\",--pop-state")
 
 # What an app links. One that only loads a scripted model calls nothing of ours, so the linker would drop the library.
 add_library(leanops_kept INTERFACE)

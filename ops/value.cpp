@@ -1,7 +1,9 @@
 #include "ops/value.h"
 
+#include <ATen/ops/empty_like.h>
 #include <leanops/value.h>
 
+#include "ops/backend.h"
 #include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/tracing.h"
@@ -20,7 +22,11 @@ at::Tensor over_batch(const at::Tensor& data, c10::SymIntArrayRef batch_shape) {
 // Converting before repeating leaves the large pass a plain copy.
 at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
   const auto dtype = static_cast<at::ScalarType>(dtype_id);
-  return over_batch(data.scalar_type() == dtype ? data : data.to(dtype), batch_shape).clone();
+  const at::Tensor repeated = over_batch(data.scalar_type() == dtype ? data : data.to(dtype), batch_shape);
+  at::Tensor y = at::empty_like(repeated);
+  // On a GPU, torch's copy of a broadcast takes three times as long as an epilogue with no stages.
+  if (const Backend* backend = backend_for(y)) backend->epilogue(y, {repeated, {}, {}, {}});
+  return y;
 }
 
 at::Tensor composite(const at::Tensor& data, c10::SymIntArrayRef batch_shape, std::optional<at::ScalarType> dtype) {

@@ -72,13 +72,13 @@ class Call {
   }
 
   MaskArgs mask(const Mask& mask, const Walk& walk) {
-    if (!mask.drops()) return {};
     MaskArgs args{};
-    args.rule.threshold = math::threshold_of(mask.p);
-    args.high_tie = math::tie_of(args.rule) << 16;
-    args.minus_ties = -args.high_tie | -args.high_tie >> 16;
-    args.scale = math::scale_of(mask.p);
+    args.scale = mask.drops() ? math::scale_of(mask.p) : 1;
     args.float_scale = static_cast<float>(args.scale);
+    if (!mask.drops()) return args;
+    args.rule.threshold = math::threshold_of(mask.p);
+    args.ties = math::tie_of(args.rule) * kBothHalves;
+    args.minus_ties = (-args.ties & 0xFFFFU) * kBothHalves;
     constexpr int kMost = decltype(args.walk)::kCapacity;
     TORCH_CHECK_VALUE(walk.axes.size() <= kMost, "leanops: on CUDA a mask may have ", kMost,
                       " dimensions that cannot be merged, but this one has ", walk.axes.size());
@@ -86,17 +86,11 @@ class Call {
     const at::Tensor& key = kept_alive_.emplace_back(mask.key->contiguous());
     if (key.is_cpu()) {
       args.rule.key = read_key(key);
-      for (int round = 0; round < math::kRounds; ++round) {
-        for (const int word : {0, 1}) args.round_keys[round][word] = math::round_key(args.rule.key, round, word);
-      }
     } else {
       args.stored_key = static_cast<const math::Key*>(key.const_data_ptr());
     }
     return args;
   }
-
-  /// The kernel takes the mask of each pack in turn.
-  void follows(const Mask& mask, const Walk& walk) { regular_ &= !mask.drops() || walk.has_packs_of(kPack); }
 
   void is_regular_if(bool regular) { regular_ &= regular; }
 

@@ -34,10 +34,7 @@ void run_epilogue(Direction direction, const at::Tensor& out, const at::Tensor& 
   const Walk mask_walk = order.walk(epilogue.mask);
   EpilogueArgs args = epilogue_args(call, out, first, second, epilogue, order, mask_walk);
   const auto crossing = epilogue.mask.drops() ? crossing_of(mask_walk) : std::nullopt;
-  if (!crossing) {
-    call.follows(epilogue.mask, mask_walk);
-    return call.launch([&](const Launch& launch) { launch_epilogue(direction, args, launch); });
-  }
+  if (!crossing) return call.launch([&](const Launch& launch) { launch_epilogue(direction, args, launch); });
   call.has_rows_of(crossing->columns);
   args.bias.packed &= crossing->columns % kPack == 0;
   call.launch([&](const Launch& launch) {
@@ -48,9 +45,7 @@ void run_epilogue(Direction direction, const at::Tensor& out, const at::Tensor& 
 void run_column_sums(const at::Tensor& out, const at::Tensor& sums, const at::Tensor& grad, const Epilogue& epilogue,
                      const MemoryOrder& order, int64_t step) {
   Call call(grad);
-  const Walk mask_walk = order.walk(epilogue.mask);
-  call.follows(epilogue.mask, mask_walk);
-  const EpilogueArgs args = epilogue_args(call, out, grad, epilogue.x, epilogue, order, mask_walk);
+  const EpilogueArgs args = epilogue_args(call, out, grad, epilogue.x, epilogue, order, order.walk(epilogue.mask));
   const Buffer sums_buffer = call.elements(sums);
   if (sums_by_runs(step)) call.has_rows_of(step);
   call.launch([&](const Launch& launch) { launch_column_sums(args, sums_buffer, sums.numel(), step, launch); });
@@ -58,10 +53,7 @@ void run_column_sums(const at::Tensor& out, const at::Tensor& sums, const at::Te
 
 NormArgs norm_args(Call& call, const Mask& mask, const Norm& norm) {
   const int64_t width = norm.total.size(-1);
-  const Walk mask_walk = MemoryOrder(norm.total).walk(mask);
   call.has_rows_of(width);
-  call.follows(mask, mask_walk);
-  call.is_regular_if(mask_walk.axes[0].size % width == 0);
   return {call.input(norm.total),
           call.input(norm.weight),
           call.elements(norm.statistics).data,
@@ -69,7 +61,7 @@ NormArgs norm_args(Call& call, const Mask& mask, const Norm& norm) {
           width,
           norm.centred(),
           mask.drops(),
-          call.mask(mask, mask_walk)};
+          call.mask(mask, MemoryOrder(norm.total).walk(mask))};
 }
 
 class CudaBackend final : public Backend {

@@ -12,13 +12,16 @@ namespace leanops::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
-constexpr int kBlocksPerMultiprocessor = T_SUM_BLOCKS;
+
+/// Packs of floats need more registers.
+template <class A, bool kOnlySums>
+constexpr int kBlocksPerMultiprocessor = kOnlySums ? 4 : A::kNarrow ? T_SUM_BLOCKS : 3;
 constexpr int kBlockColumns = kWarp * kPack;
 
 /// Sees the flat positions as rows of `width`, a multiple of both the pack and the bias's period. A warp takes a strip
 /// of columns and every so many rows, so each thread keeps one pack of the bias and one of sums.
 template <class A, Form kForm, bool kOnlySums>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<A, kOnlySums>)
     column_sums_kernel(const __grid_constant__ EpilogueArgs args, int64_t width, typename A::Compute* partial) {
   using T = typename A::Compute;
   using Epilogue = EpiloguePack<A, kForm>;
@@ -31,16 +34,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     // Without an activation, the gradient does not depend on the bias.
     const Pack<T> bias =
         kForm == Form::kBackward ? Epilogue::bias_at(args, start, pack_length<A>(args.numel - start)) : Pack<T>(-0.0);
-    const auto add = [&](const Epilogue& pack, int64_t flat, int count) {
-      const Pack<T> values =
-          kOnlySums ? pack.first(args) : pack.evaluate(args, bias, Epilogue::factors_at(args, flat, count));
-      if (!kOnlySums && args.out.data) write<A>(args.out, flat, count, values);
-      sums = sums + values.first(count);
-    };
     for (int64_t next = start; next < args.numel; next += kPacks * stride) {
-      for_each_loaded<A, kForm, kPacks>(args, next, stride, args.numel, add);
+      const Batch<A, kForm> batch(args, next, stride, args.numel);
+      if constexpr (kOnlySums) {
+        batch.visit([&](int k, int64_t, int count) { sums = sums + batch[k].first(args).first(count); });
+      } else {
+        batch.evaluate(args, [&](int64_t, int) { return bias; },
+                       BatchMask<kPacks>(args.mask, args.stages.dropout, next, stride),
+                       [&](const Pack<T>& values, int64_t flat, int count) {
+                         if (args.out.data) write<A>(args.out, flat, count, values);
+                         sums = sums + values.first(count);
+                       });
+      }
     }
   }
+  release_finish();
 
   __shared__ Pack<T> warps[kWarps][kWarp];
   warps[threadIdx.y][threadIdx.x] = sums;
@@ -118,16 +126,15 @@ __global__ void __launch_bounds__(kFinishChannels* kFinishRows)
   if (thread % kWarp == 0 && my_channel < partial.channels) store_element(partial.sums[blockIdx.y], my_channel, sum);
 }
 
-/// How many blocks share each of `columns` columns of blocks: together they fill the GPU once.
-int blocks_down(int64_t columns, int64_t most, const Launch& launch) {
-  return static_cast<int>(std::clamp<int64_t>(
-      T_ENV("WAVES", 1) * launch.device.multiProcessorCount * kBlocksPerMultiprocessor / columns, 1, most));
+/// How many blocks share each of `columns` columns of blocks, so that a multiprocessor gets `each` in all.
+int blocks_down(int each, int64_t columns, int64_t most, const Launch& launch) {
+  return static_cast<int>(std::clamp<int64_t>(launch.device.multiProcessorCount * each / columns, 1, most));
 }
 
 void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
   const int64_t packs_per_run = divide_up(step, kPack), packs = args.numel / (channels * step) * packs_per_run;
   // Channel counts seldom divide the GPU evenly, so take many short blocks.
-  const dim3 grid(channels, blocks_down(divide_up(channels, 8), divide_up(packs, 4 * kThreads), launch));
+  const dim3 grid(channels, blocks_down(32, channels, divide_up(packs, 4 * kThreads), launch));
   void* partial = launch.scratch(grid.y * channels * launch.compute_bytes());
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
@@ -142,16 +149,20 @@ void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_
   const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kBlockColumns);
   const int64_t width = whole_strips <= 64 * kBlockColumns ? whole_strips : std::lcm<int64_t>(period, kPack);
   const int64_t across = divide_up(width, kBlockColumns);
-  const dim3 grid(across, blocks_down(across, divide_up(args.numel, width * kWarps), launch)), block(kWarp, kWarps);
-  void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
+  const bool only_sums = !args.out.data && !args.stages.dropout && args.stages.activation == Activation::kNone;
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
-    const auto kernel = args.stages.activation != Activation::kNone ? column_sums_kernel<A, Form::kBackward, false>
-                        : args.out.data || args.stages.dropout ? column_sums_kernel<A, Form::kPlain, false>
-                                                               : column_sums_kernel<A, Form::kPlain, true>;
-    kernel<<<grid, block, 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
+    const auto kernel = only_sums                                     ? column_sums_kernel<A, Form::kPlain, true>
+                        : args.stages.activation == Activation::kNone ? column_sums_kernel<A, Form::kPlain, false>
+                                                                      : column_sums_kernel<A, Form::kBackward, false>;
+    // A second wave evens out kernels that are bound by their arithmetic.
+    const int waves = args.stages.activation == Activation::kNone ? T_ENV("WAVES", 1) : T_ENV("AWAVES", 2);
+    const int each = only_sums ? kBlocksPerMultiprocessor<A, true> : waves * kBlocksPerMultiprocessor<A, false>;
+    const dim3 grid(across, blocks_down(each, across, divide_up(args.numel, width * kWarps * T_ENV("LEAST", 4)), launch));
+    void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
+    kernel<<<grid, dim3(kWarp, kWarps), 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
+    launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
   });
-  launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
 }
 
 }  // namespace
@@ -164,7 +175,7 @@ void launch_finish(const PartialSums& partial, const Launch& launch) {
   if (cudaFuncGetAttributes(&built, kernel) != cudaSuccess) return;
   cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, 0, launch.stream, &overlap, built.ptxVersion >= 90 && T_ENV("PDL", 1) ? 1U : 0U};
+  const cudaLaunchConfig_t config{grid, block, 0, launch.stream, &overlap, built.ptxVersion >= 90 ? 1U : 0U};
   cudaLaunchKernelEx(&config, kernel, partial);
 }
 

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t flat = take_digit(key, packs) * kPack;
   if (key >= keys) return;
   const int count = pack_length<Scattered<float>>(numel - flat);
-  const uint32_t bits = gather_bits(mask, mask.stored_key + key, flat, count);
+  const uint32_t bits = gather_bits(mask, flat, key);
   bool* out = kept + key * numel + flat;
   if (count == kPack && reinterpret_cast<uintptr_t>(out) % kPack == 0) {
     const auto as_bytes = [](uint32_t four_bits) { return (four_bits & 0xF) * 0x00204081 & 0x01010101; };

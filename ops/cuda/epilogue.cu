@@ -31,12 +31,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(typename A::Compute) == 4 ? T
   int64_t next = band * bands.size + column;
   const int64_t end = min((band + 1) * bands.size, args.numel);
   if (next >= end) return;
-  auto bias = Epilogue::bias_at(args, next, pack_length<A>(end - next));
+  const auto bias = Epilogue::bias_at(args, next, pack_length<A>(end - next));
+  const auto bias_at = [&](int64_t flat, int count) {
+    return A::kRegular || args.bias_repeats ? bias : Epilogue::bias_at(args, flat, count);
+  };
   for (; next < end; next += kPacks * bands.width) {
-    for_each_loaded<A, kForm, kPacks>(args, next, bands.width, end, [&](const Epilogue& pack, int64_t flat, int count) {
-      if (!A::kRegular && !args.bias_repeats) bias = Epilogue::bias_at(args, flat, count);
-      write<A>(args.out, flat, count, pack.evaluate(args, bias, Epilogue::factors_at(args, flat, count)));
-    });
+    const Batch<A, kForm> batch(args, next, bands.width, end);
+    batch.evaluate(args, bias_at, BatchMask<kPacks>(args.mask, args.stages.dropout, next, bands.width),
+                   [&](const auto& values, int64_t flat, int count) { write<A>(args.out, flat, count, values); });
   }
 }
 
@@ -62,19 +64,22 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
   for (int c = 0; c < count; ++c, --index.run, index.offset += index_stride) {
     if (index.run == 0) index = locate(args.mask.walk, corner + c);
-    columns |= uint64_t{run_bits(args.mask, index.offset)} << 8 * c;
+    const uint64_t block = static_cast<uint64_t>(index.offset) / kPack;
+    uint32_t bits = block_bits(args.mask, block);
+    if (index.offset % kPack != 0) bits = run_across(bits, block_bits(args.mask, block + 1), index.offset);
+    columns |= uint64_t{bits} << 8 * c;
   }
 
   constexpr int kPacks = kPacksInFlight<A, kForm>;
   const int64_t end = corner + (rows - 1) * tiling.columns + count;
 #pragma unroll 1
   for (int64_t next = corner; next < end; next += kPacks * tiling.columns) {
-    for_each_loaded<A, kForm, kPacks>(args, next, tiling.columns, end, [&](const Epilogue& pack, int64_t flat, int) {
-      using T = typename A::Compute;
-      const auto kept = Pack<T>::from([&](int j) { return factor<T>(args.mask, columns >> 8 * j & 1); });
-      write<A>(args.out, flat, count, pack.evaluate(args, Epilogue::bias_at(args, flat, count), kept));
-      columns >>= 1;
-    });
+    uint32_t kept[kPacks];
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k, columns >>= 1) kept[k] = (columns & 0x0101010101010101) * 0x0102040810204080 >> 56;
+    Batch<A, kForm>(args, next, tiling.columns, end)
+        .evaluate(args, [&](int64_t flat, int) { return Epilogue::bias_at(args, flat, count); }, kept,
+                  [&](const auto& values, int64_t flat, int) { write<A>(args.out, flat, count, values); });
   }
 }
 

@@ -43,21 +43,16 @@ class EpiloguePack {
   LEANOPS_INLINE Pack<T> first(const EpilogueArgs& args) const { return A::widen(args.first.buffer, first_); }
 
   /// A missing bias is -0 and a missing mask is 1, which change no value and cost less than a branch.
-  LEANOPS_INLINE Pack<T> evaluate(const EpilogueArgs& args, const Pack<T>& bias, const Pack<T>& factors) const {
-    constexpr bool kActivated = kForm != Form::kPlain && kForm != Form::kResidual;
+  LEANOPS_INLINE Pack<T> evaluate(const EpilogueArgs& args, Activation activation, const Pack<T>& bias,
+                                  uint32_t kept) const {
     constexpr Direction kDirection = kForm == Form::kBackward ? Direction::kBackward : Direction::kForward;
-    const math::Stages stages{true, kActivated ? args.stages.activation : Activation::kNone, true, has_second(args)};
-    return math::epilogue_toward<kDirection, typename A::Math>(stages, first(args), bias, factors,
+    return math::epilogue_toward<kDirection, typename A::Math>({true, activation, true, has_second(args)}, first(args),
+                                                               bias, factors<T>(args.mask, kept),
                                                                A::widen(args.second.buffer, second_));
   }
 
   static LEANOPS_INLINE Pack<T> bias_at(const EpilogueArgs& args, int64_t flat, int count) {
     return args.stages.bias ? read_operand<T>(args.bias, flat, count) : Pack<T>(-0.0);
-  }
-
-  static LEANOPS_INLINE Pack<T> factors_at(const EpilogueArgs& args, int64_t flat,
-                                           int count) {
-    return args.stages.dropout ? pack_factors<A>(args.mask, flat, count) : Pack<T>(1);
   }
 
  private:
@@ -74,30 +69,69 @@ class EpiloguePack {
 #ifndef T_TWO
 #define T_TWO 2
 #endif
-#ifndef T_WIDE_ONE
-#define T_WIDE_ONE 2
-#endif
 
-/// Packs that a thread loads before it waits for one. 64 bytes a thread keep memory busy.
+/// Packs that a thread loads before it waits for one. A pack of floats is two loads that share their sectors, so more
+/// of those only crowd the L1 cache.
 template <class A, Form kForm>
-constexpr int kPacksInFlight = !A::kRegular ? 2 / EpiloguePack<A, kForm>::kInputs : EpiloguePack<A, kForm>::kInputs == 1 ? (A::kNarrow ? T_ONE : T_WIDE_ONE) : (A::kNarrow ? T_TWO : 1);
+constexpr int kPacksInFlight = A::kNarrow ? (EpiloguePack<A, kForm>::kInputs == 1 ? T_ONE : T_TWO) : A::kRegular ? 1 : 2 / EpiloguePack<A, kForm>::kInputs;
 
-/// Calls `body(pack, flat, count)` on up to `kPacks` loaded packs, `stride` apart from `start` on, that lie before `end`.
-template <class A, Form kForm, int kPacks, class Body>
-LEANOPS_INLINE void for_each_loaded(const EpilogueArgs& args, int64_t start, int64_t stride, int64_t end,
-                                    const Body& body) {
-  EpiloguePack<A, kForm> packs[kPacks]{};
-#pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    const int64_t flat = start + k * stride;
-    if (k == 0 || flat < end) packs[k].load(args, flat, pack_length<A>(end - flat));
+/// A thread's loaded packs, `stride` apart from `start` on, as far as they lie before `end`.
+template <class A, Form kForm>
+class Batch {
+ public:
+  static constexpr int kPacks = kPacksInFlight<A, kForm>;
+
+  LEANOPS_INLINE Batch(const EpilogueArgs& args, int64_t start, int64_t stride, int64_t end)
+      : start_(start), stride_(stride), end_(end) {
+    visit([&](int k, int64_t flat, int count) { packs_[k].load(args, flat, count); });
   }
+
+  /// Calls `body(k, flat, count)`.
+  template <class Body>
+  LEANOPS_INLINE void visit(const Body& body) const {
 #pragma unroll
-  for (int k = 0; k < kPacks; ++k) {
-    const int64_t flat = start + k * stride;
-    if (k > 0 && flat >= end) return;
-    body(packs[k], flat, pack_length<A>(end - flat));
+    for (int k = 0; k < kPacks; ++k) {
+      const int64_t flat = start_ + k * stride_;
+      if (k == 0 || flat < end_) body(k, flat, pack_length<A>(end_ - flat));
+    }
   }
-}
+
+  LEANOPS_INLINE const EpiloguePack<A, kForm>& operator[](int k) const { return packs_[k]; }
+
+  /// Calls `use(values, flat, count)` with each result. `bias_at(flat, count)` gives the bias, and `kept[k]` the mask.
+  template <class BiasAt, class Kept, class Use>
+  LEANOPS_INLINE void evaluate(const EpilogueArgs& args, const BiasAt& bias_at, const Kept& kept, const Use& use) const {
+    with_activation(args.stages.activation, [&](auto activation) {
+      visit([&](int k, int64_t flat, int count) {
+        use(packs_[k].evaluate(args, activation, bias_at(flat, count), kept[k]), flat, count);
+      });
+    });
+  }
+
+ private:
+  template <Activation kActivation>
+  using Known = std::integral_constant<Activation, kActivation>;
+
+  /// Choosing once for the batch keeps the instructions that run together in memory too.
+  template <class Body>
+  static LEANOPS_INLINE void with_activation(Activation activation, const Body& body) {
+    if constexpr (kForm == Form::kPlain || kForm == Form::kResidual) {
+      body(Activation::kNone);
+    } else if constexpr (kPacks == 1 || kForm == Form::kForward) {
+      body(activation);
+    } else if (activation == Activation::kGelu) {
+      body(Known<Activation::kGelu>{});
+    } else if (activation == Activation::kGeluTanh) {
+      body(Known<Activation::kGeluTanh>{});
+    } else if (activation == Activation::kSilu) {
+      body(Known<Activation::kSilu>{});
+    } else {
+      body(Known<Activation::kRelu>{});
+    }
+  }
+
+  int64_t start_, stride_, end_;
+  EpiloguePack<A, kForm> packs_[kPacks]{};
+};
 
 }  // namespace leanops::cuda

@@ -78,12 +78,13 @@ struct Operand {
   FixedWalk<4> walk;
 };
 
+constexpr uint32_t kBothHalves = 0x00010001;
+
 struct MaskArgs {
   const math::Key* stored_key;  // on the device; if null, the key is the rule's
   math::MaskRule rule;
-  uint32_t round_keys[math::kRounds][2];  // of the rule's key
-  uint32_t high_tie, minus_ties;          // math::tie_of in a word's high half, and negated in both halves
-  double scale;
+  uint32_t ties, minus_ties;  // math::tie_of and its negative, in both halves of a word
+  double scale;  // 1 if nothing is dropped
   float float_scale;   // converting in a kernel is slow on GPUs with few double units
   FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
 };
@@ -116,9 +117,9 @@ struct NormBackwardArgs : NormArgs {
   Buffer sums[3];  // the gradients of bias, norm_weight and norm_bias
 };
 
-/// How a kernel reaches its operands. The first four have no rare paths, whose registers would slow the common one.
+/// How a kernel reaches its operands. The first four need no index arithmetic.
 enum class Access : uint8_t {
-  kFloat16,  // the large operands are dense, they and the mask come in aligned packs, and the bias repeats
+  kFloat16,  // the large operands are dense and come in aligned packs, and the bias repeats
   kBFloat16,
   kFloat32,
   kMixed,      // the same in several dtypes

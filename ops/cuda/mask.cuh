@@ -1,100 +1,131 @@
 #pragma once
 
-// The mask of a pack: as factors, or as eight bits where it is put together from several blocks.
+// The mask of a pack, as eight bits: bit j is set if element j is kept.
 
 #include "ops/cuda/walk.cuh"
 
 namespace leanops::cuda {
 
-/// Read afresh for each block. Were it held, the compiler would spend twenty registers on its round keys.
-LEANOPS_INLINE math::Key read_key(const math::Key* stored) {
-  math::Key key;
-  asm volatile("ld.global.u64 %0, [%2]; ld.global.u64 %1, [%2+8];" : "=&l"(key.seed), "=l"(key.offset) : "l"(stored));
+/// Read afresh at each use: from a key that it may hold, the compiler keeps twenty round keys in registers.
+LEANOPS_INLINE math::Key key_of(const MaskArgs& mask, int64_t which = 0) {
+  math::Key key = mask.rule.key;
+  if (mask.stored_key) {
+    asm volatile("ld.global.u64 %0, [%2]; ld.global.u64 %1, [%2+8];"
+                 : "=&l"(key.seed), "=l"(key.offset)
+                 : "l"(mask.stored_key + which));
+  }
   return key;
 }
 
-/// A key from the host comes with its round keys, which then cost neither an instruction nor a register.
-LEANOPS_INLINE math::Block<uint32_t> philox(const MaskArgs& mask, const math::Key* stored, uint64_t number) {
-  if (stored) return math::philox(read_key(stored), number);
-  uint4 counter = math::counter_of(mask.rule.key, number);
+/// Decides by the high halves of the draws, two 16-bit lanes an instruction, and notes whether any was a tie.
+class Verdicts {
+ public:
+  LEANOPS_INLINE uint32_t bits(const MaskArgs& mask, math::Key key, uint64_t number) {
+    const math::Block<uint32_t> block = math::philox(key, number);
+    uint32_t above = 0;  // the even elements in the low half, and the odd ones in the high half
 #pragma unroll
-  for (const auto& key : mask.round_keys) counter = _philox4x32round(counter, make_uint2(key[0], key[1]));
-  return {{counter.x, counter.y, counter.z, counter.w}};
-}
-
-/// `choose(j, kept)` for each element of a block.
-template <class T, class Choose>
-LEANOPS_INLINE Pack<T> choose_by_block(const MaskArgs& mask, const math::Key* stored, uint64_t number,
-                                       const Choose& choose) {
-  const math::Block<uint32_t> block = philox(mask, stored, number);
-  // Two 16-bit lanes an instruction. A half of `nearest` ends at zero if one of its lanes ties.
-  uint32_t nearest = ~0U;
-#pragma unroll
-  for (const uint32_t word : block.words) nearest = __viaddmin_u16x2(word, mask.minus_ties, nearest);
-  if (__builtin_expect(((nearest - 0x00010001U) & ~nearest & 0x80008000U) != 0, 0)) {
-    math::Key key = stored ? read_key(stored) : mask.rule.key;
-    asm volatile("" : "+l"(key.seed), "+l"(key.offset));  // keeps this rare work in its branch
-    const uint32_t bits = math::exact_keep_bits({key, mask.rule.threshold}, number);
-    return Pack<T>::from([&](int j) { return choose(j, (bits >> j & 1) != 0); });
+    for (int w = 0; w < 4; ++w) {
+      nearest_ = __viaddmin_u16x2(block.words[w], mask.minus_ties, nearest_);
+      above += __viaddmin_u16x2(__vmaxu2(block.words[w], mask.ties), mask.minus_ties, kBothHalves) << 2 * w;
+    }
+    return (above | above >> 15) & 0xFF;
   }
-  return Pack<T>::from([&](int j) { return choose(j, block.words[j / 2] << (j % 2 ? 0 : 16) >= mask.high_tie); });
+
+  LEANOPS_INLINE bool tied() const { return ((nearest_ - kBothHalves) & ~nearest_ & kBothHalves << 15) != 0; }
+
+ private:
+  uint32_t nearest_ = ~0U;  // a half is zero once one of its lanes has tied
+};
+
+LEANOPS_INLINE uint32_t block_bits(const MaskArgs& mask, uint64_t number, int64_t which = 0) {
+  Verdicts verdicts;
+  const uint32_t bits = verdicts.bits(mask, key_of(mask, which), number);
+  return verdicts.tied() ? math::exact_keep_bits({key_of(mask, which), mask.rule.threshold}, number) : bits;
 }
 
-/// Bit j is set if element j is kept.
-LEANOPS_INLINE uint32_t block_bits(const MaskArgs& mask, const math::Key* stored, uint64_t number) {
-  return choose_by_block<uint32_t>(mask, stored, number, [](int j, bool kept) { return kept ? 1U << j : 0; }).sum();
+/// Of eight consecutive mask indices, given the bits of the block that holds the first and of the next.
+LEANOPS_INLINE uint32_t run_across(uint32_t first, uint32_t next, uint64_t index) {
+  return (first | next << kPack) >> index % kPack & 0xFF;
 }
 
-/// Of eight consecutive mask indices.
-LEANOPS_INLINE uint32_t run_bits(const MaskArgs& mask, uint64_t index) {
-  const int skipped = index % kPack;
-  const uint32_t bits = block_bits(mask, mask.stored_key, index / kPack);
-  return skipped == 0 ? bits : (bits | block_bits(mask, mask.stored_key, index / kPack + 1) << kPack) >> skipped & 0xFF;
-}
-
-/// Of any `count` flat positions, a run at a time.
-LEANOPS_INLINE uint32_t gather_bits(const MaskArgs& mask, const math::Key* stored, int64_t flat, int count) {
+/// Of any eight flat positions, a run at a time. The bits above them are arbitrary.
+LEANOPS_INLINE uint32_t gather_bits(const MaskArgs& mask, int64_t flat, int64_t which = 0) {
   const int64_t stride = mask.walk.axes[0].stride;
   uint32_t bits = 0;
   int done = 0;
-  Place place{0, 0};
 #pragma unroll 1
   do {
-    if (place.run == 0) place = locate(mask.walk, flat + done);
-    const uint32_t block = block_bits(mask, stored, static_cast<uint64_t>(place.offset) / kPack);
+    const Place place = locate(mask.walk, flat + done);
+    const uint32_t block = block_bits(mask, static_cast<uint64_t>(place.offset) / kPack, which);
     const int lane = place.offset & (kPack - 1);
     const int length = stride == 0 ? place.run : stride == 1 ? min(place.run, kPack - lane) : 1;
     const uint32_t piece = stride == 0 ? 0U - (block >> lane & 1) : block >> lane;
     bits |= (piece & ((1U << length) - 1)) << done;
     done += length;
-    place = {place.offset + length * stride, place.run - length};
-  } while (done < count);
+  } while (done < kPack);
   return bits;
 }
 
-/// `scale` where kept and 0 where dropped.
-template <class T>
-LEANOPS_INLINE T factor(const MaskArgs& mask, bool kept) {
-  const T scale = std::is_same_v<T, float> ? mask.float_scale : mask.scale;
-  return kept ? scale : T(0);
-}
+/// The mask of up to four packs, `stride` flat positions apart. Making them together shares the round keys and the
+/// branches, and is best done while their loads are on the way.
+template <int kPacks>
+class BatchMask {
+ public:
+  LEANOPS_INLINE BatchMask(const MaskArgs& mask, bool drops, int64_t start, int64_t stride) {
+    if (!drops || try_runs(mask, start, stride)) return;
+#pragma unroll 1
+    for (int k = kPacks - 1; k >= 0; --k) bits_ = bits_ << 8 | (gather_bits(mask, start + k * stride) & 0xFF);
+  }
 
+  LEANOPS_INLINE uint32_t operator[](int k) const { return bits_ >> 8 * k; }
+
+ private:
+  /// Fails on a tie, or unless each pack has consecutive indices.
+  LEANOPS_INLINE bool try_runs(const MaskArgs& mask, int64_t start, int64_t stride) {
+    uint64_t index[kPacks];
+    if (mask.walk.kind == WalkKind::kDense) {
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) index[k] = mask.walk.start + start + k * stride;
+    } else {
+      bool consecutive = mask.walk.axes[0].stride == 1;
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        const Place place = locate(mask.walk, start + k * stride);
+        index[k] = place.offset;
+        consecutive &= place.run == kPack;
+      }
+      if (!consecutive) return false;
+    }
+
+    Verdicts verdicts;
+    uint32_t bits = 0, skew = 0;
+    const math::Key key = key_of(mask);
+#pragma unroll
+    for (int k = 0; k < kPacks; ++k) {
+      bits |= verdicts.bits(mask, key, index[k] / kPack) << 8 * k;
+      skew |= index[k];
+    }
+    if (skew % kPack != 0) {
+      const uint32_t first = bits;
+      const math::Key again = key_of(mask);
+      bits = 0;
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        bits |= run_across(first >> 8 * k & 0xFF, verdicts.bits(mask, again, index[k] / kPack + 1), index[k]) << 8 * k;
+      }
+    }
+    bits_ = bits;
+    return !verdicts.tied();
+  }
+
+  uint32_t bits_ = ~0U;
+};
+
+/// The mask's scale where kept and 0 where dropped.
 template <class T>
 LEANOPS_INLINE Pack<T> factors(const MaskArgs& mask, uint32_t bits) {
-  return Pack<T>::from([&](int j) { return factor<T>(mask, bits >> j & 1); });
-}
-
-/// Of the block that starts at this mask index.
-template <class T>
-LEANOPS_INLINE Pack<T> block_factors(const MaskArgs& mask, uint64_t index) {
-  return choose_by_block<T>(mask, mask.stored_key, index / kPack, [&](int, bool kept) { return factor<T>(mask, kept); });
-}
-
-/// Of `count` flat positions. The lanes above them are arbitrary.
-template <class A, class T = typename A::Compute>
-LEANOPS_INLINE Pack<T> pack_factors(const MaskArgs& mask, int64_t flat, int count) {
-  if (A::kRegular) return block_factors<T>(mask, locate(mask.walk, flat).offset);
-  return factors<T>(mask, gather_bits(mask, mask.stored_key, flat, count));
+  const T scale = std::is_same_v<T, float> ? mask.float_scale : mask.scale;
+  return Pack<T>::from([&](int j) { return bits >> j & 1 ? scale : T(0); });
 }
 
 }  // namespace leanops::cuda

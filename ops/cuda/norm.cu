@@ -8,36 +8,39 @@
 namespace leanops::cuda {
 namespace {
 
-template <class A, bool kChunked>
-__global__ void __maxnreg__(A::kRegular && !kChunked ? T_FREGS : 128)
-    norm_kernel(const __grid_constant__ NormForwardArgs args, typename A::Compute inverse_width,
-                typename A::Compute eps) {
-  using T = typename A::Compute;
-  constexpr int kPacks = kHeldPacks<A>;
+template <class P>
+__global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? T_FREGS : 128)
+    norm_kernel(const __grid_constant__ NormForwardArgs args, typename P::Compute inverse_width,
+                typename P::Compute eps) {
+  using T = typename P::Compute;
+  using X = typename P::Edge;
+  using A = typename P::Stream;
+  constexpr int kPacks = P::kPacks;
+  constexpr bool kChunked = P::kChunked;
   const auto read_or = [](T missing, const Buffer& parameter, auto column, int count) {
     return parameter.data ? read<A>(parameter, column, count) : Pack<T>(missing);
   };
-  Team<A, kChunked, Barriers::kBlock> team;
+  Team<P, Barriers::kBlock> team;
   team.for_each_row(args, [&](int64_t row) {
     const int64_t start = row * args.width;
-    const Buffer x_row = row_of<A>(args.x, start), residual_row = row_of<A>(args.residual, start),
-                 total_row = row_of<A>(args.total, start), normed_row = row_of<A>(args.normed, start);
+    const Buffer x_row = row_of<X>(args.x, start), residual_row = row_of<A>(args.residual, start),
+                 total_row = row_of<A>(args.total, start), normed_row = row_of<X>(args.normed, start);
     const math::Stages stages{true, math::Activation::kNone, true, args.residual.data != nullptr};
     Pack<T> held[kPacks]{};
     T sum[1] = {0};
     team.for_each_chunk([&](auto chunk) {
-      typename A::Raw x[kPacks]{}, residual[kPacks]{};
+      typename X::Raw x[kPacks]{};
+      typename A::Raw residual[kPacks]{};
       team.for_each_pack(chunk, [&](int k, auto column, int count) {
-        x[k] = A::load(x_row, column, count);
+        x[k] = X::load(x_row, column, count);
         if (stages.residual) residual[k] = A::load(residual_row, column, count);
       });
-      const RowMask<A> mask(args, start);
+      const auto kept = team.mask(args, start, chunk);
       team.for_each_pack(chunk, [&](int k, auto column, int count) {
-        const Pack<T> factors = mask.factors(args, column, count);
         const auto stored = A::round(
             args.total,
-            math::epilogue<typename A::Math>(stages, A::widen(args.x, x[k]), read_or(-0.0, args.bias, column, count),
-                                             factors, A::widen(args.residual, residual[k])));
+            math::epilogue<typename A::Math>(stages, X::widen(args.x, x[k]), read_or(-0.0, args.bias, column, count),
+                                             factors<T>(args.mask, kept[k]), A::widen(args.residual, residual[k])));
         A::store(total_row, column, count, stored);
         held[k] = A::widen(args.total, stored);
         sum[0] += held[k].first(count).sum();
@@ -68,7 +71,7 @@ __global__ void __maxnreg__(A::kRegular && !kChunked ? T_FREGS : 128)
       team.for_each_pack(chunk, [&](int k, auto column, int count) {
         const Pack<T> weight = read<A>(args.weight, column, count), bias = read_or(0, args.norm_bias, column, count);
         const Pack<T> deviation = kChunked ? deviation_at(k, column, count) : held[k];
-        write<A>(normed_row, column, count, (deviation - Pack<T>(spread.shift)) * Pack<T>(spread.rstd) * weight + bias);
+        write<X>(normed_row, column, count, (deviation - Pack<T>(spread.shift)) * Pack<T>(spread.rstd) * weight + bias);
       });
     });
   });
@@ -77,12 +80,12 @@ __global__ void __maxnreg__(A::kRegular && !kChunked ? T_FREGS : 128)
 }  // namespace
 
 void launch_norm(const NormForwardArgs& args, const Launch& launch) {
-  with_access<Scattered<float>>(launch.access, [&](auto access) {
-    using A = decltype(access);
-    const unsigned threads = team_threads<A>(args), teams = std::max(T_ENV("BT", 128) / threads, 1U);
-    const int64_t blocks = std::min<int64_t>(divide_up(args.rows, teams * T_ENV("NROWS", 1)), std::numeric_limits<int32_t>::max());
-    const auto kernel = fits_in_registers<A>(args) ? norm_kernel<A, false> : norm_kernel<A, true>;
-    kernel<<<blocks, dim3(threads, teams), 0, launch.stream>>>(args, 1.0 / args.width, args.eps);
+  const bool float_stream = all_float({args.total, args.weight, args.bias, args.residual, args.norm_bias});
+  with_plan(args, launch.access, float_stream, args.width, [&](auto plan) {
+    using P = decltype(plan);
+    const unsigned threads = team_threads(args, P::kPacks), teams = std::max(T_ENV("BT", 128) / threads, 1U);
+    const int64_t blocks = std::min<int64_t>(divide_up(args.rows, teams), std::numeric_limits<int32_t>::max());
+    norm_kernel<P><<<blocks, dim3(threads, teams), 0, launch.stream>>>(args, 1.0 / args.width, args.eps);
   });
 }
 

@@ -16,16 +16,29 @@ struct SumsLayout {
   int64_t thread_bytes;  // of its [outputs][packs] sums. An odd number of 16, so that a warp meets no bank twice
   char* spill;           // device memory, for sums that don't fit in shared memory
   void* partial;
+  bool ahead;
 };
 
-template <class A, bool kChunked>
+/// Starts a row on its way into the L2 cache, which takes no register. A team has a thread for each of its lines.
+template <class A>
+LEANOPS_INLINE void prefetch_row(const Buffer& buffer, int64_t row, int64_t width) {
+  constexpr int kLineBytes = 128;
+  const DType dtype = A::dtype_of(buffer);
+  if (!buffer.data || threadIdx.x * kLineBytes >= static_cast<int>(width) * bytes_of(dtype)) return;
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(buffer.data, dtype, row * width) + threadIdx.x * kLineBytes));
+}
+
+template <class P>
 __global__ void __launch_bounds__(kMostThreads, 1)
     norm_backward_kernel(const __grid_constant__ NormBackwardArgs args, const __grid_constant__ SumsLayout layout,
-                         typename A::Compute inverse_width) {
-  using T = typename A::Compute;
-  using Team = Team<A, kChunked, Barriers::kTeam>;
+                         typename P::Compute inverse_width) {
+  using T = typename P::Compute;
+  using Team = Team<P, Barriers::kTeam>;
   using Column = typename Team::Column;
-  constexpr int kPacks = kHeldPacks<A>;
+  using X = typename P::Edge;
+  using A = typename P::Stream;
+  constexpr int kPacks = P::kPacks;
+  constexpr bool kChunked = P::kChunked;
   const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
 
   extern __shared__ uint4 shared_sums[];
@@ -58,29 +71,41 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     const int64_t start = row * args.width;
     const T* statistics = static_cast<const T*>(args.statistics);
     const Pack<T> rstd(statistics[row]), mean(args.centred ? statistics[args.rows + row] : 0);
-    typename A::Raw grad[kPacks]{}, total[kPacks]{}, direct[kPacks]{};
+    typename X::Raw grad[kPacks]{};
+    typename A::Raw total[kPacks]{}, direct[kPacks]{};
     const auto load_chunk = [&](Column chunk, bool with_direct) {
       if (kChunked) load_weight(chunk);
       team.for_each_pack(chunk, [&](int k, Column column, int count) {
-        grad[k] = A::load(row_of<A>(args.grad_normed, start), column, count);
+        grad[k] = X::load(row_of<X>(args.grad_normed, start), column, count);
         total[k] = A::load(row_of<A>(args.total, start), column, count);
         if (with_direct && args.grad_total.data) direct[k] = A::load(row_of<A>(args.grad_total, start), column, count);
       });
     };
     const auto unit_at = [&](int k) { return (A::widen(args.total, total[k]) - mean) * rstd; };
     const auto scaled_at = [&](int k) {
-      return A::widen(args.grad_normed, grad[k]) * A::widen(args.weight, weight[k]);
+      return X::widen(args.grad_normed, grad[k]) * A::widen(args.weight, weight[k]);
     };
     const auto pack_at = [&](Column chunk, int k) { return kChunked ? chunk / (blockDim.x * kPack) + k : k; };
 
+    if (!kChunked) {
+      load_chunk(0, true);
+      const int64_t next = row + int64_t{gridDim.x} * blockDim.y;
+      if (layout.ahead && next < args.rows) {
+        prefetch_row<X>(args.grad_normed, next, args.width);
+        prefetch_row<A>(args.total, next, args.width);
+        prefetch_row<A>(args.grad_total, next, args.width);
+      }
+    }
+    auto kept = team.mask(args, start, 0);
+
     T sums[2] = {0, 0};
     team.for_each_chunk([&](Column chunk) {
-      load_chunk(chunk, !kChunked);
+      if (kChunked) load_chunk(chunk, false);
       team.for_each_pack(chunk, [&](int k, Column, int count) {
         A::forget(weight[k]);
         const Column pack = pack_at(chunk, k);
         const Pack<T> weight_sums = fetch(1, pack), bias_sums = fetch(2, pack);
-        const Pack<T> upstream = A::widen(args.grad_normed, grad[k]), unit = unit_at(k).first(count);
+        const Pack<T> upstream = X::widen(args.grad_normed, grad[k]), unit = unit_at(k).first(count);
         const Pack<T> scaled = scaled_at(k);
         sums[0] += scaled.sum();
         sums[1] += scaled.dot(unit);
@@ -88,77 +113,84 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         keep(2, pack, bias_sums + upstream);
       });
     });
-    const RowMask<A> mask(args, start);
     team.sum(sums);
 
     const Pack<T> mean_scaled(args.centred ? sums[0] * inverse_width : 0), mean_scaled_unit(sums[1] * inverse_width);
     team.for_each_chunk([&](Column chunk) {
       if (kChunked) load_chunk(chunk, true);
+      if (chunk > 0) kept = team.mask(args, start, chunk);
       team.for_each_pack(chunk, [&](int k, Column column, int count) {
         A::forget(weight[k]);
-        A::forget(grad[k]);
+        X::forget(grad[k]);
         A::forget(total[k]);
-        const Pack<T> factors = mask.factors(args, column, count), bias_sums = fetch(0, pack_at(chunk, k));
+        const Pack<T> bias_sums = fetch(0, pack_at(chunk, k));
         const Pack<T> grad_total = math::norm_gradient(scaled_at(k), unit_at(k), mean_scaled, mean_scaled_unit, rstd) +
                                    A::widen(args.grad_total, direct[k]);
-        const Pack<T> grad_x = grad_total * factors;
+        const Pack<T> grad_x = grad_total * factors<T>(args.mask, kept[k]);
         if (args.grad_residual.data) write<A>(row_of<A>(args.grad_residual, start), column, count, grad_total);
-        if (args.grad_x.data) write<A>(row_of<A>(args.grad_x, start), column, count, grad_x);
+        if (args.grad_x.data) write<X>(row_of<X>(args.grad_x, start), column, count, grad_x);
         keep(0, pack_at(chunk, k), bias_sums + grad_x);
       });
     });
   });
 
+  release_finish();
   __syncthreads();
   for (Column column = thread; column < args.width; column += threads) {
     const Column pack = column / kPack / blockDim.x;
     const int owner = column / kPack - pack * blockDim.x;
     for (int slot = 0; slot < layout.outputs; ++slot) {
       T sum = 0;
-      for (int t = 0; t < blockDim.y; ++t) sum += sums_of(t * blockDim.x + owner, slot)[pack].lanes[column % kPack];
+      const auto of_team = [&](int t) {
+        return t < blockDim.y ? sums_of(t * blockDim.x + owner, slot)[pack].lanes[column % kPack] : T(0);
+      };
+      // As trees of four, which round less than one long chain.
+      for (int t = 0; t < blockDim.y; t += 4) sum += (of_team(t) + of_team(t + 1)) + (of_team(t + 2) + of_team(t + 3));
       static_cast<T*>(layout.partial)[(blockIdx.x * int64_t{layout.outputs} + slot) * args.width + column] = sum;
     }
   }
 }
 
-template <class A>
-void launch_as(const NormBackwardArgs& args, const Launch& launch) {
-  using T = typename A::Compute;
-  SumsLayout layout{};
-  PartialSums partial{nullptr, 0, args.width, 1, 0, {}};
-  for (int s = 0; s < 3; ++s) {
-    layout.slots[s] = args.sums[s].data ? layout.outputs++ : -1;
-    if (args.sums[s].data) partial.sums[partial.outputs++] = args.sums[s];
-  }
-  dim3 block(team_threads<A>(args));
-  layout.packs = divide_up(args.width, block.x * kHeldPacks<A> * kPack) * kHeldPacks<A>;
+template <class P>
+void launch_as(const NormBackwardArgs& args, SumsLayout layout, PartialSums partial, size_t room, const Launch& launch) {
+  using T = typename P::Compute;
+  dim3 block(team_threads(args, P::kPacks));
+  layout.packs = divide_up(args.width, block.x * P::kPacks * kPack) * P::kPacks;
   layout.thread_bytes = layout.outputs * layout.packs * sizeof(SumPack<T>) + 16;
-
-  constexpr size_t kStaticShared = 1024;
-  const size_t room = launch.device.sharedMemPerBlockOptin - kStaticShared;
   const int64_t threads_with_room = room / layout.thread_bytes / kWarp * kWarp;
-  const bool chunked = !fits_in_registers<A>(args) || threads_with_room < block.x;
-  block.y = (chunked ? kMostThreads : std::min<int64_t>(kMostThreads, threads_with_room)) / block.x;
+  block.y = (P::kChunked ? kMostThreads : std::min<int64_t>(kMostThreads, threads_with_room)) / block.x;
   const size_t block_bytes = layout.thread_bytes * block.x * block.y;
   partial.count = std::min<int64_t>(divide_up(args.rows, block.y), launch.device.multiProcessorCount);
   partial.data = layout.partial = launch.scratch(partial.count * layout.outputs * args.width * sizeof(T));
 
-  if (chunked) {
+  const auto kernel = norm_backward_kernel<P>;
+  if (P::kChunked) {
     layout.spill = static_cast<char*>(launch.scratch(partial.count * block_bytes));
-    norm_backward_kernel<A, true><<<partial.count, block, 0, launch.stream>>>(args, layout, 1.0 / args.width);
-  } else {
-    const auto kernel = norm_backward_kernel<A, false>;
-    // A failure stays in cudaGetLastError, which the caller reads.
-    if (cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room) != cudaSuccess) return;
-    kernel<<<partial.count, block, block_bytes, launch.stream>>>(args, layout, 1.0 / args.width);
+  } else if (cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room) != cudaSuccess) {
+    return;  // The failure stays in cudaGetLastError, which the caller reads.
   }
+  kernel<<<partial.count, block, P::kChunked ? 0 : block_bytes, launch.stream>>>(args, layout, 1.0 / args.width);
   if (partial.outputs > 0) launch_finish(partial, launch);
 }
 
 }  // namespace
 
 void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch) {
-  with_access<Scattered<float>>(launch.access, [&](auto access) { launch_as<decltype(access)>(args, launch); });
+  SumsLayout layout{};
+  layout.ahead = T_ENV("AHEAD", 1);
+  PartialSums partial{nullptr, 0, args.width, 1, 0, {}};
+  for (int s = 0; s < 3; ++s) {
+    layout.slots[s] = args.sums[s].data ? layout.outputs++ : -1;
+    if (args.sums[s].data) partial.sums[partial.outputs++] = args.sums[s];
+  }
+
+  constexpr size_t kStaticShared = 1024;
+  const size_t room = launch.device.sharedMemPerBlockOptin - kStaticShared;
+  // A column takes its sums, and at most one byte of a thread's padding. A team's last warp may run past the row.
+  const int64_t widest = room / (layout.outputs * launch.compute_bytes() + 1) - kWarp * 4 * kPack;
+  const bool float_stream = all_float({args.total, args.weight, args.grad_total, args.grad_residual});
+  with_plan(args, launch.access, float_stream, widest,
+            [&](auto plan) { launch_as<decltype(plan)>(args, layout, partial, room, launch); });
 }
 
 }  // namespace leanops::cuda

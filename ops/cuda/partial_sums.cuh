@@ -15,6 +15,13 @@ struct PartialSums {
   Buffer sums[3];
 };
 
+/// Lets the finishing kernel start up, and wait there for this one's results.
+LEANOPS_INLINE void release_finish() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 void launch_finish(const PartialSums& partial, const Launch& launch);
 
 }  // namespace leanops::cuda

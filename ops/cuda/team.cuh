@@ -7,30 +7,31 @@
 
 #include "ops/cuda/mask.cuh"
 
-#ifndef T_NARROW_PACKS
-#define T_NARROW_PACKS 4
-#endif
-#ifndef T_WIDE_PACKS
-#define T_WIDE_PACKS 2
-#endif
-
 namespace leanops::cuda {
 
 constexpr int kLeastThreads = 8, kMostThreads = 512;
 
-/// The packs of a row that a thread holds.
-template <class A>
-constexpr int kHeldPacks = A::kNarrow ? T_NARROW_PACKS : T_WIDE_PACKS;
+/// What a norm kernel is compiled for. `Edge` reaches x, normed and their gradients, which under autocast have a dtype
+/// of their own, and `Stream` everything else. A thread holds `kHeld` packs of a row.
+template <class EdgeAccess, class StreamAccess, int kHeld, bool kIsChunked>
+struct Plan {
+  using Edge = EdgeAccess;
+  using Stream = StreamAccess;
+  using Compute = typename Stream::Compute;
+  static constexpr int kPacks = kHeld;
+  static constexpr bool kChunked = kIsChunked;
+};
 
 /// With a barrier for each team, one's loads overlap another's maths, but few blocks fit on a multiprocessor.
 enum class Barriers : uint8_t { kBlock, kTeam };
 
 /// A team is one row of the block: whole warps, or a power of two of one warp's lanes.
-template <class A, bool kChunked, Barriers kBarriers>
+template <class P, Barriers kBarriers>
 class Team {
  public:
+  using A = typename P::Stream;
   using T = typename A::Compute;
-  using Column = std::conditional_t<kChunked, int64_t, uint32_t>;
+  using Column = std::conditional_t<P::kChunked, int64_t, uint32_t>;
 
   /// Calls `body(row)` on each of the team's rows. Past the last it gets no packs, but still joins its warp's sums.
   template <class Body>
@@ -47,8 +48,8 @@ class Team {
   /// Calls `body(chunk)` with the first column of each.
   template <class Body>
   LEANOPS_INLINE void for_each_chunk(const Body& body) const {
-    if constexpr (kChunked) {
-      for (Column chunk = 0; chunk < width_; chunk += blockDim.x * kHeldPacks<A> * kPack) body(chunk);
+    if constexpr (P::kChunked) {
+      for (Column chunk = 0; chunk < width_; chunk += blockDim.x * P::kPacks * kPack) body(chunk);
     } else {
       body(Column{0});
     }
@@ -58,7 +59,7 @@ class Team {
   template <class Body>
   static LEANOPS_INLINE void for_each_pack(Column chunk, Column width, const Body& body) {
 #pragma unroll
-    for (int k = 0; k < kHeldPacks<A>; ++k) {
+    for (int k = 0; k < P::kPacks; ++k) {
       const Column column = chunk + (k * blockDim.x + threadIdx.x) * kPack;
       if (column < width) body(k, column, pack_length<A>(width - column));
     }
@@ -67,6 +68,11 @@ class Team {
   template <class Body>
   LEANOPS_INLINE void for_each_pack(Column chunk, const Body& body) const {
     for_each_pack(chunk, width_, body);
+  }
+
+  /// The mask of the thread's packs in a chunk of the row that starts at flat position `start`.
+  static LEANOPS_INLINE BatchMask<P::kPacks> mask(const NormArgs& args, int64_t start, Column chunk) {
+    return {args.mask, args.drops, start + chunk + threadIdx.x * kPack, blockDim.x * kPack};
   }
 
   /// Sums each value over the team. Every thread gets the same bits.
@@ -108,40 +114,44 @@ class Team {
   int turn_ = 0;
 };
 
-/// The mask of one row. A regular one is a single run of whole blocks.
-template <class A>
-class RowMask {
- public:
-  LEANOPS_INLINE RowMask(const NormArgs& args, int64_t start)
-      : start_(A::kRegular && args.drops ? locate(args.mask.walk, start).offset : start) {}
-
-  LEANOPS_INLINE auto factors(const NormArgs& args, int64_t column, int count) const {
-    using T = typename A::Compute;
-    if (!args.drops) return Pack<T>(1);
-    if (A::kRegular) return block_factors<T>(args.mask, start_ + column);
-    return pack_factors<A>(args.mask, start_ + column, count);
-  }
-
- private:
-  int64_t start_;
-};
-
 /// A row of a contiguous buffer, which may be missing.
 template <class A>
 LEANOPS_INLINE Buffer row_of(const Buffer& buffer, int64_t start) {
   return {address_of(buffer.data, A::dtype_of(buffer), start), buffer.dtype};
 }
 
-template <class A>
-bool fits_in_registers(const NormArgs& args) {
-  return args.width <= kMostThreads * kHeldPacks<A> * kPack;
-}
-
-template <class A>
-unsigned team_threads(const NormArgs& args) {
-  const int64_t needed = divide_up(args.width, kHeldPacks<A> * kPack);
+inline unsigned team_threads(const NormArgs& args, int held) {
+  const int64_t needed = divide_up(args.width, held * kPack);
   if (needed <= kWarp / 2) return needed <= kLeastThreads ? kLeastThreads : kWarp / 2;
   return std::min<int64_t>(divide_up(needed, kWarp) * kWarp, kMostThreads);
+}
+
+/// Whether all that `Plan::Stream` reaches is float32.
+inline bool all_float(std::initializer_list<Buffer> buffers) {
+  return std::all_of(buffers.begin(), buffers.end(), [](Buffer b) { return !b.data || b.dtype == DType::kFloat32; });
+}
+
+/// Calls `body(plan)` with the best one for a kernel that can hold rows of up to `widest`.
+template <class Body>
+void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t widest, const Body& body) {
+  using Mixed = Packed<Access::kMixed>;
+  const auto fits = [&](int held) { return args.width <= std::min<int64_t>(widest, kMostThreads * held * kPack); };
+  with_access<Scattered<float>>(access, [&](auto a) {
+    using A = decltype(a);
+    if constexpr (A::kNarrow) {
+      // Many widths are three times a power of two.
+      const bool by_threes = fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4;
+      if (by_threes) return body(Plan<A, A, 3, false>{});
+      if (fits(4)) return body(Plan<A, A, 4, false>{});
+    } else if (fits(2)) {
+      if constexpr (std::is_same_v<A, Mixed>) {
+        if (float_stream) return body(Plan<A, Packed<Access::kFloat32>, 2, false>{});
+      }
+      return body(Plan<A, A, 2, false>{});
+    }
+    using Any = std::conditional_t<A::kPacked, Mixed, A>;
+    body(Plan<Any, Any, 2, true>{});
+  });
 }
 
 }  // namespace leanops::cuda

@@ -26,42 +26,33 @@ LEANOPS_INLINE uint64_t multiply_low_halves(uint64_t a, uint32_t b) {
   return (a & 0xFFFFFFFFU) * b;
 }
 
-constexpr int kRounds = 10;
-
-/// One of the two words that a round mixes in.
-LEANOPS_INLINE uint32_t round_key(Key key, int round, int word) {
-  return static_cast<uint32_t>(key.seed >> 32 * word) + round * (word == 0 ? 0x9E3779B9U : 0xBB67AE85U);
-}
-
 /// One block for each 64-bit lane of `number`. Each word sits in the low half of its lane; the high half is junk,
 /// which the widening multiply ignores.
 template <class Lanes>
 LEANOPS_INLINE Block<Lanes> philox_lanes(Key key, Lanes number) {
   const Lanes zero{};
   Lanes c0 = zero ^ key.offset, c1 = zero ^ (key.offset >> 32), c2 = number, c3 = number >> 32;
+  uint64_t k0 = key.seed, k1 = key.seed >> 32;
 #ifndef __CUDACC__
 #pragma GCC unroll 10
 #endif
-  for (int round = 0; round < kRounds; ++round) {
+  for (int round = 0; round < 10; ++round) {
     const Lanes first = multiply_low_halves(c0, 0xD2511F53U), second = multiply_low_halves(c2, 0xCD9E8D57U);
-    c0 = (second >> 32) ^ (c1 ^ uint64_t{round_key(key, round, 0)});
+    c0 = (second >> 32) ^ (c1 ^ k0);
     c1 = second;
-    c2 = (first >> 32) ^ (c3 ^ uint64_t{round_key(key, round, 1)});
+    c2 = (first >> 32) ^ (c3 ^ k1);
     c3 = first;
+    k0 += 0x9E3779B9U;
+    k1 += 0xBB67AE85U;
   }
   return {{c0, c1, c2, c3}};
 }
 
-#ifdef __CUDACC__
-LEANOPS_INLINE uint4 counter_of(Key key, uint64_t number) {
-  return make_uint4(key.offset, key.offset >> 32, number, number >> 32);
-}
-#endif
-
 /// The block whose counter is (key.offset, number).
 LEANOPS_INLINE Block<uint32_t> philox(Key key, uint64_t number) {
 #ifdef __CUDACC__
-  const uint4 block = curand_Philox4x32_10(counter_of(key, number), make_uint2(key.seed, key.seed >> 32));
+  const uint4 block = curand_Philox4x32_10(make_uint4(key.offset, key.offset >> 32, number, number >> 32),
+                                           make_uint2(key.seed, key.seed >> 32));
   return {{block.x, block.y, block.z, block.w}};
 #else
   const auto [words] = philox_lanes(key, number);
