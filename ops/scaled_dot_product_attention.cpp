@@ -172,13 +172,13 @@ at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tenso
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_composite(library,
-                   unmergeable("scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
-                               "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, "
-                               "float? scale=None, bool enable_gqa=False, Tensor? dropout_key=None, "
-                               "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
-                               "-> Tensor"),
-                   TORCH_FN(public_op));
+  define_random(library,
+                "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
+                "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, "
+                "float? scale=None, bool enable_gqa=False, Tensor? dropout_key=None, "
+                "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
+                "-> Tensor",
+                TORCH_FN(public_op));
   define_kernel(library,
                 "_scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
                 "Tensor dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale) -> (Tensor, Tensor)",

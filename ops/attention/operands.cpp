@@ -18,7 +18,6 @@ bool is_one(const c10::SymInt& size) {
 
 void check_beside_query(const char* op, const char* name, const at::Tensor& tensor, const at::Tensor& query) {
   check_served(op, name, tensor);
-  LEANOPS_CHECK_TYPE(!tensor.is_nested(), op, name, " must be a strided tensor, but got a nested one");
   LEANOPS_CHECK_VALUE(tensor.device() == query.device(), op, name, " is on ", tensor.device(), ", but query is on ",
                       query.device());
 }
