@@ -16,6 +16,8 @@ template <class T>
 using Vec = at::vec::Vectorized<T>;
 
 struct VecMath {
+  static constexpr bool kBFloat16Output = false;
+
   template <class V>
   static LEANOPS_INLINE V abs(const V& a) {
     return a.abs();

@@ -36,10 +36,10 @@ LEANOPS_INLINE void store_element(const Buffer& to, int64_t offset, double value
 template <Access kAccess>
 struct Packed {
   using Compute = float;
-  using Math = PackMath<kAccess == Access::kFloat16 || kAccess == Access::kBFloat16>;
+  using Math = PackMath<kAccess>;
   static constexpr bool kPacked = true;
   static constexpr bool kRegular = kAccess != Access::kIrregular;
-  static constexpr bool kNarrow = kAccess == Access::kFloat16 || kAccess == Access::kBFloat16;
+  static constexpr bool kNarrow = Math::kHalfOutput;
 
   struct Raw {
     uint4 front, back;  // a 16-bit dtype uses only the front
@@ -56,7 +56,13 @@ struct Packed {
 
   static LEANOPS_INLINE Raw load(const Buffer& from, int64_t offset, int /*count*/) {
     const uint4* vector = vector_at(from, offset);
+#ifdef T_NOALLOC
+    Raw raw{};
+    if (kNarrow) asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(raw.front.x), "=r"(raw.front.y), "=r"(raw.front.z), "=r"(raw.front.w) : "l"(vector));
+    else raw.front = vector[0];
+#else
     Raw raw{vector[0]};
+#endif
     if (dtype_of(from) == DType::kFloat32) raw.back = vector[1];
     return raw;
   }
@@ -100,7 +106,7 @@ struct Packed {
 template <class T>
 struct Scattered {
   using Compute = T;
-  using Math = PackMath<false>;
+  using Math = PackMath<Access::kScattered>;
   static constexpr bool kPacked = false;
   static constexpr bool kRegular = false;
   static constexpr bool kNarrow = false;

@@ -5,7 +5,7 @@
 #include "ops/cuda/partial_sums.cuh"
 
 #ifndef T_SUM_BLOCKS
-#define T_SUM_BLOCKS 4
+#define T_SUM_BLOCKS 3
 #endif
 
 namespace leanops::cuda {
@@ -36,6 +36,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<A, kOnlySum
         kForm == Form::kBackward ? Epilogue::bias_at(args, start, pack_length<A>(args.numel - start)) : Pack<T>(-0.0);
     for (int64_t next = start; next < args.numel; next += kPacks * stride) {
       const Batch<A, kForm> batch(args, next, stride, args.numel);
+#ifdef T_SUM_AHEAD
+      if (!kOnlySums && A::kNarrow && threadIdx.x % 8 < kPacks && next + (kPacks + threadIdx.x % 8) * stride < args.numel)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const uint16_t*>(args.first.buffer.data) + next + (kPacks + threadIdx.x % 8) * stride));
+#endif
       if constexpr (kOnlySums) {
         batch.visit([&](int k, int64_t, int count) { sums = sums + batch[k].first(args).first(count); });
       } else {

@@ -6,7 +6,7 @@
 #define T_THREADS 128
 #endif
 #ifndef T_BLOCKS
-#define T_BLOCKS 8
+#define T_BLOCKS 7
 #endif
 
 namespace leanops::cuda {
@@ -113,7 +113,7 @@ void launch_epilogue(Direction direction, const EpilogueArgs& args, const Launch
     using A = decltype(access);
     constexpr Form kForm = decltype(form)::value;
     const int64_t width = band_width(args);
-    const int64_t rows = std::max(kPacksInFlight<A, kForm>, !A::kRegular ? T_ENV("IROWS", 8) : A::kNarrow ? T_ENV("ROWS", 4) : T_ENV("ROWS", 4) / 2);
+    const int64_t rows = std::max(kPacksInFlight<A, kForm>, !A::kRegular ? T_ENV("IROWS", 8) : !A::kNarrow ? 2 : kForm == Form::kActivation && args.numel > T_ENV("LONG", 1 << 24) ? 8 : 4);
     const Bands bands{Divisor(width / kPack), width, rows * width};
     const int64_t threads = divide_up(args.numel, bands.size) * (width / kPack);
     epilogue_kernel<A, kForm><<<divide_up(threads, kThreads), kThreads, 0, launch.stream>>>(args, bands);

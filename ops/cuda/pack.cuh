@@ -56,8 +56,11 @@ struct Pack {
 
 /// With `kHalfOutput`, exp and division take the bare hardware approximations. Their error of a few float ulps is
 /// thousands of times below the rounding to 16 bits.
-template <bool kHalfOutput>
+template <Access kAccess>
 struct PackMath {
+  static constexpr bool kBFloat16Output = kAccess == Access::kBFloat16;
+  static constexpr bool kHalfOutput = kBFloat16Output || kAccess == Access::kFloat16;
+
   template <class P>
   static LEANOPS_INLINE P abs(const P& a) {
     return P::from([&](int j) { return ::fabs(a[j]); });

@@ -98,6 +98,7 @@ struct Lane {
   Lane operator*(Lane other) const { return number * other.number; }
   static Lane divide(Lane a, Lane b) { return a.number / b.number; }
   static Lane fma(Lane a, Lane b, Lane c) { return std::fma(a.number, b.number, c.number); }
+  static constexpr bool kBFloat16Output = false;
   static Lane abs(Lane a) { return std::abs(a.number); }
   static Lane exp(Lane a) { return std::exp(a.number); }
   static Lane exp2(Lane a) { return std::exp2(a.number); }

@@ -131,7 +131,8 @@ class AttentionRow(Row):
         if query.is_cpu or not self.drops or asks:
             return super().__call__(query, *others)
         weights = [*query.shape[:-1], query.size(-2)]
-        return self.but(global_size=weights, global_offset=[0] * len(weights))(query, *others)
+        window = {"global_size": weights, "global_offset": [0] * len(weights)}
+        return (leanops.scaled_dot_product_attention(**self.arguments(query, *others), **window),)
 
     def spelled(self, options):
         names = {"p": "dropout_p", "key": "dropout_key"}
