@@ -56,13 +56,7 @@ struct Packed {
 
   static LEANOPS_INLINE Raw load(const Buffer& from, int64_t offset, int /*count*/) {
     const uint4* vector = vector_at(from, offset);
-#ifdef T_NOALLOC
-    Raw raw{};
-    if (kNarrow) asm("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(raw.front.x), "=r"(raw.front.y), "=r"(raw.front.z), "=r"(raw.front.w) : "l"(vector));
-    else raw.front = vector[0];
-#else
     Raw raw{vector[0]};
-#endif
     if (dtype_of(from) == DType::kFloat32) raw.back = vector[1];
     return raw;
   }
@@ -196,26 +190,20 @@ LEANOPS_INLINE void write(const Buffer& to, int64_t offset, int count, const Pac
 template <class Irregular = Packed<Access::kIrregular>, class Body>
 void with_access(Access access, const Body& body) {
   switch (access) {
-#ifndef T_FEW
     case Access::kFloat16:
       return body(Packed<Access::kFloat16>{});
-#endif
     case Access::kBFloat16:
       return body(Packed<Access::kBFloat16>{});
     case Access::kFloat32:
       return body(Packed<Access::kFloat32>{});
     case Access::kMixed:
       return body(Packed<Access::kMixed>{});
-#ifndef T_FEW
     case Access::kIrregular:
       return body(Irregular{});
     case Access::kScattered:
       return body(Scattered<float>{});
     case Access::kScatteredDouble:
       return body(Scattered<double>{});
-#else
-    default: return;
-#endif
   }
 }
 

@@ -4,30 +4,27 @@
 #include "ops/cuda/epilogue.cuh"
 #include "ops/cuda/partial_sums.cuh"
 
-#ifndef T_SUM_BLOCKS
-#define T_SUM_BLOCKS 3
-#endif
-
 namespace leanops::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kLeastRows = 4;  // for a thread, to be worth its share of the partial sums
 
-/// Packs of floats need more registers.
-template <class A, bool kOnlySums>
-constexpr int kBlocksPerMultiprocessor = kOnlySums ? 4 : A::kNarrow ? T_SUM_BLOCKS : 3;
-constexpr int kBlockColumns = kWarp * kPack;
+template <bool kOnlySums>
+constexpr int kBlocksPerMultiprocessor = kOnlySums ? 4 : 3;
 
-/// Sees the flat positions as rows of `width`, a multiple of both the pack and the bias's period. A warp takes a strip
+/// Sees the flat positions as rows of `width`, a multiple of both the pack and the bias's period. A block takes a strip
 /// of columns and every so many rows, so each thread keeps one pack of the bias and one of sums.
 template <class A, Form kForm, bool kOnlySums>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<A, kOnlySums>)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kOnlySums>)
     column_sums_kernel(const __grid_constant__ EpilogueArgs args, int64_t width, typename A::Compute* partial) {
   using T = typename A::Compute;
   using Epilogue = EpiloguePack<A, kForm>;
   constexpr int kPacks = kPacksInFlight<A, kForm>;
-  const int64_t column = int64_t{blockIdx.x} * kBlockColumns + threadIdx.x * kPack;
-  const int64_t start = (blockIdx.y * kWarps + threadIdx.y) * width + column, stride = gridDim.y * kWarps * width;
+  const int strip = blockDim.x * kPack;
+  const int64_t left = int64_t{blockIdx.x} * strip, column = left + threadIdx.x * kPack;
+  const int64_t start = (blockIdx.y * blockDim.y + threadIdx.y) * width + column,
+                stride = gridDim.y * blockDim.y * width;
 
   Pack<T> sums(0);
   if (column < width && start < args.numel) {
@@ -36,33 +33,28 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<A, kOnlySum
         kForm == Form::kBackward ? Epilogue::bias_at(args, start, pack_length<A>(args.numel - start)) : Pack<T>(-0.0);
     for (int64_t next = start; next < args.numel; next += kPacks * stride) {
       const Batch<A, kForm> batch(args, next, stride, args.numel);
-#ifdef T_SUM_AHEAD
-      if (!kOnlySums && A::kNarrow && threadIdx.x % 8 < kPacks && next + (kPacks + threadIdx.x % 8) * stride < args.numel)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const uint16_t*>(args.first.buffer.data) + next + (kPacks + threadIdx.x % 8) * stride));
-#endif
       if constexpr (kOnlySums) {
         batch.visit([&](int k, int64_t, int count) { sums = sums + batch[k].first(args).first(count); });
       } else {
-        batch.evaluate(args, [&](int64_t, int) { return bias; },
-                       BatchMask<kPacks>(args.mask, args.stages.dropout, next, stride),
-                       [&](const Pack<T>& values, int64_t flat, int count) {
-                         if (args.out.data) write<A>(args.out, flat, count, values);
-                         sums = sums + values.first(count);
-                       });
+        batch.evaluate(
+            args, [&](int64_t, int) { return bias; }, BatchMask<kPacks>(args.mask, args.stages.dropout, next, stride),
+            [&](const Pack<T>& values, int64_t flat, int count) {
+              if (args.out.data) write<A>(args.out, flat, count, values);
+              sums = sums + values.first(count);
+            });
       }
     }
   }
   release_finish();
 
-  __shared__ Pack<T> warps[kWarps][kWarp];
-  warps[threadIdx.y][threadIdx.x] = sums;
+  __shared__ Pack<T> all[kThreads];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  all[thread] = sums;
   __syncthreads();
-  const int mine = threadIdx.y * kWarp + threadIdx.x;
-  const int64_t my_column = int64_t{blockIdx.x} * kBlockColumns + mine;
-  static_assert(kWarps == kPack, "a thread for each of the block's columns");
-  if (my_column < width) {
-    partial[blockIdx.y * width + my_column] =
-        Pack<T>::from([&](int w) { return warps[w][mine / kPack][mine % kPack]; }).sum();
+  static_assert(kWarps <= kPack, "a lane for each row of the block");
+  for (int mine = thread; mine < strip && left + mine < width; mine += kThreads) {
+    const auto of_row = [&](int y) { return y < blockDim.y ? all[y * blockDim.x + mine / kPack][mine % kPack] : T(0); };
+    partial[blockIdx.y * width + left + mine] = Pack<T>::from(of_row).sum();
   }
 }
 
@@ -149,22 +141,24 @@ void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t s
 }
 
 void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
-  // Rows are laid side by side until they are whole packs and, if they are narrow, fill a warp's strip.
-  const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kBlockColumns);
-  const int64_t width = whole_strips <= 64 * kBlockColumns ? whole_strips : std::lcm<int64_t>(period, kPack);
-  const int64_t across = divide_up(width, kBlockColumns);
   const bool only_sums = !args.out.data && !args.stages.dropout && args.stages.activation == Activation::kNone;
+  const int warps_across = only_sums ? T_ENV("SACROSS", 1) : T_ENV("ACROSS", 1);
+  const dim3 block(warps_across * kWarp, kWarps / warps_across);
+  // Rows are laid side by side until they are whole packs and, if they are narrow, whole strips.
+  const int64_t strip = block.x * kPack, period = channels * step, whole_strips = std::lcm(period, strip);
+  const int64_t width = whole_strips <= 64 * strip ? whole_strips : std::lcm<int64_t>(period, kPack);
+  const int64_t across = divide_up(width, strip);
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
     const auto kernel = only_sums                                     ? column_sums_kernel<A, Form::kPlain, true>
                         : args.stages.activation == Activation::kNone ? column_sums_kernel<A, Form::kPlain, false>
                                                                       : column_sums_kernel<A, Form::kBackward, false>;
     // A second wave evens out kernels that are bound by their arithmetic.
-    const int waves = args.stages.activation == Activation::kNone ? T_ENV("WAVES", 1) : T_ENV("AWAVES", 2);
-    const int each = only_sums ? kBlocksPerMultiprocessor<A, true> : waves * kBlocksPerMultiprocessor<A, false>;
-    const dim3 grid(across, blocks_down(each, across, divide_up(args.numel, width * kWarps * T_ENV("LEAST", 4)), launch));
+    const int waves = args.stages.activation == Activation::kNone ? 1 : 2;
+    const int each = only_sums ? kBlocksPerMultiprocessor<true> : waves * kBlocksPerMultiprocessor<false>;
+    const dim3 grid(across, blocks_down(each, across, divide_up(args.numel, width * block.y * kLeastRows), launch));
     void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
-    kernel<<<grid, dim3(kWarp, kWarps), 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
+    kernel<<<grid, block, 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
     launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
   });
 }

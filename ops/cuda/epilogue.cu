@@ -2,17 +2,14 @@
 
 #include "ops/cuda/epilogue.cuh"
 
-#ifndef T_THREADS
-#define T_THREADS 128
-#endif
-#ifndef T_BLOCKS
-#define T_BLOCKS 7
-#endif
-
 namespace leanops::cuda {
 namespace {
 
-constexpr int kThreads = T_THREADS;
+constexpr int kThreads = 128;
+
+/// Leaves a thread 72 registers, and doubles as many as they need.
+template <class A>
+constexpr int kBlocksPerMultiprocessor = sizeof(typename A::Compute) == 4 ? 7 : 1;
 
 /// Flat positions seen as rows, each a whole number of the bias's periods. A thread takes one pack from each row of a
 /// band, so it loads its part of the bias once.
@@ -22,7 +19,7 @@ struct Bands {
 };
 
 template <class A, Form kForm>
-__global__ void __launch_bounds__(kThreads, sizeof(typename A::Compute) == 4 ? T_BLOCKS : 1)
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<A>)
     epilogue_kernel(const __grid_constant__ EpilogueArgs args, const __grid_constant__ Bands bands) {
   using Epilogue = EpiloguePack<A, kForm>;
   constexpr int kPacks = kPacksInFlight<A, kForm>;
@@ -78,8 +75,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int k = 0; k < kPacks; ++k, columns >>= 1) kept[k] = (columns & 0x0101010101010101) * 0x0102040810204080 >> 56;
     Batch<A, kForm>(args, next, tiling.columns, end)
-        .evaluate(args, [&](int64_t flat, int) { return Epilogue::bias_at(args, flat, count); }, kept,
-                  [&](const auto& values, int64_t flat, int) { write<A>(args.out, flat, count, values); });
+        .evaluate(
+            args, [&](int64_t flat, int) { return Epilogue::bias_at(args, flat, count); }, kept,
+            [&](const auto& values, int64_t flat, int) { write<A>(args.out, flat, count, values); });
   }
 }
 
@@ -102,8 +100,19 @@ void with_kernel(Form form, Access access, const Body& body) {
 
 /// Wide enough for a block's loads to be neighbours.
 int64_t band_width(const EpilogueArgs& args) {
-  const int64_t period = args.stages.bias && args.bias_repeats ? std::lcm<int64_t>(args.bias.walk.period(), kPack) : kPack;
+  const int64_t period =
+      args.stages.bias && args.bias_repeats ? std::lcm<int64_t>(args.bias.walk.period(), kPack) : kPack;
   return divide_up(kThreads * kPack, period) * period;
+}
+
+/// Short threads serve memory best. Those that are bound by their instructions spread their set-up over more rows, if
+/// there is enough work to fill the GPU that way.
+template <class A, Form kForm>
+int64_t band_rows(const EpilogueArgs& args) {
+  constexpr int64_t kEnough = 1 << 24;
+  const bool is_busy = !A::kRegular || (A::kNarrow && kForm == Form::kActivation);
+  if (is_busy && args.numel > kEnough) return 8;
+  return A::kNarrow ? 4 : 2;
 }
 
 }  // namespace
@@ -113,8 +122,7 @@ void launch_epilogue(Direction direction, const EpilogueArgs& args, const Launch
     using A = decltype(access);
     constexpr Form kForm = decltype(form)::value;
     const int64_t width = band_width(args);
-    const int64_t rows = std::max(kPacksInFlight<A, kForm>, !A::kRegular ? T_ENV("IROWS", 8) : !A::kNarrow ? 2 : kForm == Form::kActivation && args.numel > T_ENV("LONG", 1 << 24) ? 8 : 4);
-    const Bands bands{Divisor(width / kPack), width, rows * width};
+    const Bands bands{Divisor(width / kPack), width, band_rows<A, kForm>(args) * width};
     const int64_t threads = divide_up(args.numel, bands.size) * (width / kPack);
     epilogue_kernel<A, kForm><<<divide_up(threads, kThreads), kThreads, 0, launch.stream>>>(args, bands);
   });
@@ -124,12 +132,10 @@ void launch_crossed_epilogue(Direction direction, const EpilogueArgs& args, int6
                              const Launch& launch) {
   const int64_t across = divide_up(columns, kPack), down = divide_up(rows, kPack);
   const Tiling tiling{rows, columns, args.numel / (rows * columns) * down * across, Divisor(across), Divisor(down)};
-#ifndef T_FEW
   with_kernel<false>(form_of(direction, args.stages), launch.access, [&](auto access, auto form) {
     crossed_epilogue_kernel<decltype(access), decltype(form)::value>
         <<<divide_up(tiling.tiles, kThreads), kThreads, 0, launch.stream>>>(args, tiling);
   });
-#endif
 }
 
 }  // namespace leanops::cuda

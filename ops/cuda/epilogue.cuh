@@ -63,17 +63,10 @@ class EpiloguePack {
   typename A::Raw first_, second_;
 };
 
-#ifndef T_ONE
-#define T_ONE 4
-#endif
-#ifndef T_TWO
-#define T_TWO 2
-#endif
-
 /// Packs that a thread loads before it waits for one. A pack of floats is two loads that share their sectors, so more
 /// of those only crowd the L1 cache.
 template <class A, Form kForm>
-constexpr int kPacksInFlight = A::kNarrow ? (EpiloguePack<A, kForm>::kInputs == 1 ? T_ONE : T_TWO) : A::kRegular ? 1 : 2 / EpiloguePack<A, kForm>::kInputs;
+constexpr int kPacksInFlight = A::kRegular && !A::kNarrow ? 1 : (A::kNarrow ? 4 : 2) / EpiloguePack<A, kForm>::kInputs;
 
 /// A thread's loaded packs, `stride` apart from `start` on, as far as they lie before `end`.
 template <class A, Form kForm>
@@ -100,7 +93,8 @@ class Batch {
 
   /// Calls `use(values, flat, count)` with each result. `bias_at(flat, count)` gives the bias, and `kept[k]` the mask.
   template <class BiasAt, class Kept, class Use>
-  LEANOPS_INLINE void evaluate(const EpilogueArgs& args, const BiasAt& bias_at, const Kept& kept, const Use& use) const {
+  LEANOPS_INLINE void evaluate(const EpilogueArgs& args, const BiasAt& bias_at, const Kept& kept,
+                               const Use& use) const {
     with_activation(args.stages.activation, [&](auto activation) {
       visit([&](int k, int64_t flat, int count) {
         use(packs_[k].evaluate(args, activation, bias_at(flat, count), kept[k]), flat, count);

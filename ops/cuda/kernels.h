@@ -13,7 +13,11 @@
 
 namespace leanops::cuda {
 
-#define T_ENV(name, fallback) ([] { static const int v = getenv(name) ? atoi(getenv(name)) : fallback; return v; }())
+#define T_ENV(name, fallback)                                          \
+  ([] {                                                                \
+    static const int v = getenv(name) ? atoi(getenv(name)) : fallback; \
+    return v;                                                          \
+  }())
 
 /// A thread works on packs of this many neighbouring elements: one Philox block, and 16 bytes or more.
 constexpr int kPack = math::kBlockElements;
@@ -84,9 +88,9 @@ struct MaskArgs {
   const math::Key* stored_key;  // on the device; if null, the key is the rule's
   math::MaskRule rule;
   uint32_t ties, minus_ties;  // math::tie_of and its negative, in both halves of a word
-  double scale;  // 1 if nothing is dropped
-  float float_scale;   // converting in a kernel is slow on GPUs with few double units
-  FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
+  double scale;               // 1 if nothing is dropped
+  float float_scale;          // converting in a kernel is slow on GPUs with few double units
+  FixedWalk<25> walk;         // as many axes as torch's own CUDA kernels take
 };
 
 /// (first, second) is (x, residual) forward and (grad, x) backward.

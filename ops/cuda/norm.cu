@@ -1,15 +1,14 @@
 #include "ops/cuda/team.cuh"
 #include "ops/math/norm.h"
 
-#ifndef T_FREGS
-#define T_FREGS 80
-#endif
-
 namespace leanops::cuda {
 namespace {
 
+constexpr unsigned kBlockThreads = 128;  // unless one team has more
+
+/// 80 registers let 768 threads share a multiprocessor.
 template <class P>
-__global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? T_FREGS : 128)
+__global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? 80 : 128)
     norm_kernel(const __grid_constant__ NormForwardArgs args, typename P::Compute inverse_width,
                 typename P::Compute eps) {
   using T = typename P::Compute;
@@ -83,7 +82,7 @@ void launch_norm(const NormForwardArgs& args, const Launch& launch) {
   const bool float_stream = all_float({args.total, args.weight, args.bias, args.residual, args.norm_bias});
   with_plan(args, launch.access, float_stream, args.width, [&](auto plan) {
     using P = decltype(plan);
-    const unsigned threads = team_threads(args, P::kPacks), teams = std::max(T_ENV("BT", 128) / threads, 1U);
+    const unsigned threads = team_threads(args, P::kPacks), teams = std::max(kBlockThreads / threads, 1U);
     const int64_t blocks = std::min<int64_t>(divide_up(args.rows, teams), std::numeric_limits<int32_t>::max());
     norm_kernel<P><<<blocks, dim3(threads, teams), 0, launch.stream>>>(args, 1.0 / args.width, args.eps);
   });

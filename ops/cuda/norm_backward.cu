@@ -16,7 +16,6 @@ struct SumsLayout {
   int64_t thread_bytes;  // of its [outputs][packs] sums. An odd number of 16, so that a warp meets no bank twice
   char* spill;           // device memory, for sums that don't fit in shared memory
   void* partial;
-  int ahead;
 };
 
 /// Starts a row on its way into the L2 cache, which takes no register. A team has a thread for each of its lines.
@@ -25,7 +24,8 @@ LEANOPS_INLINE void prefetch_row(const Buffer& buffer, int64_t row, int64_t widt
   constexpr int kLineBytes = 128;
   const DType dtype = A::dtype_of(buffer);
   if (!buffer.data || threadIdx.x * kLineBytes >= static_cast<int>(width) * bytes_of(dtype)) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(buffer.data, dtype, row * width) + threadIdx.x * kLineBytes));
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(address_of(buffer.data, dtype, row * width) + threadIdx.x * kLineBytes));
 }
 
 template <class P>
@@ -106,10 +106,11 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       });
     });
     team.sum(sums);
-    if (const int64_t next = row + int64_t{gridDim.x} * blockDim.y; !kChunked && layout.ahead && next < args.rows) {
+    // The sums leave little of the L1 cache to loads in flight. Floats have enough on the way without this.
+    if (const int64_t next = row + int64_t{gridDim.x} * blockDim.y; A::kNarrow && next < args.rows) {
       prefetch_row<X>(args.grad_normed, next, args.width);
       prefetch_row<A>(args.total, next, args.width);
-      if (layout.ahead > 1) prefetch_row<A>(args.grad_total, next, args.width);
+      prefetch_row<A>(args.grad_total, next, args.width);
     }
 
     const Pack<T> mean_scaled(args.centred ? sums[0] * inverse_width : 0), mean_scaled_unit(sums[1] * inverse_width);
@@ -149,12 +150,13 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 }
 
 template <class P>
-void launch_as(const NormBackwardArgs& args, SumsLayout layout, PartialSums partial, size_t room, const Launch& launch) {
+void launch_as(const NormBackwardArgs& args, SumsLayout layout, PartialSums partial, size_t room,
+               const Launch& launch) {
   using T = typename P::Compute;
   dim3 block(team_threads(args, P::kPacks));
   layout.packs = divide_up(args.width, block.x * P::kPacks * kPack) * P::kPacks;
   layout.thread_bytes = layout.outputs * layout.packs * sizeof(SumPack<T>) + 16;
-  const int64_t threads_with_room = std::max<int64_t>(block.x, std::min<size_t>(room, T_ENV("ROOM", 300) * 1024) / layout.thread_bytes / kWarp * kWarp);
+  const int64_t threads_with_room = room / layout.thread_bytes / kWarp * kWarp;
   block.y = (P::kChunked ? kMostThreads : std::min<int64_t>(kMostThreads, threads_with_room)) / block.x;
   const size_t block_bytes = layout.thread_bytes * block.x * block.y;
   partial.count = std::min<int64_t>(divide_up(args.rows, block.y), launch.device.multiProcessorCount);
@@ -174,7 +176,6 @@ void launch_as(const NormBackwardArgs& args, SumsLayout layout, PartialSums part
 
 void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch) {
   SumsLayout layout{};
-  layout.ahead = T_ENV("AHEAD", 0);
   PartialSums partial{nullptr, 0, args.width, 1, 0, {}};
   for (int s = 0; s < 3; ++s) {
     layout.slots[s] = args.sums[s].data ? layout.outputs++ : -1;

@@ -7,12 +7,9 @@
 
 #include "ops/cuda/mask.cuh"
 
-#ifndef T_MOST
-#define T_MOST 512
-#endif
 namespace leanops::cuda {
 
-constexpr int kLeastThreads = 8, kMostThreads = T_MOST;
+constexpr int kLeastThreads = 8, kMostThreads = 512;
 
 /// What a norm kernel is compiled for. `Edge` reaches x, normed and their gradients, which under autocast have a dtype
 /// of their own, and `Stream` everything else. A thread holds `kHeld` packs of a row.
@@ -84,7 +81,7 @@ class Team {
     sum_lanes(values, blockDim.x);
     if (blockDim.x <= kWarp) return;
     // Two buffers by turns: a warp may start the next sum while another still reads this one.
-    constexpr int kMostWarps = kMostThreads > 512 ? 32 : 16;
+    constexpr int kMostWarps = kMostThreads / kWarp;
     __shared__ T shared[2][kValues][kMostWarps];
     const int warps = blockDim.x / kWarp, first = threadIdx.y * warps, source = threadIdx.x % kMostWarps;
     turn_ ^= 1;
@@ -142,9 +139,6 @@ void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t w
   with_access<Scattered<float>>(access, [&](auto a) {
     using A = decltype(a);
     if constexpr (A::kNarrow) {
-#if T_MOST != 512
-      if (fits(2)) return body(Plan<A, A, 2, false>{});
-#endif
       // Many widths are three times a power of two.
       const bool by_threes = fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4;
       if (by_threes) return body(Plan<A, A, 3, false>{});

@@ -70,7 +70,8 @@ LEANOPS_INLINE Pack<T> read_operand(const Operand& from, int64_t flat, int count
     if (from.packed && count == kPack) return read<Packed<Access::kMixed>>(from.buffer, place.offset, count);
   }
   if (from.walk.axes[0].stride == 0 && place.run >= count) {
-    return Pack<T>(Elements::widen(from.buffer, typename Elements::Raw(Elements::load_element(from.buffer, place.offset)))[0]);
+    return Pack<T>(
+        Elements::widen(from.buffer, typename Elements::Raw(Elements::load_element(from.buffer, place.offset)))[0]);
   }
   return Elements::widen(from.buffer, load_operand<Elements>(from, flat, count));
 }

@@ -1,8 +1,9 @@
 #pragma once
 
 // Activations and their gradients for any number of lanes. V is a vector of float or double with + - *, a broadcasting
-// constructor and `value_type`. M supplies abs, fma, exp, exp2, erfc, divide and if_positive on it, and kBFloat16Output;
-// if_positive(z, a, b) is b where z <= 0, else a, so NaN counts as positive and passes through ReLU, as in torch.
+// constructor and `value_type`. M supplies abs, fma, exp, exp2, erfc, divide and if_positive on it, and
+// kBFloat16Output; if_positive(z, a, b) is b where z <= 0, else a, so NaN counts as positive and passes through ReLU,
+// as in torch.
 
 #include <cstdint>
 #include <type_traits>
