@@ -8,6 +8,7 @@ namespace leanops::cuda {
 namespace {
 
 constexpr int kWarps = 8, kThreads = kWarps * kWarp;
+constexpr int kStrip = kWarp * kPack;
 constexpr int kLeastRows = 4;  // for a thread, to be worth its share of the partial sums
 
 template <bool kOnlySums>
@@ -21,10 +22,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kOnlySums>)
   using T = typename A::Compute;
   using Epilogue = EpiloguePack<A, kForm>;
   constexpr int kPacks = kPacksInFlight<A, kForm>;
-  const int strip = blockDim.x * kPack;
-  const int64_t left = int64_t{blockIdx.x} * strip, column = left + threadIdx.x * kPack;
-  const int64_t start = (blockIdx.y * blockDim.y + threadIdx.y) * width + column,
-                stride = gridDim.y * blockDim.y * width;
+  const int64_t left = int64_t{blockIdx.x} * kStrip, column = left + threadIdx.x * kPack;
+  const int64_t start = (blockIdx.y * kWarps + threadIdx.y) * width + column, stride = gridDim.y * kWarps * width;
 
   Pack<T> sums(0);
   if (column < width && start < args.numel) {
@@ -47,14 +46,14 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kOnlySums>)
   }
   release_finish();
 
-  __shared__ Pack<T> all[kThreads];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  all[thread] = sums;
+  __shared__ Pack<T> warps[kWarps][kWarp];
+  warps[threadIdx.y][threadIdx.x] = sums;
   __syncthreads();
-  static_assert(kWarps <= kPack, "a lane for each row of the block");
-  for (int mine = thread; mine < strip && left + mine < width; mine += kThreads) {
-    const auto of_row = [&](int y) { return y < blockDim.y ? all[y * blockDim.x + mine / kPack][mine % kPack] : T(0); };
-    partial[blockIdx.y * width + left + mine] = Pack<T>::from(of_row).sum();
+  static_assert(kWarps == kPack, "a thread for each of the strip's columns");
+  const int mine = threadIdx.y * kWarp + threadIdx.x;
+  if (left + mine < width) {
+    partial[blockIdx.y * width + left + mine] =
+        Pack<T>::from([&](int w) { return warps[w][mine / kPack][mine % kPack]; }).sum();
   }
 }
 
@@ -142,12 +141,10 @@ void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t s
 
 void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
   const bool only_sums = !args.out.data && !args.stages.dropout && args.stages.activation == Activation::kNone;
-  const int warps_across = only_sums ? T_ENV("SACROSS", 1) : T_ENV("ACROSS", 1);
-  const dim3 block(warps_across * kWarp, kWarps / warps_across);
   // Rows are laid side by side until they are whole packs and, if they are narrow, whole strips.
-  const int64_t strip = block.x * kPack, period = channels * step, whole_strips = std::lcm(period, strip);
-  const int64_t width = whole_strips <= 64 * strip ? whole_strips : std::lcm<int64_t>(period, kPack);
-  const int64_t across = divide_up(width, strip);
+  const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kStrip);
+  const int64_t width = whole_strips <= 64 * kStrip ? whole_strips : std::lcm<int64_t>(period, kPack);
+  const int64_t across = divide_up(width, kStrip);
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
     const auto kernel = only_sums                                     ? column_sums_kernel<A, Form::kPlain, true>
@@ -156,9 +153,9 @@ void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_
     // A second wave evens out kernels that are bound by their arithmetic.
     const int waves = args.stages.activation == Activation::kNone ? 1 : 2;
     const int each = only_sums ? kBlocksPerMultiprocessor<true> : waves * kBlocksPerMultiprocessor<false>;
-    const dim3 grid(across, blocks_down(each, across, divide_up(args.numel, width * block.y * kLeastRows), launch));
+    const dim3 grid(across, blocks_down(each, across, divide_up(args.numel, width * kWarps * kLeastRows), launch));
     void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
-    kernel<<<grid, block, 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
+    kernel<<<grid, dim3(kWarp, kWarps), 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
     launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
   });
 }

@@ -13,12 +13,6 @@
 
 namespace leanops::cuda {
 
-#define T_ENV(name, fallback)                                          \
-  ([] {                                                                \
-    static const int v = getenv(name) ? atoi(getenv(name)) : fallback; \
-    return v;                                                          \
-  }())
-
 /// A thread works on packs of this many neighbouring elements: one Philox block, and 16 bytes or more.
 constexpr int kPack = math::kBlockElements;
 
