@@ -13,13 +13,12 @@ import torch
 from tqdm import tqdm
 
 from benchmarks.cases import JOBS, Job
-from benchmarks.measure import measure
 from benchmarks.model_measure import CONTENDERS, Options, measure_steps
 from benchmarks.models import STEP_JOBS, StepJob
-from benchmarks.precompile import precompile
 from benchmarks.report import report
 from benchmarks.results import Run
 from benchmarks.timing import steady_the_process
+from benchmarks.workers import measure_all
 
 ALWAYS = {"ours", "floor", "dense"}
 PEERS = sorted({name for job in JOBS for name in job.plan.contenders} - ALWAYS)
@@ -93,11 +92,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run = Run(describe_machine(args.device), [])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        precompile(jobs, contenders, args.workers)
         steady_the_process()
         saved_at = time.monotonic()
-        for job in tqdm(jobs, "timing", leave=False, disable=None):
-            run.results.append(measure(job, contenders, args.repeats))
+        results = measure_all(jobs, contenders, args.repeats, args.workers)
+        for result in tqdm(results, "timing", len(jobs), leave=False, disable=None):
+            run.results.append(result)
             if time.monotonic() - saved_at > SAVE_EVERY_SECONDS:
                 run.save(path)
                 saved_at = time.monotonic()

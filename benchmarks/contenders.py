@@ -10,6 +10,7 @@ from torch import Tensor
 
 from benchmarks import bare_vendor, timing
 from benchmarks.cases import Job, dense_twin
+from benchmarks.inputs import Setting
 from benchmarks.targets import DIRECTIONS
 from benchmarks.timing import Calls
 from benchmarks.workloads import Function, P, Tensors, Workload
@@ -34,6 +35,9 @@ def bare_cublas(x: Tensor, bias: Tensor, grad: Tensor) -> Calls:
 
 
 VENDORS: dict[str, Callable[..., Calls]] = {"cudnn": bare_cudnn, "cublas": bare_cublas}
+
+_compiled: dict[tuple[str, Setting, str], Function] = {}
+"""Kept, so that a job can be compiled long before it is timed."""
 
 
 class Arena:
@@ -90,11 +94,13 @@ class Arena:
         return int(max(itertools.accumulate(event.nbytes() for event in changes)))
 
     def _function(self, contender: str) -> Function:
-        if contender == "script":
-            return traced(self.workload.stock, self.inputs[0])
-        if contender == "compile":
-            return compiled(self.workload.stock, self.job.setting.device)
-        return {"ours": self.workload.ours, "eager": self.workload.stock, **self.workload.others}[contender]
+        stock, key = self.workload.stock, (self.job.name, self.job.setting, contender)
+        if contender not in ("script", "compile"):
+            return {"ours": self.workload.ours, "eager": stock, **self.workload.others}[contender]
+        if key not in _compiled:
+            device = self.job.setting.device
+            _compiled[key] = traced(stock, self.inputs[0]) if contender == "script" else compiled(stock, device)
+        return _compiled[key]
 
     def _through_autograd(self, function: Function) -> dict[str, Calls]:
         ready = (lambda calls: calls) if self.job.plan.slow else warmed
