@@ -23,8 +23,9 @@ at::Tensor over_batch(const at::Tensor& data, c10::SymIntArrayRef batch_shape) {
 at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
   const auto dtype = static_cast<at::ScalarType>(dtype_id);
   const at::Tensor repeated = over_batch(data.scalar_type() == dtype ? data : data.to(dtype), batch_shape);
+  if (repeated.is_cpu()) return repeated.clone();
+  // On a GPU, torch's copy of a broadcast takes up to twice as long as an epilogue with no stages.
   at::Tensor y = at::empty_like(repeated);
-  // On a GPU, torch's copy of a broadcast takes three times as long as an epilogue with no stages.
   if (const Backend* backend = backend_for(y)) backend->epilogue(y, {repeated, {}, {}, {}});
   return y;
 }

@@ -71,6 +71,10 @@ class EpilogueKernel {
       const V low = value_at(i), high = value_at(i + V::size());
       store_vectors(out + i, low, high);
     }
+    if (!stages.dropout && !kActivated) return;
+    prefetch_after<false>(span.first);
+    if (inputs_.second.data) prefetch_after<false>(span.second);
+    prefetch_after<true>(out);
   }
 
   const EpilogueInputs& inputs_;

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "ops/math/inline.h"
+#include "ops/math/activation.h"
 
 namespace leanops::cpu::CPU_CAPABILITY {
 
@@ -26,9 +26,16 @@ struct VecMath {
   static LEANOPS_INLINE V exp(const V& a) {
     return a.exp();
   }
-  template <class V>
-  static LEANOPS_INLINE V exp2(const V& a) {
-    return a.exp2();
+  static LEANOPS_INLINE Vec<double> exp2(const Vec<double>& a) { return a.exp2(); }
+  /// For a <= 0, with no denormal results. at::vec's is a library call, around which every register is spilled.
+  static LEANOPS_INLINE Vec<float> exp2(const Vec<float>& a) {
+    using V = Vec<float>;
+    const V bounded = at::vec::clamp_min(a, V(-127)), whole = bounded.round();
+    // A least-squares fit of 2^f on [-0.5, 0.5], within 3e-9.
+    const V fraction = math::horner<VecMath>(bounded - whole, V(1.53707586e-04F), 1.33998955e-03F, 9.61837337e-03F,
+                                             5.55032892e-02F, 2.40226485e-01F, 6.93147206e-01F, 1.0F);
+    // Adding 2^23 leaves the exponent in the low bits.
+    return fraction * at::vec::cast<float>(at::vec::cast<int32_t>(whole + V(0x1p23F + 127)) << Vec<int32_t>(23));
   }
   template <class V>
   static LEANOPS_INLINE V erfc(const V& a) {

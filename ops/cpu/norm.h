@@ -156,6 +156,9 @@ void run_norm_backward(const NormGradients& grads, const at::Tensor& grad_normed
                 value.store(grad_x + i);
                 if (sums_bias) accumulate(bias_sums.data() + j, value);
               }
+              prefetch_after<true>(grad_x);
+              prefetch_after<true>(grad_residual);
+              prefetch_after<false>(direct);
             });
           });
         });

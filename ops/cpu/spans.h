@@ -24,6 +24,13 @@ LEANOPS_INLINE void for_each_span(int64_t begin, int64_t end, const Body& body) 
   for (int64_t flat = begin; flat < end; flat += kSpan) body(flat, std::min(kSpan, end - flat));
 }
 
+/// Starts fetching the memory that follows a span, which would otherwise sit idle while the next mask is made.
+template <bool kForWriting, class T>
+LEANOPS_INLINE void prefetch_after(const T* span) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  for (int64_t i = 0; i < kSpan; i += kLine) __builtin_prefetch(span + kSpan + i, kForWriting);
+}
+
 /// A position along a Walk. Moving on to the next span, or the next row, needs no division.
 class Cursor {
  public:

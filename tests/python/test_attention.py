@@ -229,6 +229,14 @@ def test_without_dropout_it_takes_the_same_masks(shape, device):
         torch.testing.assert_close(ours(0.0, **options)(*inputs), ours(1e-12, **options)(*inputs))
 
 
+@each_dtype
+def test_without_dropout_a_float32_mask_serves_queries_of_any_dtype(dtype, device):
+    inputs = normal(*[(2, 3, 128, 64)] * 3, device=device, dtype=dtype)
+    (mask,) = normal((128, 128), device=device)
+    expected = stock_attention(*[x.double() for x in inputs], attn_mask=mask.double(), drop=lambda weights: weights)
+    torch.testing.assert_close(attention(*inputs, mask).double(), expected, rtol=0.03, atol=0.03)
+
+
 @pytest.mark.cuda
 def test_a_gpu_without_a_key_runs_torchs_kernel():
     inputs, outputs = normal(*[(2, 3, 64, 32)] * 3, device="cuda", dtype=torch.bfloat16), []
