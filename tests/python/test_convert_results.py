@@ -261,3 +261,32 @@ def test_a_hooked_encoder_still_infers_on_padded_input():
         model.encoder.layers[0].linear1.register_forward_hook(lambda module, inputs, output: output * 2)
     with torch.no_grad():
         assert_same(output_of(converted, row.arguments()), output_of(stock, row.arguments()))
+
+
+@each("bert", "distilbert", "gpt2", "t5", "post_norm")
+def test_a_model_whose_dropouts_became_identities_gives_the_same_results(row):
+    stock, arguments = row.stock(0.1).eval(), row.arguments()
+    for name, module in list(stock.named_modules()):
+        if isinstance(module, nn.Dropout):
+            stock.set_submodule(name, nn.Identity())
+    expected = results_of(stock, arguments)
+    assert_same(results_of(leanops.convert(stock), arguments), expected)
+
+
+@pytest.mark.parametrize("p", [False, True, torch.tensor(0.0), torch.tensor(1.0)], ids=repr)
+def test_any_rate_that_torch_takes_goes_on_working(p):
+    stock, x = nn.Dropout(p), torch.randn(4, 8)
+    expected = stock(x)
+    assert torch.equal(leanops.convert(stock)(x), expected)
+    assert isinstance(stock, leanops.nn.Dropout) != torch.is_tensor(p)
+
+
+def test_a_parametrised_block_is_left_so_that_it_can_be_made_plain_again(caplog):
+    layer, x = nn.TransformerEncoderLayer(8, 2, 8, 0.0), torch.randn(3, 2, 8)
+    nn.utils.parametrizations.weight_norm(layer.self_attn, "in_proj_weight")
+    expected = layer(x)
+    assert_same(leanops.convert(layer)(x), expected)
+    assert "because it is parametrised" in caplog.text
+    nn.utils.parametrize.remove_parametrizations(layer.self_attn, "in_proj_weight")
+    assert "leanops::bias_dropout_add_norm" in ops_of(leanops.convert(layer), {"src": x})
+    assert_same(layer(x), expected)

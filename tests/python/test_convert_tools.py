@@ -23,6 +23,15 @@ def test_gradient_checkpointing_recomputes_the_same_masks(row, reentrant, device
     assert_same(results_of(converted, arguments), expected)
 
 
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("traced_in_training", [False, True])
+def test_a_symbolic_trace_follows_train_and_eval(portable, traced_in_training):
+    model, x = leanops.convert(nn.Sequential(nn.Dropout(0.25)), portable=portable), torch.randn(8, 32)
+    traced = torch.fx.symbolic_trace(model.train(traced_in_training))
+    assert torch.equal(traced.eval()(x), x)
+    assert_same(results_of(traced.train(), {"input": x.requires_grad_()}), results_of(model.train(), {"input": x}))
+
+
 @each_family
 def test_shards_of_a_batch_join_to_the_whole(row, device):
     _, converted = row.pair(0.1, device)

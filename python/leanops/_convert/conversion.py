@@ -42,7 +42,7 @@ def _change_classes(classes: dict[torch.nn.Module, type[torch.nn.Module]], porta
         for module, cls in classes.items():
             module.__class__ = cls
             if isinstance(module, Dropout):
-                fresh = Dropout(module.p, module.inplace, portable=portable)
+                fresh = Dropout(float(module.p), module.inplace, portable=portable)
                 vars(module).update({**vars(fresh), **vars(module), "p": fresh.p})
             elif isinstance(module, Fused):
                 module._adopt(portable)

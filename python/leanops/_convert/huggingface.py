@@ -126,6 +126,11 @@ class Attention(FusedAttention, Sublayer):
         return tuple(heads)
 
 
+def rate_of(dropout: torch.nn.Module) -> float:
+    """Zero for a module without a rate, such as the `nn.Identity` that replaces dropout in a model for inference."""
+    return float(getattr(dropout, "p", 0))
+
+
 def heads_of(x: Tensor, width: int, *layers: torch.nn.Module) -> list[Tensor]:
     """Each linear layer's output as `[batch, heads, length, width]`."""
     return split_heads(steps.project(x, *layers), x, width)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 from leanops._convert import subclasses
 from leanops._convert.fused import Fused
@@ -26,7 +27,13 @@ FAMILIES = {
 }
 """The file in `families` for the classes of each Python module."""
 
-_registered: dict[type, Rule] = {torch.nn.Dropout: lambda _: Dropout}
+
+def _dropout_rule(dropout: torch.nn.Dropout) -> type[torch.nn.Module] | str:
+    rate: object = dropout.p
+    return "its p is a tensor" if isinstance(rate, torch.Tensor) else Dropout
+
+
+_registered: dict[type, Rule] = {torch.nn.Dropout: _dropout_rule}
 _results: set[type] = {Dropout}
 
 
@@ -61,6 +68,8 @@ def fused_class_for(module: torch.nn.Module) -> type[torch.nn.Module] | str | No
 def _verdict(module: torch.nn.Module, known: type, rule: Rule) -> type[torch.nn.Module] | str:
     if "forward" in vars(module):
         return "its forward has been replaced"
+    if is_parametrized(module):  # Torch can remove a parametrisation only from the class that it made for it.
+        return "it is parametrised"
     cls: type = type(module)
     if method := subclasses.own_method(cls, known):
         return f"it is a subclass of {known.__name__} with its own {method}"

@@ -1,9 +1,14 @@
 """`leanops.nn.Dropout`."""
 
+# For torch.jit.is_scripting. TorchScript would misread an inline comment with two codes.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from leanops._checks import checked_int
 from leanops._functions import dropout, dropout_
@@ -32,6 +37,9 @@ class Dropout(KeyedModule, torch.nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         """Drops in training, and returns the input itself in eval."""
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
+            if isinstance(input, Proxy) and input.tracer.root is not self:
+                return _call_in_graph(self, input)
         size, offset = self._window(input)
         key, dims = self._key(input), self.shared_dims
         if self.inplace:
@@ -44,3 +52,9 @@ class Dropout(KeyedModule, torch.nn.Dropout):
         """The arguments that `print` shows."""
         shared_dims = f", shared_dims={self.shared_dims}" if self.shared_dims else ""
         return f"{self._mask_repr()}, inplace={self.inplace}{shared_dims}"
+
+
+def _call_in_graph(module: Dropout, x: Any) -> Tensor:
+    """`torch.fx` records torch's own dropout as one call. Traced into, a module would no longer follow `eval()`."""
+    output: Tensor = x.tracer.create_proxy("call_module", x.tracer.path_of_module(module), (x,), {})
+    return output

@@ -8,7 +8,7 @@ from transformers.models.bert import modeling_bert as stock
 from leanops._convert import steps
 from leanops._convert.fingerprint import if_known
 from leanops._convert.fused import Fused
-from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of
+from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of, rate_of
 from leanops._convert.rules import Rule
 from leanops._convert.steps import Branch
 
@@ -19,7 +19,7 @@ class _Attention(Attention):
     _parts = "query key value"
 
     def _rate(self) -> float:
-        return float(self.dropout.p)
+        return rate_of(self.dropout)
 
 
 class SelfAttention(_Attention):

@@ -8,7 +8,7 @@ from transformers.models.distilbert import modeling_distilbert as stock
 from leanops._convert import steps
 from leanops._convert.fingerprint import if_known
 from leanops._convert.fused import Fused
-from leanops._convert.huggingface import Attention, attention_rule, heads_of
+from leanops._convert.huggingface import Attention, attention_rule, heads_of, rate_of
 from leanops._convert.steps import Branch, Sublayer
 
 
@@ -16,7 +16,7 @@ class DistilBertSelfAttention(Attention, stock.DistilBertSelfAttention):
     _parts = "q_lin k_lin v_lin out_lin"
 
     def _rate(self) -> float:
-        return float(self.dropout.p)
+        return rate_of(self.dropout)
 
     def _sdpa_branch(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Branch:
         heads = heads_of(hidden_states, self.attention_head_size, self.q_lin, self.k_lin, self.v_lin)

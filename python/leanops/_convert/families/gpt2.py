@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from leanops._convert import plain, steps
 from leanops._convert.fingerprint import if_known
 from leanops._convert.fused import Fused
-from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of, split_heads
+from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of, rate_of, split_heads
 from leanops._convert.steps import Branch, Sublayer
 
 plain.LINEARS[Conv1D] = True
@@ -21,7 +21,7 @@ class GPT2Attention(Attention, stock.GPT2Attention):
     _readers = "c_attn q_attn"
 
     def _rate(self) -> float:
-        return float(self.attn_dropout.p)
+        return rate_of(self.attn_dropout)
 
     def _sdpa_branch(
         self,
