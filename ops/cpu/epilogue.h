@@ -40,8 +40,9 @@ class EpilogueKernel {
   void operator()(int64_t flat, int64_t count, const uint8_t* kept, Compute* sums = nullptr) {
     const Span span{first_.read(flat, count), second_.read(flat, count), bias_.read(flat, count), kept, sums, count};
     write_span<T>(out_, flat, count, [&](T* out) {
-      if (inputs_.stages.activation == Activation::kNone) return compute<false>(out, span);
-      compute<true>(out, span);
+      if (inputs_.stages.activation != Activation::kNone) return compute<Work::kAny>(out, span);
+      if (inputs_.stages.dropout) return compute<Work::kDropping>(out, span);
+      compute<Work::kAdding>(out, span);
     });
   }
 
@@ -54,11 +55,13 @@ class EpilogueKernel {
     int64_t count;
   };
 
-  template <bool kActivated>
+  enum class Work : uint8_t { kAdding, kDropping, kAny };
+
+  template <Work kWork>
   void compute(T* out, const Span span) const {
     using V = Vec<Compute>;
     math::Stages stages = inputs_.stages;
-    if (!kActivated) stages.activation = Activation::kNone;
+    if (kWork != Work::kAny) stages = {stages.bias, Activation::kNone, kWork == Work::kDropping, stages.residual};
     const V scale(static_cast<Compute>(inputs_.mask.scale));
     const auto value_at = [&](int64_t i) __attribute__((always_inline)) {
       const V value =
@@ -70,8 +73,13 @@ class EpilogueKernel {
     for (int64_t i = 0; i < span.count; i += kStep<T>) {
       const V low = value_at(i), high = value_at(i + V::size());
       store_vectors(out + i, low, high);
+      if (kWork == Work::kAdding) {
+        // With no pause between spans, a burst of prefetches would only wait for itself.
+        __builtin_prefetch(span.first + i + 2 * kSpan);
+        __builtin_prefetch(out + i + 2 * kSpan, /*rw=*/1);
+      }
     }
-    if (!stages.dropout && !kActivated) return;
+    if (kWork == Work::kAdding) return;
     prefetch_after<false>(span.first);
     if (inputs_.second.data) prefetch_after<false>(span.second);
     prefetch_after<true>(out);
