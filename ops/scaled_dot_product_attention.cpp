@@ -33,9 +33,9 @@ at::Tensor by_torch(const AttentionOperands& operands, c10::SymIntArrayRef weigh
   }
   // Only some of torch's kernels take a mask of under two dimensions, or one together with is_causal.
   at::Tensor attn_mask = with_rank(given_mask, 2);
-  // torch's CPU kernel misreads a float32 mask beside float64 queries.
-  if (attn_mask.defined() && attn_mask.is_floating_point() && query.scalar_type() == at::kDouble) {
-    attn_mask = attn_mask.to(at::kDouble);
+  // Only beside 16-bit queries on the CPU do torch's kernels read a float32 mask correctly.
+  if (attn_mask.defined() && attn_mask.is_floating_point() && (!query.is_cpu() || query.scalar_type() == at::kDouble)) {
+    attn_mask = attn_mask.to(query.scalar_type());
   }
   if (attn_mask.defined() && is_causal) {
     at::SymDimVector shape = with_width(attn_mask, key.sym_size(-2));
