@@ -67,8 +67,10 @@ demo: build
 bench: build
 	"$(PYTHON)" -m benchmarks $(ARGS)
 
-lint: configure
-	tools/lint.sh build/$(PRESET)
+# Nearly all of clang-tidy's time goes into torch's headers, which joined sources read far fewer times.
+lint: $(ENVIRONMENT)
+	$(call configure,$(PRESET)) -B build/lint -DCMAKE_UNITY_BUILD=ON
+	tools/lint.sh build/lint
 
 format: $(ENVIRONMENT)
 	tools/sources.sh h cpp cuh cu | xargs clang-format -i

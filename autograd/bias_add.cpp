@@ -24,14 +24,14 @@ struct BiasAdd : torch::autograd::Function<BiasAdd> {
 
 namespace {
 
-at::Tensor recorded(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool cublas) {
+at::Tensor recorded_bias_add(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool cublas) {
   return BiasAdd::apply(x, bias, dim, cublas);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::bias_add, plain::bias_add, recorded>(library, "_bias_add");
+  differentiate<keyed::bias_add, plain::bias_add, recorded_bias_add>(library, "_bias_add");
   differentiate<keyed::bias_add_backward, plain::bias_add_backward>(library, "_bias_add_backward");
 }
 

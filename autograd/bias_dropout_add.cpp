@@ -24,15 +24,15 @@ struct BiasDropoutAdd : torch::autograd::Function<BiasDropoutAdd> {
 
 namespace {
 
-at::Tensor recorded(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
-                    const OptionalTensor& key, double p, c10::SymIntArrayRef index_map, int64_t activation) {
+at::Tensor recorded_epilogue(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
+                             const OptionalTensor& key, double p, c10::SymIntArrayRef index_map, int64_t activation) {
   return BiasDropoutAdd::apply(x, bias, residual, Mask{key, p, index_map.vec()}, activation);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::bias_dropout_add, plain::bias_dropout_add, recorded>(library, "_bias_dropout_add");
+  differentiate<keyed::bias_dropout_add, plain::bias_dropout_add, recorded_epilogue>(library, "_bias_dropout_add");
   differentiate<keyed::bias_dropout_add_backward, plain::bias_dropout_add_backward>(library,
                                                                                     "_bias_dropout_add_backward");
 }

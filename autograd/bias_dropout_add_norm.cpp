@@ -63,9 +63,9 @@ struct BiasDropoutAddNorm : torch::autograd::Function<BiasDropoutAddNorm> {
 
 namespace {
 
-NormOutputs recorded(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
-                     const at::Tensor& norm_weight, const OptionalTensor& norm_bias, const OptionalTensor& key,
-                     double p, c10::SymIntArrayRef index_map, bool centred, double eps, int64_t out_dtype_id) {
+NormOutputs recorded_norm(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
+                          const at::Tensor& norm_weight, const OptionalTensor& norm_bias, const OptionalTensor& key,
+                          double p, c10::SymIntArrayRef index_map, bool centred, double eps, int64_t out_dtype_id) {
   at::Tensor statistics;
   const variable_list outputs =
       BiasDropoutAddNorm::apply(x, bias, residual, norm_weight, norm_bias, Mask{key, p, index_map.vec()}, centred, eps,
@@ -76,8 +76,8 @@ NormOutputs recorded(const at::Tensor& x, const OptionalTensor& bias, const Opti
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::bias_dropout_add_norm, plain::bias_dropout_add_norm, recorded>(library,
-                                                                                      "_bias_dropout_add_norm");
+  differentiate<keyed::bias_dropout_add_norm, plain::bias_dropout_add_norm, recorded_norm>(library,
+                                                                                           "_bias_dropout_add_norm");
   differentiate<keyed::bias_dropout_add_norm_backward, plain::bias_dropout_add_norm_backward>(
       library, "_bias_dropout_add_norm_backward");
 }

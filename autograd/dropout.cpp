@@ -26,7 +26,7 @@ struct Dropout : torch::autograd::Function<Dropout> {
 
 namespace {
 
-at::Tensor recorded(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
+at::Tensor recorded_dropout(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
   return Dropout::apply(x, Mask{key, p, index_map.vec()}, nullptr);
 }
 
@@ -51,7 +51,7 @@ void count_write(const at::Tensor& x, const at::Tensor& key, double p, c10::SymI
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::dropout, plain::dropout, recorded>(library, "_dropout");
+  differentiate<keyed::dropout, plain::dropout, recorded_dropout>(library, "_dropout");
   differentiate<unrecorded_in_place, plain::dropout_, recorded_in_place>(library, "_dropout_");
   // Inference mode skips the Autograd key.
   library.impl("_dropout_", c10::DispatchKey::ADInplaceOrView, TORCH_FN(count_write));

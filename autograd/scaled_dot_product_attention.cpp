@@ -38,9 +38,9 @@ struct ScaledDotProductAttention : torch::autograd::Function<ScaledDotProductAtt
 
 namespace {
 
-AttentionOutputs recorded(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                          const OptionalTensor& attn_mask, const at::Tensor& dropout_key, double p,
-                          c10::SymIntArrayRef index_map, bool is_causal, std::optional<double> scale) {
+AttentionOutputs recorded_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                    const OptionalTensor& attn_mask, const at::Tensor& dropout_key, double p,
+                                    c10::SymIntArrayRef index_map, bool is_causal, std::optional<double> scale) {
   at::Tensor statistics;
   const at::Tensor output = ScaledDotProductAttention::apply(
       query, key, value, attn_mask, Mask{dropout_key, p, index_map.vec()}, is_causal, scale, &statistics);
@@ -50,7 +50,7 @@ AttentionOutputs recorded(const at::Tensor& query, const at::Tensor& key, const 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::scaled_dot_product_attention, plain::scaled_dot_product_attention, recorded>(
+  differentiate<keyed::scaled_dot_product_attention, plain::scaled_dot_product_attention, recorded_attention>(
       library, "_scaled_dot_product_attention");
   differentiate<keyed::scaled_dot_product_attention_backward, plain::scaled_dot_product_attention_backward>(
       library, "_scaled_dot_product_attention_backward");

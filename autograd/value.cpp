@@ -31,14 +31,14 @@ struct Value : torch::autograd::Function<Value> {
 
 namespace {
 
-at::Tensor recorded(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
+at::Tensor recorded_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
   return Value::apply(data, batch_shape, dtype_id);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<repeat_value, plain_value, recorded>(library, "_value");
+  differentiate<repeat_value, plain_value, recorded_value>(library, "_value");
 }
 
 }  // namespace leanops::autograd

@@ -7,6 +7,8 @@ endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Link-time optimisation could move AVX-512 code into functions that every CPU runs.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+# With CMAKE_UNITY_BUILD, the library is two units: one for each of two cores.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 18)
 
 find_program(LEANOPS_CCACHE ccache)
 foreach(language IN ITEMS CXX CUDA)

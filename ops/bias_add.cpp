@@ -10,7 +10,7 @@
 namespace leanops {
 namespace {
 
-at::Tensor public_op(const at::Tensor& x, const at::Tensor& bias, int64_t dim, std::string_view backend) {
+at::Tensor public_bias_add(const at::Tensor& x, const at::Tensor& bias, int64_t dim, std::string_view backend) {
   constexpr const char* op = "bias_add";
   check_floating(op, "x", x);
   const int64_t along = checked_dim(op, "dim", dim, x.dim());
@@ -20,7 +20,7 @@ at::Tensor public_op(const at::Tensor& x, const at::Tensor& bias, int64_t dim, s
   return keyed::bias_add(x, bias, along, backend == "cublas");
 }
 
-at::Tensor kernel(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool cublas) {
+at::Tensor bias_add_kernel(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool cublas) {
   at::Tensor y = at::empty_like(x);
   if (const Backend* backend = backend_for(y)) {
     const Epilogue epilogue{x, bias, {}, {}, Activation::kNone, dim};
@@ -29,7 +29,7 @@ at::Tensor kernel(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool
   return y;
 }
 
-at::Tensor backward_kernel(const at::Tensor& grad, int64_t dim, at::ScalarType bias_dtype, bool cublas) {
+at::Tensor bias_add_backward_kernel(const at::Tensor& grad, int64_t dim, at::ScalarType bias_dtype, bool cublas) {
   at::Tensor sums = sums_along(grad, dim, bias_dtype);
   if (const Backend* backend = backend_for(grad)) {
     cublas ? backend->cublas_bias_gradient(sums, grad, dim) : backend->bias_gradient(sums, grad, dim);
@@ -52,28 +52,28 @@ at::Tensor plain::bias_add_backward(const at::Tensor& grad, int64_t dim, at::Sca
 }
 
 at::Tensor keyed::bias_add(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool cublas) {
-  static const auto op = find_op<decltype(kernel)>("leanops::_bias_add");
+  static const auto op = find_op<decltype(bias_add_kernel)>("leanops::_bias_add");
   return op.call(x, bias, dim, cublas);
 }
 
 at::Tensor keyed::bias_add_backward(const at::Tensor& grad, int64_t dim, at::ScalarType bias_dtype, bool cublas) {
-  static const auto op = find_op<decltype(backward_kernel)>("leanops::_bias_add_backward");
+  static const auto op = find_op<decltype(bias_add_backward_kernel)>("leanops::_bias_add_backward");
   return op.call(grad, dim, bias_dtype, cublas);
 }
 
 at::Tensor bias_add(const at::Tensor& x, const at::Tensor& bias, int64_t dim, const BiasAddOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::bias_add");
+  static const auto op = find_op<decltype(public_bias_add)>("leanops::bias_add");
   return op.call(x, bias, dim, options.backend());
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_composite(library,
                    torch::schema("bias_add(Tensor x, Tensor bias, int dim=-1, *, str backend=\"auto\") -> Tensor"),
-                   TORCH_FN(public_op));
-  define_kernel(library, "_bias_add(Tensor x, Tensor bias, int dim, bool cublas) -> Tensor", TORCH_FN(kernel),
+                   TORCH_FN(public_bias_add));
+  define_kernel(library, "_bias_add(Tensor x, Tensor bias, int dim, bool cublas) -> Tensor", TORCH_FN(bias_add_kernel),
                 TORCH_FN(plain::bias_add));
   define_kernel(library, "_bias_add_backward(Tensor grad, int dim, ScalarType bias_dtype, bool cublas) -> Tensor",
-                TORCH_FN(backward_kernel), TORCH_FN(plain::bias_add_backward));
+                TORCH_FN(bias_add_backward_kernel), TORCH_FN(plain::bias_add_backward));
 }
 
 }  // namespace leanops

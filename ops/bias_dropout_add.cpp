@@ -15,10 +15,10 @@
 namespace leanops {
 namespace {
 
-at::Tensor public_op(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, double p,
-                     bool training, std::string_view activation, const OptionalTensor& key,
-                     const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
-                     at::OptionalSymIntArrayRef global_offset) {
+at::Tensor public_epilogue(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, double p,
+                           bool training, std::string_view activation, const OptionalTensor& key,
+                           const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
+                           at::OptionalSymIntArrayRef global_offset) {
   constexpr const char* op = "bias_dropout_add";
   check_addends(op, x, bias, residual);
   const auto activation_id = static_cast<int64_t>(checked_activation(op, activation));
@@ -26,8 +26,8 @@ at::Tensor public_op(const at::Tensor& x, const OptionalTensor& bias, const Opti
   return keyed::bias_dropout_add(x, bias, residual, mask.key, mask.p, mask.index_map, activation_id);
 }
 
-at::Tensor kernel(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
-                  const OptionalTensor& key, double p, c10::SymIntArrayRef index_map, int64_t activation) {
+at::Tensor epilogue_kernel(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
+                           const OptionalTensor& key, double p, c10::SymIntArrayRef index_map, int64_t activation) {
   at::Tensor y = at::empty_like(x, residual.value_or(x).scalar_type());
   if (const Backend* backend = backend_for(y)) {
     backend->epilogue(y, {x, or_undefined(bias), or_undefined(residual), Mask{key, p, index_map.vec()},
@@ -36,9 +36,10 @@ at::Tensor kernel(const at::Tensor& x, const OptionalTensor& bias, const Optiona
   return y;
 }
 
-std::vector<at::Tensor> backward_kernel(const at::Tensor& grad, const OptionalTensor& x, const OptionalTensor& bias,
-                                        const OptionalTensor& key, double p, c10::SymIntArrayRef index_map,
-                                        int64_t activation, WantedAs x_dtype, WantedAs bias_dtype) {
+std::vector<at::Tensor> epilogue_backward_kernel(const at::Tensor& grad, const OptionalTensor& x,
+                                                 const OptionalTensor& bias, const OptionalTensor& key, double p,
+                                                 c10::SymIntArrayRef index_map, int64_t activation, WantedAs x_dtype,
+                                                 WantedAs bias_dtype) {
   const at::Tensor grad_x = gradient_like(x.value_or(grad), x_dtype), grad_bias = sums_along(grad, -1, bias_dtype);
   if (const Backend* backend = backend_for(grad)) {
     const Epilogue epilogue{or_undefined(x), or_undefined(bias), at::Tensor(), Mask{key, p, index_map.vec()},
@@ -145,7 +146,7 @@ std::vector<at::Tensor> keyed::bias_dropout_add_backward(const at::Tensor& grad,
 
 at::Tensor bias_dropout_add(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, double p,
                             bool training, const BiasDropoutAddOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::bias_dropout_add");
+  static const auto op = find_op<decltype(public_epilogue)>("leanops::bias_dropout_add");
   return op.call(x, if_defined(bias), if_defined(residual), p, training, options.activation(), options.key(),
                  options.generator(), if_given(options.global_size()), if_given(options.global_offset()));
 }
@@ -156,15 +157,15 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "bool training=True, *, str activation=\"none\", Tensor? key=None, "
                 "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
                 "-> Tensor",
-                TORCH_FN(public_op));
+                TORCH_FN(public_epilogue));
   define_kernel(library,
                 "_bias_dropout_add(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, float p, "
                 "SymInt[] index_map, int activation) -> Tensor",
-                TORCH_FN(kernel), TORCH_FN(plain::bias_dropout_add));
+                TORCH_FN(epilogue_kernel), TORCH_FN(plain::bias_dropout_add));
   define_kernel(library,
                 "_bias_dropout_add_backward(Tensor grad, Tensor? x, Tensor? bias, Tensor? key, float p, "
                 "SymInt[] index_map, int activation, ScalarType? x_dtype, ScalarType? bias_dtype) -> Tensor[]",
-                TORCH_FN(backward_kernel), TORCH_FN(plain::bias_dropout_add_backward));
+                TORCH_FN(epilogue_backward_kernel), TORCH_FN(plain::bias_dropout_add_backward));
 }
 
 }  // namespace leanops

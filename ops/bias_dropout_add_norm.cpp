@@ -14,13 +14,11 @@
 namespace leanops {
 namespace {
 
-std::tuple<at::Tensor, at::Tensor> public_op(const at::Tensor& x, const OptionalTensor& bias,
-                                             const OptionalTensor& residual, const at::Tensor& norm_weight,
-                                             const OptionalTensor& norm_bias, double p, bool training,
-                                             std::string_view norm, double eps, std::optional<at::ScalarType> out_dtype,
-                                             const OptionalTensor& key, const std::optional<at::Generator>& generator,
-                                             at::OptionalSymIntArrayRef global_size,
-                                             at::OptionalSymIntArrayRef global_offset) {
+std::tuple<at::Tensor, at::Tensor> public_norm(
+    const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual, const at::Tensor& norm_weight,
+    const OptionalTensor& norm_bias, double p, bool training, std::string_view norm, double eps,
+    std::optional<at::ScalarType> out_dtype, const OptionalTensor& key, const std::optional<at::Generator>& generator,
+    at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
   constexpr const char* op = "bias_dropout_add_norm";
   check_addends(op, x, bias, residual);
   check_runs_along(op, "norm_weight", norm_weight, x, -1);
@@ -60,9 +58,9 @@ c10::SymInt row_count(const at::Tensor& x) {
   return rows;
 }
 
-NormOutputs kernel(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
-                   const at::Tensor& norm_weight, const OptionalTensor& norm_bias, const OptionalTensor& key, double p,
-                   c10::SymIntArrayRef index_map, bool centred, double eps, int64_t out_dtype_id) {
+NormOutputs norm_kernel(const at::Tensor& x, const OptionalTensor& bias, const OptionalTensor& residual,
+                        const at::Tensor& norm_weight, const OptionalTensor& norm_bias, const OptionalTensor& key,
+                        double p, c10::SymIntArrayRef index_map, bool centred, double eps, int64_t out_dtype_id) {
   const auto out_dtype = static_cast<at::ScalarType>(out_dtype_id);
   at::Tensor normed = at::empty_like(x, out_dtype), total = at::empty_like(x, residual.value_or(x).scalar_type());
   const at::ScalarType dtype =
@@ -79,12 +77,12 @@ NormOutputs kernel(const at::Tensor& x, const OptionalTensor& bias, const Option
   return {std::move(normed), std::move(total), std::move(statistics)};
 }
 
-std::vector<at::Tensor> backward_kernel(const at::Tensor& grad_normed, const OptionalTensor& grad_total,
-                                        const at::Tensor& total, const at::Tensor& statistics,
-                                        const at::Tensor& norm_weight, const OptionalTensor& key, double p,
-                                        c10::SymIntArrayRef index_map, double eps, WantedAs x_dtype,
-                                        WantedAs bias_dtype, WantedAs residual_dtype, WantedAs norm_weight_dtype,
-                                        WantedAs norm_bias_dtype) {
+std::vector<at::Tensor> norm_backward_kernel(const at::Tensor& grad_normed, const OptionalTensor& grad_total,
+                                             const at::Tensor& total, const at::Tensor& statistics,
+                                             const at::Tensor& norm_weight, const OptionalTensor& key, double p,
+                                             c10::SymIntArrayRef index_map, double eps, WantedAs x_dtype,
+                                             WantedAs bias_dtype, WantedAs residual_dtype, WantedAs norm_weight_dtype,
+                                             WantedAs norm_bias_dtype) {
   const at::Tensor rows = total.contiguous();
   const NormGradients grads{gradient_like(rows, x_dtype), gradient_like(rows, residual_dtype),
                             sums_along(rows, -1, bias_dtype), sums_along(rows, -1, norm_weight_dtype),
@@ -173,7 +171,7 @@ std::tuple<at::Tensor, at::Tensor> bias_dropout_add_norm(const at::Tensor& x, co
                                                          const OptionalTensor& residual, const at::Tensor& norm_weight,
                                                          const OptionalTensor& norm_bias, double p, bool training,
                                                          const BiasDropoutAddNormOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::bias_dropout_add_norm");
+  static const auto op = find_op<decltype(public_norm)>("leanops::bias_dropout_add_norm");
   return op.call(x, if_defined(bias), if_defined(residual), norm_weight, if_defined(norm_bias), p, training,
                  options.norm(), options.eps(), options.out_dtype(), options.key(), options.generator(),
                  if_given(options.global_size()), if_given(options.global_offset()));
@@ -186,18 +184,18 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "float eps=1e-05, ScalarType? out_dtype=None, Tensor? key=None, "
                 "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
                 "-> (Tensor, Tensor)",
-                TORCH_FN(public_op));
+                TORCH_FN(public_norm));
   define_kernel(library,
                 "_bias_dropout_add_norm(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
                 "Tensor? norm_bias, Tensor? key, float p, SymInt[] index_map, bool centred, float eps, "
                 "int out_dtype_id) -> (Tensor, Tensor, Tensor)",
-                TORCH_FN(kernel), TORCH_FN(plain::bias_dropout_add_norm));
+                TORCH_FN(norm_kernel), TORCH_FN(plain::bias_dropout_add_norm));
   define_kernel(library,
                 "_bias_dropout_add_norm_backward(Tensor grad_normed, Tensor? grad_total, Tensor total, "
                 "Tensor statistics, Tensor norm_weight, Tensor? key, float p, SymInt[] index_map, float eps, "
                 "ScalarType? x_dtype, ScalarType? bias_dtype, ScalarType? residual_dtype, "
                 "ScalarType? norm_weight_dtype, ScalarType? norm_bias_dtype) -> Tensor[]",
-                TORCH_FN(backward_kernel), TORCH_FN(plain::bias_dropout_add_norm_backward));
+                TORCH_FN(norm_backward_kernel), TORCH_FN(plain::bias_dropout_add_norm_backward));
 }
 
 }  // namespace leanops

@@ -20,28 +20,30 @@
 namespace leanops {
 namespace {
 
-constexpr const char* kOp = "cudnn_dropout";
+constexpr const char* kCudnnDropoutOp = "cudnn_dropout";
 
 using State = c10::intrusive_ptr<CudnnDropoutState>;
 
 [[noreturn]] void refuse_transform() {
-  C10_THROW_ERROR(ValueError,
-                  c10::str("leanops.", kOp, ": torch.func transforms are not supported; use leanops.dropout"));
+  C10_THROW_ERROR(ValueError, c10::str("leanops.", kCudnnDropoutOp,
+                                       ": torch.func transforms are not supported; use leanops.dropout"));
 }
 
 void check_untransformed(const at::Tensor& x) {
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode)) refuse_transform();
-  LEANOPS_CHECK_VALUE(!x._fw_grad(/*level=*/0).defined(), kOp, "forward-mode AD is not supported; use leanops.dropout");
+  LEANOPS_CHECK_VALUE(!x._fw_grad(/*level=*/0).defined(), kCudnnDropoutOp,
+                      "forward-mode AD is not supported; use leanops.dropout");
 }
 
 void check_state_may_advance() {
-  LEANOPS_CHECK_VALUE(!is_inside_backward(), kOp,
+  LEANOPS_CHECK_VALUE(!is_inside_backward(), kCudnnDropoutOp,
                       "state cannot be used while checkpoint recomputes, as a second mask would give wrong gradients; "
                       "leave state out, or use leanops.dropout");
   using c10::impl::TorchDispatchModeKey;
   using Modes = c10::impl::TorchDispatchModeTLS;
   LEANOPS_CHECK_VALUE(!Modes::get_mode(TorchDispatchModeKey::FAKE) && !Modes::get_mode(TorchDispatchModeKey::PROXY),
-                      kOp, "state cannot be exported or traced into an FX graph; leave it out, or use leanops.dropout");
+                      kCudnnDropoutOp,
+                      "state cannot be exported or traced into an FX graph; leave it out, or use leanops.dropout");
 }
 
 at::Tensor draw_seed(const at::Tensor& x) {
@@ -50,10 +52,10 @@ at::Tensor draw_seed(const at::Tensor& x) {
   return new_key(at::kCPU).select(0, 0);
 }
 
-at::Tensor public_op(const at::Tensor& x, double p, bool training, const std::optional<State>& state) {
-  check_probability(kOp, p);
-  LEANOPS_CHECK_TYPE(!x.is_nested(), kOp, "x must not be a nested tensor; use leanops.dropout");
-  check_floating(kOp, "x", x);
+at::Tensor public_cudnn_dropout(const at::Tensor& x, double p, bool training, const std::optional<State>& state) {
+  check_probability(kCudnnDropoutOp, p);
+  LEANOPS_CHECK_TYPE(!x.is_nested(), kCudnnDropoutOp, "x must not be a nested tensor; use leanops.dropout");
+  check_floating(kCudnnDropoutOp, "x", x);
   if (!training || p == 0 || TORCH_GUARD_OR_FALSE(x.sym_numel().sym_eq(0))) return x;
   check_untransformed(x);
   if (state) check_state_may_advance();
@@ -90,7 +92,7 @@ at::Tensor replay_meta(const at::Tensor& x, double /*p*/, const at::Tensor& /*ma
 }  // namespace
 
 void check_cudnn_may_seed(at::Device device) {
-  LEANOPS_CHECK_VALUE(!backend_of(device)->is_capturing(device), kOp,
+  LEANOPS_CHECK_VALUE(!backend_of(device)->is_capturing(device), kCudnnDropoutOp,
                       "cuDNN cannot be seeded during CUDA graph capture, as every replay would repeat one mask; ",
                       "pass a state that has been used on ", device, " before the capture");
 }
@@ -104,7 +106,7 @@ at::Tensor allocate_cudnn_dropout_replay(const at::Tensor& x, at::OptionalSymInt
 }
 
 at::Tensor cudnn_dropout(const at::Tensor& x, double p, bool training, const CudnnDropoutOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::cudnn_dropout");
+  static const auto op = find_op<decltype(public_cudnn_dropout)>("leanops::cudnn_dropout");
   return op.call(x, p, training, options.state() ? std::optional(options.state()) : std::nullopt);
 }
 
@@ -130,7 +132,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_random(library,
                 "leanops::cudnn_dropout(Tensor x, float p=0.5, bool training=True, *, "
                 "__torch__.torch.classes.leanops.CudnnDropoutState? state=None) -> Tensor",
-                TORCH_FN(public_op));
+                TORCH_FN(public_cudnn_dropout));
 
   library.def(
       unmergeable("_cudnn_dropout_with_state(Tensor x, float p, "

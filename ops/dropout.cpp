@@ -14,9 +14,9 @@
 namespace leanops {
 namespace {
 
-at::Tensor public_op(const at::Tensor& x, double p, bool training, const OptionalTensor& key,
-                     const std::optional<at::Generator>& generator, at::IntArrayRef shared_dims,
-                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+at::Tensor public_dropout(const at::Tensor& x, double p, bool training, const OptionalTensor& key,
+                          const std::optional<at::Generator>& generator, at::IntArrayRef shared_dims,
+                          at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
   constexpr const char* op = "dropout";
   check_floating(op, "x", x);
   const Mask mask = mask_for(op, x, p, training, key, generator, {shared_dims, global_size, global_offset});
@@ -45,7 +45,7 @@ at::Tensor public_op_in_place(const at::Tensor& x, double p, bool training, cons
   return x;
 }
 
-at::Tensor kernel(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
+at::Tensor dropout_kernel(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
   at::Tensor y = at::empty_like(x);
   if (const Backend* backend = backend_for(y)) backend->epilogue(y, {x, {}, {}, {key, p, index_map.vec()}});
   return y;
@@ -57,12 +57,12 @@ void kernel_in_place(const at::Tensor& x, const at::Tensor& key, double p, c10::
   if (x.is_non_overlapping_and_dense()) {
     backend->epilogue(x, {x, {}, {}, {key, p, index_map.vec()}});
   } else {
-    x.copy_(kernel(x, key, p, index_map));
+    x.copy_(dropout_kernel(x, key, p, index_map));
   }
 }
 
-at::Tensor call(const c10::TypedOperatorHandle<decltype(public_op)>& op, const at::Tensor& x, double p, bool training,
-                const DropoutOptions& options) {
+at::Tensor call(const c10::TypedOperatorHandle<decltype(public_dropout)>& op, const at::Tensor& x, double p,
+                bool training, const DropoutOptions& options) {
   return op.call(x, p, training, options.key(), options.generator(), options.shared_dims(),
                  if_given(options.global_size()), if_given(options.global_offset()));
 }
@@ -79,7 +79,7 @@ void plain::dropout_(const at::Tensor& x, const at::Tensor& key, double p, c10::
 }
 
 at::Tensor keyed::dropout(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
-  static const auto op = find_op<decltype(kernel)>("leanops::_dropout");
+  static const auto op = find_op<decltype(dropout_kernel)>("leanops::_dropout");
   return op.call(x, key, p, index_map);
 }
 
@@ -89,12 +89,12 @@ void keyed::dropout_(const at::Tensor& x, const at::Tensor& key, double p, c10::
 }
 
 at::Tensor dropout(const at::Tensor& x, double p, bool training, const DropoutOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::dropout");
+  static const auto op = find_op<decltype(public_dropout)>("leanops::dropout");
   return call(op, x, p, training, options);
 }
 
 at::Tensor dropout_(const at::Tensor& x, double p, bool training, const DropoutOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::dropout_");
+  static const auto op = find_op<decltype(public_dropout)>("leanops::dropout_");
   return call(op, x, p, training, options);
 }
 
@@ -102,12 +102,12 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   const std::string arguments =
       "float p=0.5, bool training=True, *, Tensor? key=None, Generator? generator=None, int[] shared_dims=[], "
       "SymInt[]? global_size=None, SymInt[]? global_offset=None";
-  define_random(library, "dropout(Tensor x, " + arguments + ") -> Tensor", TORCH_FN(public_op));
+  define_random(library, "dropout(Tensor x, " + arguments + ") -> Tensor", TORCH_FN(public_dropout));
   // The write to x already keeps TorchScript from merging two calls.
   define_composite(library, torch::schema(("dropout_(Tensor(a!) x, " + arguments + ") -> Tensor(a!)").c_str()),
                    TORCH_FN(public_op_in_place));
-  define_kernel(library, "_dropout(Tensor x, Tensor key, float p, SymInt[] index_map) -> Tensor", TORCH_FN(kernel),
-                TORCH_FN(plain::dropout));
+  define_kernel(library, "_dropout(Tensor x, Tensor key, float p, SymInt[] index_map) -> Tensor",
+                TORCH_FN(dropout_kernel), TORCH_FN(plain::dropout));
   define_kernel(library, "_dropout_(Tensor(a!) x, Tensor key, float p, SymInt[] index_map) -> ()",
                 TORCH_FN(kernel_in_place), TORCH_FN(plain::dropout_));
 }

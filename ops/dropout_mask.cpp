@@ -12,8 +12,8 @@
 namespace leanops {
 namespace {
 
-at::Tensor public_op(c10::SymIntArrayRef size, double p, const at::Tensor& key, at::IntArrayRef shared_dims,
-                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+at::Tensor public_dropout_mask(c10::SymIntArrayRef size, double p, const at::Tensor& key, at::IntArrayRef shared_dims,
+                               at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
   constexpr const char* op = "dropout_mask";
   for (const auto& length : size) LEANOPS_CHECK_VALUE(length >= 0, op, "size must not be negative, but got ", size);
   check_probability(op, p);
@@ -23,7 +23,8 @@ at::Tensor public_op(c10::SymIntArrayRef size, double p, const at::Tensor& key, 
   return keyed::dropout_mask(key, size, p, index_map);
 }
 
-at::Tensor kernel(const at::Tensor& key, c10::SymIntArrayRef size, double p, c10::SymIntArrayRef index_map) {
+at::Tensor dropout_mask_kernel(const at::Tensor& key, c10::SymIntArrayRef size, double p,
+                               c10::SymIntArrayRef index_map) {
   std::vector<c10::SymInt> shape(key.sym_sizes().begin(), key.sym_sizes().end() - 1);
   shape.insert(shape.end(), size.begin(), size.end());
   at::Tensor kept = at::empty_symint(shape, key.options().dtype(at::kBool));
@@ -43,12 +44,12 @@ at::Tensor by_way_of_cpu(const at::Tensor& key, c10::SymIntArrayRef size, double
 
 at::Tensor keyed::dropout_mask(const at::Tensor& key, c10::SymIntArrayRef size, double p,
                                c10::SymIntArrayRef index_map) {
-  static const auto op = find_op<decltype(kernel)>("leanops::_dropout_mask");
+  static const auto op = find_op<decltype(dropout_mask_kernel)>("leanops::_dropout_mask");
   return op.call(key, size, p, index_map);
 }
 
 at::Tensor dropout_mask(at::IntArrayRef size, double p, const at::Tensor& key, const DropoutMaskOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::dropout_mask");
+  static const auto op = find_op<decltype(public_dropout_mask)>("leanops::dropout_mask");
   return op.call(c10::fromIntArrayRefSlow(size), p, key, options.shared_dims(), if_given(options.global_size()),
                  if_given(options.global_offset()));
 }
@@ -57,9 +58,9 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_composite(library,
                    torch::schema("dropout_mask(SymInt[] size, float p, Tensor key, *, int[] shared_dims=[], "
                                  "SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor"),
-                   TORCH_FN(public_op));
+                   TORCH_FN(public_dropout_mask));
   define_kernel(library, "_dropout_mask(Tensor key, SymInt[] size, float p, SymInt[] index_map) -> Tensor",
-                TORCH_FN(kernel), TORCH_FN(by_way_of_cpu));
+                TORCH_FN(dropout_mask_kernel), TORCH_FN(by_way_of_cpu));
 }
 
 }  // namespace leanops

@@ -69,7 +69,7 @@ at::Tensor host_tensor(math::Key key) {
   return tensor;
 }
 
-at::Tensor public_op(std::optional<at::Device> device, const std::optional<at::Generator>& generator) {
+at::Tensor public_new_key(std::optional<at::Device> device, const std::optional<at::Generator>& generator) {
   constexpr const char* op = "new_key";
   if (!generator) return draw(device.value_or(at::kCPU), generator);
   const at::Device target = device.value_or(generator->device());
@@ -127,12 +127,13 @@ math::Key key_drawn_at(uint64_t seed, uint64_t philox_offset) {
 }
 
 at::Tensor new_key(std::optional<at::Device> device, const NewKeyOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::new_key");
+  static const auto op = find_op<decltype(public_new_key)>("leanops::new_key");
   return op.call(device, options.generator());
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_random(library, "new_key(Device? device=None, *, Generator? generator=None) -> Tensor", TORCH_FN(public_op));
+  define_random(library, "new_key(Device? device=None, *, Generator? generator=None) -> Tensor",
+                TORCH_FN(public_new_key));
   // torch.jit.trace cannot record a custom op's Device, so it records the randint.
   library.impl("new_key", c10::DispatchKey::Tracer, torch::CppFunction::makeFallthrough());
 

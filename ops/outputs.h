@@ -13,13 +13,13 @@ namespace leanops {
 using WantedAs = std::optional<at::ScalarType>;
 
 inline at::Tensor gradient_like(const at::Tensor& like, WantedAs dtype) {
-  return dtype ? at::empty_like(like, like.options().dtype(*dtype)) : at::Tensor();
+  return dtype ? at::empty_like(like, like.options().dtype(dtype)) : at::Tensor();
 }
 
 /// For a sum of `grad` over every dimension but `dim`. No kernel runs on an empty `grad`, so that sum is zeroed here.
 inline at::Tensor sums_along(const at::Tensor& grad, int64_t dim, WantedAs dtype) {
   if (!dtype) return {};
-  at::Tensor sums = at::empty_symint({grad.sym_size(dim)}, grad.options().dtype(*dtype));
+  at::Tensor sums = at::empty_symint({grad.sym_size(dim)}, grad.options().dtype(dtype));
   return !grad.is_meta() && grad.numel() == 0 ? sums.zero_() : sums;
 }
 

@@ -14,7 +14,7 @@
 namespace leanops {
 namespace {
 
-constexpr const char* kOp = "scaled_dot_product_attention";
+constexpr const char* kAttentionOp = "scaled_dot_product_attention";
 
 /// Under autocast torch's function runs in the lower precision, additive mask included.
 at::Tensor autocast(const at::Tensor& tensor) {
@@ -53,31 +53,33 @@ bool torch_may_drop(const at::Tensor& query, double dropout_p) {
 
 /// `mask_for` checks these too, but would call them p, key and x.
 void check_dropout(const at::Tensor& query, double dropout_p, const OptionalTensor& dropout_key) {
-  LEANOPS_CHECK_VALUE(dropout_p >= 0 && dropout_p <= 1, kOp, "dropout_p must be between 0 and 1, but got ",
+  LEANOPS_CHECK_VALUE(dropout_p >= 0 && dropout_p <= 1, kAttentionOp, "dropout_p must be between 0 and 1, but got ",
                       std::setprecision(16), dropout_p);
   if (!dropout_key) return;
   const at::ScalarType dtype = dropout_key->scalar_type();
-  LEANOPS_CHECK_TYPE(dtype == at::kLong || dtype == at::kUInt64, kOp, "dropout_key must be int64 or uint64, but got ",
-                     dtype_name(dtype));
-  LEANOPS_CHECK_VALUE(dropout_key->dim() == 1 && dropout_key->sym_size(0) == 2, kOp,
+  LEANOPS_CHECK_TYPE(dtype == at::kLong || dtype == at::kUInt64, kAttentionOp,
+                     "dropout_key must be int64 or uint64, but got ", dtype_name(dtype));
+  LEANOPS_CHECK_VALUE(dropout_key->dim() == 1 && dropout_key->sym_size(0) == 2, kAttentionOp,
                       "dropout_key must have shape [2], but got ", dropout_key->sym_sizes());
-  LEANOPS_CHECK_VALUE(dropout_key->is_cpu() || dropout_key->device() == query.device(), kOp, "dropout_key is on ",
-                      dropout_key->device(), ", but query is on ", query.device());
+  LEANOPS_CHECK_VALUE(dropout_key->is_cpu() || dropout_key->device() == query.device(), kAttentionOp,
+                      "dropout_key is on ", dropout_key->device(), ", but query is on ", query.device());
 }
 
-at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const OptionalTensor& attn_mask, double dropout_p, bool is_causal, std::optional<double> scale,
-                     bool enable_gqa, const OptionalTensor& dropout_key, const std::optional<at::Generator>& generator,
-                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+at::Tensor public_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            const OptionalTensor& attn_mask, double dropout_p, bool is_causal,
+                            std::optional<double> scale, bool enable_gqa, const OptionalTensor& dropout_key,
+                            const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
+                            at::OptionalSymIntArrayRef global_offset) {
   const AttentionOperands given{autocast(query), autocast(key), autocast(value), autocast(or_undefined(attn_mask))};
-  const at::SymDimVector shape = checked_weights_shape(kOp, given, enable_gqa);
+  const at::SymDimVector shape = checked_weights_shape(kAttentionOp, given, enable_gqa);
   check_dropout(query, dropout_p, dropout_key);
   const bool asks_for_our_mask = dropout_key || generator || global_size || global_offset;
   if (!asks_for_our_mask && (dropout_p == 0 || torch_may_drop(query, dropout_p))) {
     return by_torch(given, shape, dropout_p, is_causal, scale, enable_gqa);
   }
   const at::Tensor like_weights = query.new_empty({}).expand_symint(shape);
-  Mask mask = mask_for(kOp, like_weights, dropout_p, true, dropout_key, generator, {{}, global_size, global_offset});
+  Mask mask =
+      mask_for(kAttentionOp, like_weights, dropout_p, true, dropout_key, generator, {{}, global_size, global_offset});
   if (!mask.key) return by_torch(given, shape, 0, is_causal, scale, enable_gqa);
 
   const AttentionOperands operands = aligned(given, shape);
@@ -89,9 +91,9 @@ at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::T
   return gained_heads ? output.squeeze(0) : output;
 }
 
-AttentionOutputs kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                        const OptionalTensor& attn_mask, const at::Tensor& dropout_key, double p,
-                        c10::SymIntArrayRef index_map, bool is_causal, std::optional<double> scale) {
+AttentionOutputs attention_kernel(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                  const OptionalTensor& attn_mask, const at::Tensor& dropout_key, double p,
+                                  c10::SymIntArrayRef index_map, bool is_causal, std::optional<double> scale) {
   const Attention attention{
       {query, key, value, or_undefined(attn_mask)}, {dropout_key, p, index_map.vec()}, is_causal, scale};
   // In query's layout, heads that were split off a row join again without a copy.
@@ -104,12 +106,13 @@ AttentionOutputs kernel(const at::Tensor& query, const at::Tensor& key, const at
   return {std::move(output), std::move(statistics)};
 }
 
-std::vector<at::Tensor> backward_kernel(const at::Tensor& grad, const at::Tensor& query, const at::Tensor& key,
-                                        const at::Tensor& value, const OptionalTensor& attn_mask,
-                                        const at::Tensor& statistics, const at::Tensor& dropout_key, double p,
-                                        c10::SymIntArrayRef index_map, bool is_causal, std::optional<double> scale,
-                                        WantedAs query_dtype, WantedAs key_dtype, WantedAs value_dtype,
-                                        WantedAs mask_dtype) {
+std::vector<at::Tensor> attention_backward_kernel(const at::Tensor& grad, const at::Tensor& query,
+                                                  const at::Tensor& key, const at::Tensor& value,
+                                                  const OptionalTensor& attn_mask, const at::Tensor& statistics,
+                                                  const at::Tensor& dropout_key, double p,
+                                                  c10::SymIntArrayRef index_map, bool is_causal,
+                                                  std::optional<double> scale, WantedAs query_dtype, WantedAs key_dtype,
+                                                  WantedAs value_dtype, WantedAs mask_dtype) {
   const Attention attention{
       {query, key, value, or_undefined(attn_mask)}, {dropout_key, p, index_map.vec()}, is_causal, scale};
   const AttentionGradients gradients{gradient_like(query, query_dtype), gradient_like(key, key_dtype),
@@ -169,7 +172,7 @@ std::vector<at::Tensor> keyed::scaled_dot_product_attention_backward(
 at::Tensor scaled_dot_product_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                         const OptionalTensor& attn_mask, double dropout_p, bool is_causal,
                                         const ScaledDotProductAttentionOptions& options) {
-  static const auto op = find_op<decltype(public_op)>("leanops::scaled_dot_product_attention");
+  static const auto op = find_op<decltype(public_attention)>("leanops::scaled_dot_product_attention");
   return op.call(query, key, value, if_defined(attn_mask), dropout_p, is_causal, options.scale(), options.enable_gqa(),
                  options.dropout_key(), options.generator(), if_given(options.global_size()),
                  if_given(options.global_offset()));
@@ -182,17 +185,17 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "float? scale=None, bool enable_gqa=False, Tensor? dropout_key=None, "
                 "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
                 "-> Tensor",
-                TORCH_FN(public_op));
+                TORCH_FN(public_attention));
   define_kernel(library,
                 "_scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
                 "Tensor dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale) -> (Tensor, Tensor)",
-                TORCH_FN(kernel), TORCH_FN(plain::scaled_dot_product_attention));
+                TORCH_FN(attention_kernel), TORCH_FN(plain::scaled_dot_product_attention));
   define_kernel(library,
                 "_scaled_dot_product_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, "
                 "Tensor? attn_mask, Tensor statistics, Tensor dropout_key, float p, SymInt[] index_map, "
                 "bool is_causal, float? scale, ScalarType? query_dtype, ScalarType? key_dtype, "
                 "ScalarType? value_dtype, ScalarType? mask_dtype) -> Tensor[]",
-                TORCH_FN(backward_kernel), TORCH_FN(plain::scaled_dot_product_attention_backward));
+                TORCH_FN(attention_backward_kernel), TORCH_FN(plain::scaled_dot_product_attention_backward));
 }
 
 }  // namespace leanops

@@ -11,7 +11,7 @@
 namespace leanops {
 namespace {
 
-constexpr const char* kOp = "value";
+constexpr const char* kValueOp = "value";
 
 at::Tensor over_batch(const at::Tensor& data, c10::SymIntArrayRef batch_shape) {
   c10::SymDimVector size(batch_shape.begin(), batch_shape.end());
@@ -20,7 +20,7 @@ at::Tensor over_batch(const at::Tensor& data, c10::SymIntArrayRef batch_shape) {
 }
 
 // Converting before repeating leaves the large pass a plain copy.
-at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
+at::Tensor value_kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
   const auto dtype = static_cast<at::ScalarType>(dtype_id);
   const at::Tensor repeated = over_batch(data.scalar_type() == dtype ? data : data.to(dtype), batch_shape);
   if (repeated.is_cpu()) return repeated.clone();
@@ -31,15 +31,15 @@ at::Tensor kernel(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64
 }
 
 at::Tensor composite(const at::Tensor& data, c10::SymIntArrayRef batch_shape, std::optional<at::ScalarType> dtype) {
-  LEANOPS_CHECK_TYPE(!data.is_nested(), kOp, "data must not be a nested tensor");
-  check_floating(kOp, "data", data);
-  if (dtype) check_floating(kOp, "dtype", *dtype);
+  LEANOPS_CHECK_TYPE(!data.is_nested(), kValueOp, "data must not be a nested tensor");
+  check_floating(kValueOp, "data", data);
+  if (dtype) check_floating(kValueOp, "dtype", *dtype);
   for (const c10::SymInt& size : batch_shape) {
-    LEANOPS_CHECK_VALUE(size.sym_ge(0).expect_true(__FILE__, __LINE__), kOp,
+    LEANOPS_CHECK_VALUE(size.sym_ge(0).expect_true(__FILE__, __LINE__), kValueOp,
                         "batch_shape must have no negative size, but got ", batch_shape);
   }
   const size_t dims = batch_shape.size() + data.dim();
-  LEANOPS_CHECK_VALUE(dims <= kMaxValueDims, kOp, "batch_shape and data may have ", kMaxValueDims,
+  LEANOPS_CHECK_VALUE(dims <= kMaxValueDims, kValueOp, "batch_shape and data may have ", kMaxValueDims,
                       " dimensions between them, but have ", dims);
   const auto repeat = batch_shape.empty() && is_fx_tracing() ? plain_value : repeat_value;
   return repeat(data, batch_shape, static_cast<int64_t>(dtype.value_or(data.scalar_type())));
@@ -54,7 +54,7 @@ at::Tensor plain_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, 
 }
 
 at::Tensor repeat_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
-  static const auto op = find_op<decltype(kernel)>("leanops::_value");
+  static const auto op = find_op<decltype(value_kernel)>("leanops::_value");
   return op.call(data, batch_shape, dtype_id);
 }
 
@@ -69,7 +69,8 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_composite(
       library, unmergeable("leanops::value(Tensor data, SymInt[] batch_shape=[], *, ScalarType? dtype=None) -> Tensor"),
       composite);
-  define_kernel(library, "_value(Tensor data, SymInt[] batch_shape, int dtype_id) -> Tensor", kernel, plain_value);
+  define_kernel(library, "_value(Tensor data, SymInt[] batch_shape, int dtype_id) -> Tensor", value_kernel,
+                plain_value);
 }
 
 }  // namespace leanops

@@ -11,28 +11,27 @@ check() {
   "$@" || status=1
 }
 
-# Files of a back end that is not built have no compile command, and their headers may be missing.
-if grep -q LEANOPS_WITH_CUDA "$build/compile_commands.json"; then
-  not_built='^$'
-  # clang does not read nvcc's options. The host pass parses the kernels' bodies too.
-  toolkit=$(dirname "$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")")/..
-  cuda_flags=(-x cuda --cuda-host-only -nocudalib "--cuda-path=$toolkit" -Wno-unknown-cuda-version -std=c++17 -I. -Iinclude)
-else
-  not_built='^ops/(cuda|vendor)/'
-fi
-
 each_in_parallel() { xargs --no-run-if-empty --max-procs "$(nproc)" -I{} "$@"; }
 
 format_cpp() { tools/sources.sh h cpp cuh cu | xargs clang-format --dry-run --Werror; }
 
-# clang has no omp.h of its own here, and nothing of ours depends on it.
-tidy_cpp() {
-  tools/sources.sh cpp | grep -Ev "$not_built" |
-    each_in_parallel clang-tidy --quiet -p "$build" --extra-arg=-fno-openmp --extra-arg=-Wno-error {}
+# What the build compiles, and the apps that are built apart from it.
+cpp_units() {
+  sed -nE 's/^ *"file": "(.*\.c(pp|xx))",?$/\1/p' "$build/compile_commands.json" | sort -u
+  tools/sources.sh cpp | grep -E '^(examples|tests/consumer)/'
 }
 
+# clang has no omp.h of its own here, and nothing of ours depends on it.
+tidy_cpp() {
+  cpp_units | each_in_parallel clang-tidy --quiet -p "$build" --extra-arg=-fno-openmp --extra-arg=-Wno-error {}
+}
+
+# clang does not read nvcc's options. The host pass parses the kernels' bodies too.
 tidy_cuda() {
-  tools/sources.sh cu | { grep -Ev "$not_built" || true; } | each_in_parallel clang-tidy --quiet {} -- "${cuda_flags[@]}"
+  local nvcc
+  nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
+  tools/sources.sh cu | each_in_parallel clang-tidy --quiet {} -- \
+    -x cuda --cuda-host-only -nocudalib "--cuda-path=${nvcc%/*}/.." -Wno-unknown-cuda-version -std=c++17 -I. -Iinclude
 }
 
 check ruff check .
@@ -40,5 +39,5 @@ check ruff format --check .
 check "${PYTHON:-python3}" -m mypy
 check format_cpp
 check tidy_cpp
-check tidy_cuda
+if grep -q LEANOPS_WITH_CUDA "$build/compile_commands.json"; then check tidy_cuda; fi
 exit $status

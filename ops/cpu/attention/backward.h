@@ -43,8 +43,8 @@ class SoftmaxGradient {
       (weights ^ sign ^ factor_at(kept + i, sign)).store(scores + i);
       grad.store(grads + i);
     }
-    sum_ += sum_of_lanes(sums);
-    weighted_ += sum_of_lanes(weighted);
+    sum_ += add_lanes(sums);
+    weighted_ += add_lanes(weighted);
   }
 
   /// Turns what `absorb` left into the weights after dropout, and the gradient of the scores.

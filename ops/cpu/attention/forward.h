@@ -24,7 +24,7 @@ class RunningSoftmax {
     }
     const T correction = std::exp(earlier - shift());
     // The approximate exp loses NaN, so a largest score that is NaN or inf puts it back.
-    sum_ = sum_ * correction + sum_of_lanes(sums) + shift() * 0;
+    sum_ = sum_ * correction + add_lanes(sums) + shift() * 0;
     return correction;
   }
 

@@ -193,7 +193,7 @@ LEANOPS_INLINE Vec<T> weights_at(const T* scores, const Vec<T>& shift) {
 }
 
 template <class T>
-LEANOPS_INLINE T sum_of_lanes(const Vec<T>& lanes) {
+LEANOPS_INLINE T add_lanes(const Vec<T>& lanes) {
   return at::vec::vec_reduce_all<T>([](const Vec<T>& a, const Vec<T>& b) { return a + b; }, lanes);
 }
 
