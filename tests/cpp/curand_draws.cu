@@ -12,7 +12,7 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-__device__ uint32_t half_draw(uint64_t seed, uint64_t offset, uint64_t subsequence, int lane) {
+__device__ uint32_t half_draw(uint64_t seed, uint64_t offset, uint64_t subsequence, uint64_t lane) {
   curandStatePhilox4_32_10_t state;
   curand_init(seed, subsequence, 4 * offset, &state);
   const uint4 block = curand4(&state);
