@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # usage: tools/compute_sanitize.sh PROGRAM [ARGUMENT...]
-# Runs a program under each of compute-sanitizer's checks, and fails if any finds an error.
+# Runs a GoogleTest program's GPU tests under each of compute-sanitizer's checks, and fails if any finds an error.
 set -euo pipefail
 
 # torch's caching allocator would hide overruns and stale reads inside its large blocks.
@@ -9,7 +9,14 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 status=0
 for tool in ${SANITIZER_TOOLS:-memcheck racecheck initcheck}; do
   echo "== compute-sanitizer $tool"
+  left_out='*_cpu'
+  case $tool in
+    # racecheck loses track of launches from several host threads, and stops checking.
+    racecheck) left_out+=':*ManyThreads*' ;;
+    # initcheck takes what some of cuBLAS's kernels store for unwritten.
+    initcheck) left_out+=':*cublas_dim*' ;;
+  esac
   # torch turns a failed CUDA call into an exception, and some tests fail one on purpose.
-  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no "$@" || status=1
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no "$@" "--gtest_filter=-$left_out" || status=1
 done
 exit $status
