@@ -7,8 +7,7 @@ endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # Link-time optimisation could move AVX-512 code into functions that every CPU runs.
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
-# With CMAKE_UNITY_BUILD, the library is two units: one for each of two cores.
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 18)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)  # With CMAKE_UNITY_BUILD, a target is one unit.
 
 find_program(LEANOPS_CCACHE ccache)
 foreach(language IN ITEMS CXX CUDA)
@@ -17,3 +16,15 @@ foreach(language IN ITEMS CXX CUDA)
     set(CMAKE_${language}_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${LEANOPS_CCACHE}")
   endif()
 endforeach()
+
+# Adds sources of the current folder to the library as one unit, since torch's headers and templates are most of what
+# each would compile. Unlike CMake's own unity files, this one has no absolute path in it to defeat ccache.
+function(leanops_add_joined_sources)
+  file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}")
+  list(TRANSFORM ARGN REPLACE ".+" "#include \"${folder}/\\0\"  // NOLINT(bugprone-suspicious-include)\n")
+  string(CONCAT includes ${ARGN})
+  set(unit "${CMAKE_BINARY_DIR}/leanops_joined/${folder}.cpp")
+  file(CONFIGURE OUTPUT "${unit}" CONTENT "${includes}")
+  target_sources(leanops PRIVATE "${unit}")
+  set_source_files_properties("${unit}" TARGET_DIRECTORY leanops PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+endfunction()

@@ -168,6 +168,9 @@ def main(arguments: list[str] | None = None) -> None:
     plot_path, model_path = args.out / "loss.png", args.out / "model.pt"
     plot_losses(trainers, plot_path)
     print(f"\nLoss curves: {plot_path}")
+    if not hasattr(torch.jit, "script"):
+        print(f"The model was not saved, as torch {torch.__version__} has no torch.jit.script.")
+        return
     if not survives_saving(trainers["leanops"].model, corpus.held_out[:BATCH, :-1], model_path):
         sys.exit(f"The model loaded from {model_path} gives another output than the one that was saved.")
     print(f"Scripted, saved and loaded, with the same output: {model_path}")

@@ -1,4 +1,4 @@
-target_sources(leanops PRIVATE
+leanops_add_joined_sources(
   backend.cpp
   bias_add.cpp
   bias_dropout_add.cpp

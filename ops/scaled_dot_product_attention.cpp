@@ -27,8 +27,9 @@ at::Tensor autocast(const at::Tensor& tensor) {
 at::Tensor by_torch(const AttentionOperands& operands, c10::SymIntArrayRef weights_shape, double dropout_p,
                     bool is_causal, std::optional<double> scale, bool enable_gqa) {
   const auto& [query, key, value, given_mask] = operands;
-  // Without heads, torch's CPU kernel divides by zero.
-  if (query.dim() > 2 && TORCH_GUARD_OR_FALSE(query.sym_size(-3).sym_eq(0))) {
+  // Without heads, torch's CPU kernel divides by zero. Without queries, newer torch gives the mask no gradient.
+  const auto lacks = [&](int64_t dim) { return TORCH_GUARD_OR_FALSE(operands.query.sym_size(dim).sym_eq(0)); };
+  if (lacks(-2) || (query.dim() > 2 && lacks(-3))) {
     return plain::attend(plain::widened({aligned(operands, weights_shape), {}, is_causal, scale})).to(query.dtype());
   }
   // Only some of torch's kernels take a mask of under two dimensions, or one together with is_causal.

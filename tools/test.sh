@@ -9,7 +9,9 @@ python=${PYTHON:-python3}
 
 pytest=("$python" -m pytest -q)
 if "$python" -c "import xdist" 2>/dev/null; then
-  pytest+=(--numprocesses=logical --maxprocesses=4)
+  pytest+=(--numprocesses=logical --maxprocesses=4 --dist=loadfile)
+  # The workers fill the cores, so a thread that spins keeps the one that it waits for from running.
+  export OMP_WAIT_POLICY=passive
 fi
 
 best=$("$python" -c "import torch; print(torch.backends.cpu.get_cpu_capability())")

@@ -1,1 +1,1 @@
-target_sources(leanops PRIVATE backend.cpp blockwise.cpp definition.cpp operands.cpp)
+leanops_add_joined_sources(backend.cpp blockwise.cpp definition.cpp operands.cpp)

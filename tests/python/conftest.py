@@ -6,6 +6,10 @@ import hypothesis
 import pytest
 import torch
 
+import torchscript_names
+
+torchscript_names.restore()
+
 hypothesis.settings.register_profile(
     "repeatable",
     derandomize=True,

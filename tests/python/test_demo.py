@@ -45,6 +45,13 @@ def test_a_short_run_learns_saves_memory_and_leaves_a_model_that_loads(demo, dev
     assert logits.shape == (1, 5, len(set(TEXT)))
 
 
+def test_without_torchscript_the_demo_trains_and_says_that_it_saved_nothing(demo, tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(torch.jit, "script")
+    demo.main(["--steps", "2", "--out", str(tmp_path), "--device", "cpu"])
+    assert "has no torch.jit.script" in capsys.readouterr().out
+    assert [path.name for path in tmp_path.iterdir()] == ["loss.png"]
+
+
 def test_the_shortest_text_fills_a_held_out_window(demo):
     corpus = demo.Corpus(TEXT[: demo.MIN_CHARACTERS], "cpu")
     assert corpus.held_out.shape == (1, demo.CONTEXT + 1)

@@ -4,9 +4,16 @@ import pytest
 
 from doc_samples import PAGES, python_script
 from programs import run_python
+from torchscript_names import needs_public_names
+
+CASES = [
+    pytest.param(page, id=page.name, marks=[needs_public_names] if "torch.jit." in script else [])
+    for page in PAGES
+    if (script := python_script(page))
+]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_script(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", CASES)
 def test_python_samples_run_in_order(page, tmp_path):
     # A real file, because TorchScript reads the source of what it compiles.
     script = tmp_path / f"{page.stem}_samples.py"

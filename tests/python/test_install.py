@@ -82,7 +82,7 @@ def test_the_report_names_versions_back_ends_and_cpu_level():
     assert report["leanops"] == leanops.__version__
     assert report["torch"] == torch.__version__
     assert report["CPU level"] == torch.backends.cpu.get_cpu_capability()
-    links_cudnn = "libcudnn" in run("ldd", _loader.LIBRARY)
+    links_cudnn = "libcudnn" in run("readelf", "--dynamic", _loader.LIBRARY)
     assert report["back ends"].startswith("CPU, CUDA" if links_cudnn else "CPU only, because")
 
 

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import leanops
 from make_fixtures import FIXTURES, VALUE, seeded_call
 from module_table import MODULES, batch
+from torchscript_names import needs_public_names
 
 ROWS = {row.name: row for row in MODULES}
 
@@ -84,6 +85,7 @@ def test_truncated_cudnn_state_in_a_state_dict_is_refused_and_changes_nothing():
 
 
 @pytest.mark.cuda
+@needs_public_names
 def test_cudnn_state_saved_on_a_gpu_serves_a_process_without_one(tmp_path):
     layer, x = leanops.nn.CudnnDropout(0.3, seed=7), batch()
     layer(x.cuda())
