@@ -43,9 +43,11 @@ $(VENV)/installed: requirements-dev.txt
 test: build
 	tools/test.sh build/$(PRESET)/$(CPP_TESTS) $(ARGS)
 
-# Nehalem has no AVX, so a vector instruction that leaked into common code stops the run.
+# Nehalem has no AVX, so a vector instruction that leaked into common code stops the run. The tests left out only
+# give the same code more data.
 test-emulated: build
-	qemu-x86_64 -cpu Nehalem build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1
+	OMP_NUM_THREADS=1 qemu-x86_64 -cpu Nehalem build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1 \
+		--gtest_filter='-*_cuda:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*'
 
 test-pip: build
 	"$(PYTHON)" -m pytest tests/consumer/test_pip.py $(ARGS)
