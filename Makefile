@@ -1,12 +1,13 @@
 # Every target first creates $(VENV), with torch and the tools in it, unless PYTHON names an environment that exists.
 #
 #   make test PYTHON=python3     use this environment, and download nothing
-#   make test TORCH=torch==2.11  the torch for a new $(VENV)
+#   make test TORCH=torch==2.16  the torch for a new $(VENV)
 #   make test PRESET=cpu         a preset of CMakePresets.json
 #   make demo ARGS="--steps 50"  arguments for the demo, the benchmarks or pytest
 
 VENV ?= .venv
-TORCH ?= torch
+# The newest torch cannot script or save the demo's model.
+TORCH ?= torch==2.11.0
 PRESET ?= release
 
 ifndef PYTHON
