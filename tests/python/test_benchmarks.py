@@ -136,12 +136,11 @@ def test_a_run_writes_json_that_renders_as_its_tables(run_command, device, tmp_p
 
 
 def test_an_interrupted_run_keeps_what_it_measured(run_command, monkeypatch, tmp_path):
-    def measure_one_row(job, *arguments):
-        if job.name != "dropout/small":
-            raise KeyboardInterrupt
-        return measure(job, *arguments)
+    def measure_one_row(jobs, contenders, repeats, workers):
+        yield measure(jobs[0], contenders, repeats)
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(command, "measure", measure_one_row)
+    monkeypatch.setattr(command, "measure_all", measure_one_row)
     with pytest.raises(KeyboardInterrupt):
         run_command("--device", "cpu", "--only", "small", "--no-plot")
     run = Run.load(tmp_path / "results.json")
