@@ -2,6 +2,8 @@
 
 import ctypes
 import gc
+import itertools
+import statistics
 
 import pytest
 import torch
@@ -29,7 +31,7 @@ def host_bytes():
 
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="measures the heap with glibc 2.33 or later")
 def test_ten_thousand_steps_leak_nothing(device):
-    steps = 10_000
+    rounds, steps = 5, 2_000
     x, vector = (torch.randn(shape, device=device, requires_grad=True) for shape in [(4, 16), 16])
     state = leanops.CudnnDropoutState(1)
 
@@ -40,13 +42,14 @@ def test_ten_thousand_steps_leak_nothing(device):
             y = leanops.bias_dropout_add(y, vector, x, 0.1, activation="gelu")
             normed, _ = leanops.bias_dropout_add_norm(y, vector, x, vector, vector, 0.1)
             torch.autograd.grad(normed, [x, vector], x)
+        if device == "cuda":
+            torch.cuda.synchronize()
         return host_bytes(), torch.cuda.memory_allocated() if device == "cuda" else 0
 
-    host_before, device_before = train(200)
-    host_after, device_after = train(steps)
-    # malloc's smallest block takes 32 bytes.
-    assert host_after - host_before < 16 * steps
-    assert device_after == device_before
+    on_host, on_device = zip(train(200), *(train(steps) for _ in range(rounds)), strict=True)
+    # A leak shows in every round, unlike a buffer that the CUDA driver grows once. malloc's smallest block is 32 bytes.
+    assert statistics.median(after - before for before, after in itertools.pairwise(on_host)) < 16 * steps
+    assert len(set(on_device)) == 1
 
 
 @each(ONE_OF_EACH)
