@@ -139,15 +139,21 @@ def traced(function: Function, inputs: Tensors) -> Function:
     return script
 
 
+def check_inductor_vectorises(device: str) -> None:
+    """Raises where torch.compile would be an unfairly slow peer."""
+    from torch._inductor import cpu_vec_isa
+
+    if device == "cpu" and not cpu_vec_isa.pick_vec_isa():
+        raise RuntimeError("Inductor found no vector instructions that it can compile, and would run scalar code")
+
+
 def compiled(function: Function, device: str) -> Function:
     """torch.compile on static shapes, raising where it would fall back to something slower."""
     from torch._dynamo import config as dynamo
     from torch._functorch import config as functorch
     from torch._inductor import config as inductor
-    from torch._inductor import cpu_vec_isa
 
-    if device == "cpu" and not cpu_vec_isa.pick_vec_isa():
-        raise RuntimeError("Inductor found no vector instructions that it can compile, and would run scalar code")
+    check_inductor_vectorises(device)
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 1024  # Many jobs share one code object.
     functorch.donated_buffer = False  # Donation forbids running one backward twice.
     inductor.compile_threads = 1  # Whole jobs are compiled in parallel instead.

@@ -17,6 +17,15 @@ WALL_REPEATS = 11
 SLOW_REPEATS = 3
 
 
+@contextlib.contextmanager
+def excusing(name: str, unavailable: dict[str, str]) -> Iterator[None]:
+    """Notes in `unavailable` why a contender failed, and goes on."""
+    try:
+        yield
+    except Exception as error:  # Peers fail in ways of their own, and none may end the run.
+        unavailable[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
 def _timer(arena: Arena, calls: Calls, direction: str) -> Timer:
     if arena.times_kernels:
         return KernelTimer(calls, arena.moved_bytes[direction])
@@ -30,16 +39,9 @@ def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -
     arena = Arena(job, job.build(setting))
     unavailable: dict[str, str] = {}
 
-    @contextlib.contextmanager
-    def excusing(name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Peers fail in ways of their own, and none may end the run.
-            unavailable[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
     timers: dict[tuple[str, str], Timer] = {}
     for name in (name for name in job.plan.contenders if name in contenders):
-        with excusing(name):
+        with excusing(name, unavailable):
             for direction, calls in arena.calls(name).items():
                 timers[name, direction] = _timer(arena, calls, direction)
 
@@ -49,7 +51,7 @@ def measure(job: Job, contenders: Collection[str], repeats: int | None = None) -
     for _ in range(repeats or usual_repeats):
         for (name, direction), timer in timers.items():
             if name not in unavailable:
-                with excusing(name):
+                with excusing(name, unavailable):
                     samples[name, direction].append(timer.sample())
 
     times: dict[str, dict[str, float]] = {}

@@ -1,6 +1,5 @@
 """Measures whole steps of a model: converted, stock and compiled."""
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -19,6 +18,8 @@ import torch
 from torch import Tensor, nn
 
 import leanops
+from benchmarks.contenders import check_inductor_vectorises
+from benchmarks.measure import excusing
 from benchmarks.model_results import StepResult
 from benchmarks.models import Network, StepJob
 from benchmarks.timing import steady_the_process
@@ -86,12 +87,12 @@ class Contest:
         self.saved_bytes: dict[str, int] = {}
         self.unavailable: dict[str, str] = {}
         torch.set_num_threads(options.threads)
-        with self._excusing("ours"):
+        with excusing("ours", self.unavailable):
             stock = _built(job.network).train(job.training)
             job.step(stock)()  # Loading torch's own kernels is no contender's cost.
             for name in CONTENDERS:
                 if name in options.contenders and (name != "compile" or job.compiles):
-                    with self._excusing(name):
+                    with excusing(name, self.unavailable):
                         self._enter(name, copy.deepcopy(stock))
 
     def result(self) -> StepResult:
@@ -132,7 +133,8 @@ class Contest:
         if name == "ours":
             leanops.convert(model)
         elif name == "compile":
-            _compile(model, self.job.device)
+            check_inductor_vectorises(self.job.device)
+            model.compile(dynamic=False)
         step = self.job.step(model)
         step()
         self._wait()
@@ -165,13 +167,6 @@ class Contest:
         rest = rows[PROFILE_ROWS:]
         return [*rows[:PROFILE_ROWS], ("the rest", sum(row[1] for row in rest), sum(row[2] for row in rest))]
 
-    @contextlib.contextmanager
-    def _excusing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Peers fail in ways of their own, and none may end the run.
-            self.unavailable[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
     def _wait(self) -> None:
         if self.job.device == "cuda":
             torch.cuda.synchronize()
@@ -188,14 +183,6 @@ def saved_bytes(model: nn.Module, forward: Callable[[], Tensor]) -> int:
         forward()
     parameters = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in parameters)
-
-
-def _compile(model: nn.Module, device: str) -> None:
-    from torch._inductor import cpu_vec_isa
-
-    if device == "cpu" and not cpu_vec_isa.pick_vec_isa():
-        raise RuntimeError("Inductor found no vector instructions that it can compile, and would run scalar code")
-    model.compile(dynamic=False)
 
 
 @functools.lru_cache(maxsize=1)
