@@ -1,10 +1,10 @@
 # Finds torch, for our build and for apps that use the installed package.
 # find_package(Torch) will not do: with a CUDA build of torch, it fails on a machine that has no CUDA toolkit.
 
-# Sets `result` to the torch folder of a Python interpreter, or to nothing.
-function(leanops_torch_of_python result python)
+# Sets `result` to the folder of a Python interpreter's package, or to nothing.
+function(leanops_python_package result python name)
   execute_process(
-    COMMAND "${python}" -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    COMMAND "${python}" -c "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
   set(${result} "${folder}" PARENT_SCOPE)
 endfunction()
@@ -13,9 +13,9 @@ endfunction()
 # arguments, and that of the Python on the PATH.
 function(leanops_locate_torch result)
   if(Python_EXECUTABLE)
-    leanops_torch_of_python(of_named_python "${Python_EXECUTABLE}")
+    leanops_python_package(of_named_python "${Python_EXECUTABLE}" torch)
   endif()
-  leanops_torch_of_python(of_default_python python3)
+  leanops_python_package(of_default_python python3 torch)
   cmake_path(CONVERT "$ENV{CMAKE_PREFIX_PATH}" TO_CMAKE_PATH_LIST environment_prefixes)
   find_path(leanops_torch_config TorchConfig.cmake NO_CACHE NO_DEFAULT_PATH
     PATHS ${Torch_DIR} ${Torch_ROOT} ${of_named_python} ${CMAKE_PREFIX_PATH} ${environment_prefixes} ${ARGN}
