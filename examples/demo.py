@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from char_transformer import CharTransformer, copy_weights
 from matplotlib.figure import Figure
+from text_file import read_text
 from torch import Tensor
 from tqdm import trange
 
@@ -21,18 +22,9 @@ HELD_OUT_WINDOWS = 256
 MIN_CHARACTERS = 10 * (CONTEXT + 1)
 
 
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 file. Raises ValueError, naming the cause, if there is none to train on."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8"
-        ) from error
-    if "\0" in text:
-        raise ValueError(f"{path} is not UTF-8 text (it has NUL bytes); save it as UTF-8")
+def read_corpus(path: Path) -> str:
+    """The text of a file. Raises ValueError, naming the file and the cause, if there is too little to train on."""
+    text = read_text(path)
     if len(text) < MIN_CHARACTERS:
         raise ValueError(f"{path} has {len(text)} characters, but training needs at least {MIN_CHARACTERS}")
     return text
@@ -156,7 +148,7 @@ def main(arguments: list[str] | None = None) -> None:
     if args.steps < 1:
         parser.error(f"--steps must be at least 1, got {args.steps}")
     try:
-        text = read_text(args.text) if args.text else "\n".join(topics.values())
+        text = read_corpus(args.text) if args.text else "\n".join(topics.values())
         args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.error(str(error))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from text_file import read_text
 from torch import Tensor
 from tqdm import trange
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -87,15 +88,16 @@ def main(arguments: list[str] | None = None) -> None:
         if not getattr(args, name) >= least:
             parser.error(f"--{name.replace('_', '-')} must be at least {least}, got {getattr(args, name)}")
     try:
-        text = args.text.read_text(encoding="utf-8")
-        args.out.mkdir(parents=True, exist_ok=True)
+        text = read_text(args.text)
         tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
+        if args.length > len(tokens):
+            parser.error(f"{args.text} has {len(tokens)} tokens, but --length is {args.length}")
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        if args.length > (longest := model.config.max_position_embeddings):
+            parser.error(f"--length must be at most {longest} for {args.model}, got {args.length}")
+        args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    longest = min(len(tokens), model.config.max_position_embeddings)
-    if args.length > longest:
-        parser.error(f"--length must be at most {longest} for this text and model, got {args.length}")
 
     logging.basicConfig(format="%(message)s")
     logging.getLogger("leanops").setLevel(logging.INFO)

@@ -104,3 +104,31 @@ def test_the_example_refuses_bad_arguments(example, arguments, message, capsys):
     with pytest.raises(SystemExit):
         example.main(arguments)
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        pytest.param(b"", "is empty", id="empty"),
+        pytest.param("".encode("utf-8-sig"), "is empty", id="only-a-bom"),
+        pytest.param("Le cœur".encode("cp1252"), "is not UTF-8", id="cp1252"),
+        pytest.param("plain".encode("utf-16-le"), "is not UTF-8", id="utf-16-without-bom"),
+    ],
+)
+def test_the_example_names_a_bad_text_file_before_it_loads_or_writes(example, content, cause, tmp_path, capsys):
+    text = tmp_path / "text.txt"
+    text.write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        example.main([str(text), "--model", str(tmp_path), "--out", str(tmp_path / "out")])
+    assert f"{text} {cause}" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.usefixtures("_online")
+@pytest.mark.parametrize("content", [b"one\ntwo\n", b"\xef\xbb\xbfone\r\ntwo\r\n"], ids=["clean", "windows"])
+def test_the_example_names_a_short_file_and_counts_no_bom_or_carriage_return(example, content, tmp_path, capsys):
+    text = tmp_path / "text.txt"
+    text.write_bytes(content)
+    with pytest.raises(SystemExit, match="2"):
+        example.main([str(text), "--out", str(tmp_path / "out")])
+    assert f"{text} has 4 tokens, but --length is 128" in capsys.readouterr().err

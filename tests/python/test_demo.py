@@ -69,7 +69,8 @@ def test_a_file_saved_on_windows_reads_as_the_clean_one(demo, tmp_path, content)
     ("content", "message"),
     [
         pytest.param(None, "No such file", id="missing"),
-        pytest.param(b"", "has 0 characters", id="empty"),
+        pytest.param(b"", "is empty", id="empty"),
+        pytest.param(b" \r\n" * 400, "is empty but for white space", id="blank"),
         pytest.param(b"brief", "has 5 characters, but training needs at least 650", id="short"),
         pytest.param(TEXT.encode("cp1252"), "not UTF-8", id="cp1252"),
         pytest.param(TEXT.encode("utf-16"), "not UTF-8", id="utf-16"),
