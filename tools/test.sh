@@ -29,7 +29,7 @@ no_test_selected=5
 for level in "${lower[@]}"; do
   echo "== CPU level $level"
   export ATEN_CPU_CAPABILITY=$level
-  "$cpp_tests" --gtest_brief=1
+  "$cpp_tests" --gtest_brief=1 --gtest_filter='-*_cuda:*Curand*'
   # The caller's arguments may pick tests that use no CPU kernel.
   "${pytest[@]}" "$@" -m "cpu_kernel and not cuda and not large" || (($? == no_test_selected && $# > 0))
 done

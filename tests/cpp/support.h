@@ -4,7 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <gtest/gtest.h>
 
-#include <ostream>
+#include <iostream>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -21,6 +21,20 @@ inline const char* reason_to_skip(at::Device device) {
 #endif
 }
 
+/// The devices that tests can run on. GoogleTest prints lines for each test that skips, so those for a missing GPU are
+/// left out instead. One line says so, unless the filter leaves them out anyway.
+inline const std::vector<at::DeviceType>& usable_devices() {
+  static const std::vector<at::DeviceType> devices = []() -> std::vector<at::DeviceType> {
+    const char* reason = reason_to_skip(at::kCUDA);
+    if (!reason) return {at::kCPU, at::kCUDA};
+    if (testing::GTEST_FLAG(filter).find("-*_cuda") == std::string::npos) {
+      std::cout << "The CUDA tests are left out, because " << reason << ".\n";
+    }
+    return {at::kCPU};
+  }();
+  return devices;
+}
+
 /// What every table's rows start with.
 struct Named {
   std::string name;
@@ -32,18 +46,15 @@ struct Named {
 template <class Row>
 class TableTest : public testing::TestWithParam<std::tuple<Row, at::DeviceType>> {
  protected:
-  void SetUp() override {
-    if (const char* reason = reason_to_skip(device)) GTEST_SKIP() << reason;
-    at::manual_seed(0);
-  }
+  void SetUp() override { at::manual_seed(0); }
 
   const Row& row = std::get<0>(this->GetParam());
   const at::Device device = std::get<1>(this->GetParam());
 };
 
-#define LEANOPS_TEST_TABLE(Suite, rows)                                                         \
-  INSTANTIATE_TEST_SUITE_P(                                                                     \
-      , Suite, testing::Combine(testing::ValuesIn(rows), testing::Values(at::kCPU, at::kCUDA)), \
+#define LEANOPS_TEST_TABLE(Suite, rows)                                                                       \
+  INSTANTIATE_TEST_SUITE_P(                                                                                   \
+      , Suite, testing::Combine(testing::ValuesIn(rows), testing::ValuesIn(leanops::test::usable_devices())), \
       [](const auto& test) { return c10::str(std::get<0>(test.param).name, "_", std::get<1>(test.param)); })
 
 /// Whether `call` throws an `Error` whose message has `text` in it.

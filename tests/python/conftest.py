@@ -25,9 +25,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 
+# Before a test's own skip marks, so that the summary has one line for all that need a GPU.
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("there is no GPU")
     if item.get_closest_marker("large") and "large" not in item.config.getoption("markexpr"):
         pytest.skip("needs tens of gigabytes: run with -m large")
 
