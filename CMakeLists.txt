@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+include(cmake/compiler.cmake)
 project(leanops VERSION 0.1.0 LANGUAGES CXX)
 
 set(LEANOPS_WITH_CUDA AUTO CACHE STRING "Build the CUDA, cuDNN and cuBLAS back ends: AUTO, ON or OFF")
@@ -8,6 +9,10 @@ option(LEANOPS_WERROR "Treat warnings as errors" OFF)
 include(cmake/toolchain.cmake)
 include(cmake/torch.cmake)
 leanops_find_torch()
+if(LEANOPS_NO_TORCH_REASON)
+  leanops_stop("${LEANOPS_NO_TORCH_REASON}")
+endif()
+leanops_add_torch_target("${LEANOPS_TORCH_ROOT}")
 include(cmake/cuda.cmake)
 include(cmake/third_party.cmake)
 

@@ -1,6 +1,6 @@
 # Every target first creates $(VENV), with torch and the tools in it, unless PYTHON names an environment that exists.
 #
-#   make test PYTHON=python3     use this environment, and download nothing
+#   make test PYTHON=python3     use this environment, and install nothing
 #   make test TORCH=torch==2.16  the torch for a new $(VENV)
 #   make test PRESET=cpu         a preset of CMakePresets.json
 #   make demo ARGS="--steps 50"  arguments for the demo, the benchmarks or pytest
@@ -21,42 +21,66 @@ export PATH := $(dir $(PYTHON)):$(PATH)
 export PYTHONPATH := $(CURDIR)/python$(if $(PYTHONPATH),:$(PYTHONPATH))
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
-# $(call configure,PRESET). Ninja is chosen in the recipe, since it may have only just been installed.
-configure = CMAKE_GENERATOR="$$(command -v ninja >/dev/null && echo Ninja || echo Unix Makefiles)" \
-	cmake --preset $(1) -DPython_EXECUTABLE="$(PYTHON)" $(CMAKE_ARGS)
+# Ninja is chosen in the recipe, since it may have only just been installed.
+CONFIGURE = CMAKE_GENERATOR="$$(command -v ninja >/dev/null && echo Ninja || echo Unix Makefiles)" \
+	cmake -DPython_EXECUTABLE="$(PYTHON)"
+# $(call configure,PRESET,OPTIONS)
+configure = $(CONFIGURE) --preset $(1) $(2) $(CMAKE_ARGS)
+# $(call need,COMMAND THAT MUST SUCCEED,WHAT TO SAY IF NOT)
+need = @$(1) >/dev/null 2>&1 || { echo "$(strip $(2))" >&2; exit 1; }
 CPP_TESTS := tests/cpp/leanops_tests
 
-.PHONY: build configure test test-emulated test-pip test-consumer sanitize demo bench lint format clean
+# Only the goals that build the C++ tests need GoogleTest. Tests that are built stay configured, or they would be
+# compiled again.
+WITH_TESTS := $(if $(filter-out library demo bench format clean,$(or $(MAKECMDGOALS),build)),ON,OFF)
+KEEP_TESTS := $(if $(wildcard build/$(PRESET)/$(CPP_TESTS)),ON,$(WITH_TESTS))
 
-build: configure
-	cmake --build build/$(PRESET)
+.PHONY: build library configure tools emulator test test-emulated test-pip test-consumer
+.PHONY: sanitize demo bench lint format clean
+.NOTPARALLEL:
+
+build library: configure
+	cmake --build build/$(PRESET) $(if $(filter library,$@),--target leanops)
 	cmake --install build/$(PRESET) >/dev/null
 
-configure: $(ENVIRONMENT)
-	$(call configure,$(PRESET))
+configure: tools
+	$(call configure,$(PRESET),-DLEANOPS_BUILD_TESTS=$(KEEP_TESTS))
 	@ln -sf build/$(PRESET)/compile_commands.json .
 
+tools: $(ENVIRONMENT)
+	$(call need,cmake --version,leanops needs CMake. Run: $(PYTHON) -m pip install -r requirements-dev.txt)
+
+# torch takes minutes to download, so whatever else is missing is found first.
 $(VENV)/installed: requirements-dev.txt
+	$(call need,python3 -c 'import sys; sys.exit(sys.hexversion < 0x030A0000)', \
+		leanops needs Python 3.10 or later as python3. Install it or pass PYTHON=/path/to/python.)
+	$(call need,python3 -c 'import ensurepip',python3 cannot create $(VENV). Install python3-venv.)
 	python3 -m venv "$(VENV)"
+	"$(PYTHON)" -m pip install --quiet cmake ninja
+	$(CONFIGURE) --fresh -S cmake/prerequisites -B build/prerequisites \
+		-DLEANOPS_BUILD_TESTS=$(WITH_TESTS) $(CMAKE_ARGS)
 	"$(PYTHON)" -m pip install "$(TORCH)" -r requirements-dev.txt
 	touch "$@"
 
 test: build
 	tools/test.sh build/$(PRESET)/$(CPP_TESTS) $(ARGS)
 
+emulator:
+	$(call need,command -v qemu-x86_64,The emulated tests need qemu-x86_64. Install qemu-user.)
+
 # Nehalem has no AVX, so a vector instruction that leaked into common code stops the run. The tests left out only
 # give the same code more data.
-test-emulated: build
+test-emulated: emulator build
 	OMP_NUM_THREADS=1 qemu-x86_64 -cpu Nehalem build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1 \
-		--gtest_filter='-*_cuda:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*'
+		--gtest_filter='-*_cuda:*Curand*:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*'
 
 test-pip: build
 	"$(PYTHON)" -m pytest tests/consumer/test_pip.py $(ARGS)
 
 test-consumer: build
-	"$(PYTHON)" -m pytest tests/consumer/test_cmake.py $(ARGS)
+	"$(PYTHON)" -m pytest tests/consumer --ignore=tests/consumer/test_pip.py $(ARGS)
 
-sanitize: $(ENVIRONMENT)
+sanitize: tools
 	$(call configure,sanitize)
 	cmake --build build/sanitize
 	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/$(CPP_TESTS) --gtest_brief=1
@@ -64,14 +88,14 @@ sanitize: $(ENVIRONMENT)
 	then $(MAKE) build && tools/compute_sanitize.sh build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1; \
 	else echo "There is no GPU, so compute-sanitizer did not run."; fi
 
-demo: build
+demo: library
 	"$(PYTHON)" examples/demo.py $(ARGS)
 
-bench: build
+bench: library
 	"$(PYTHON)" -m benchmarks $(ARGS)
 
 # Nearly all of clang-tidy's time goes into torch's headers, which joined sources read far fewer times.
-lint: $(ENVIRONMENT)
+lint: tools
 	$(call configure,$(PRESET)) -B build/lint -DCMAKE_UNITY_BUILD=ON
 	tools/lint.sh build/lint
 

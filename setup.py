@@ -58,7 +58,9 @@ class CMakeBuild(build_ext):
             ["--build", self.build_temp],
             ["--install", self.build_temp, "--prefix", str(package)],
         ):
-            subprocess.run(["cmake", *arguments], env=environment, check=True)
+            # A traceback would bury CMake's own message.
+            if subprocess.run(["cmake", *arguments], env=environment, check=False).returncode != 0:
+                sys.exit("leanops was not built. The cause is above.")
 
 
 check_build_environment()

@@ -1,4 +1,5 @@
-# Ways to fetch a dependency. Each unpacks it into `folder`, or says why it could not and leaves no folder.
+# Ways to fetch a dependency. Each unpacks it into `folder`, or says why it could not and leaves no folder. None
+# does anything if the folder exists, so that a list of them stops at the first that works.
 
 set(LEANOPS_RELEASES_URL "https://github.com" CACHE STRING "Where the dependencies' release archives come from")
 mark_as_advanced(LEANOPS_RELEASES_URL)
@@ -32,6 +33,9 @@ endfunction()
 
 # A wheel, from the index that pip is set up to use. Nothing is installed, and none of its code runs.
 function(leanops_fetch_wheel folder requirement sha256)
+  if(EXISTS "${folder}")
+    return()
+  endif()
   foreach(python IN ITEMS ${Python_EXECUTABLE} python3)
     leanops_run_download(wheel "${folder}" "${python}" -m pip download --no-deps --only-binary=:all: --no-input
       --disable-pip-version-check --retries=1 --timeout=15 --dest=. "${requirement}")
@@ -45,6 +49,9 @@ endfunction()
 
 # A Debian or Ubuntu package, which apt checks against its signed index. Nothing is installed, so it needs no root.
 function(leanops_fetch_deb folder name)
+  if(EXISTS "${folder}")
+    return()
+  endif()
   leanops_run_download(package "${folder}" apt-get download "${name}")
   if(package)
     execute_process(COMMAND dpkg-deb --extract "${package}" "${folder}.part/unpacked" COMMAND_ERROR_IS_FATAL ANY)
@@ -55,6 +62,9 @@ endfunction()
 
 # The makers' own archive, at `path` under LEANOPS_RELEASES_URL.
 function(leanops_fetch_release folder path sha256)
+  if(EXISTS "${folder}")
+    return()
+  endif()
   file(DOWNLOAD "${LEANOPS_RELEASES_URL}/${path}" "${folder}.part/archive" TIMEOUT 60 STATUS status)
   list(POP_FRONT status failure)
   if(failure)

@@ -1,7 +1,9 @@
 include_guard()
 
-# Stops with the arguments as one line. CMake does not wrap a message that starts with a space.
+# Stops with a message of one line, given in one part or two. CMake does not wrap a message that starts with a space.
 function(leanops_stop text)
-  string(CONCAT rest ${ARGN} "")
-  message(FATAL_ERROR " ${text}${rest}")
+  if(ARGC GREATER 1)
+    string(APPEND text "${ARGV1}")
+  endif()
+  message(FATAL_ERROR " ${text}")
 endfunction()

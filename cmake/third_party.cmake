@@ -1,5 +1,5 @@
-# Each library is the installed one if there is one. If not, it comes from a package index, which many machines reach
-# that reach nothing else, and failing that from its makers.
+# Each library is the installed one if there is one, and is downloaded if not. A package index is asked first, since
+# many machines reach nothing else.
 
 include("${CMAKE_CURRENT_LIST_DIR}/downloads.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/messages.cmake")
@@ -21,19 +21,17 @@ function(leanops_provide_json)
   leanops_python_package(installed "${python}" nlohmann_json)
   # At the top of the build, the path is the same for ccache whether or not we are a subdirectory.
   set(folder "${CMAKE_BINARY_DIR}/leanops_downloads/json")
-  if(NOT FETCHCONTENT_SOURCE_DIR_NLOHMANN_JSON AND NOT installed AND NOT FETCHCONTENT_FULLY_DISCONNECTED)
-    if(NOT EXISTS "${folder}")
-      leanops_fetch_wheel("${folder}" nlohmann-json==3.12.0
-        5f6132720fb25d0d70bf0742f8397b49a540dcc193e7312a914f6aa49f054810)
-    endif()
-    if(NOT EXISTS "${folder}")
-      leanops_fetch_release("${folder}" nlohmann/json/releases/download/v3.12.0/json.tar.xz
-        42f6e95cad6ec532fd372391373363b62a14af6d771056dbfc86160e6dfff7aa)
-    endif()
+  set(search nlohmann/json.hpp NO_CACHE NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH PATH_SUFFIXES include PATHS
+    ${FETCHCONTENT_SOURCE_DIR_NLOHMANN_JSON} ${installed} "${folder}/nlohmann_json" "${folder}/json" "${folder}/usr")
+  find_path(leanops_json_headers ${search})
+  if(NOT leanops_json_headers AND NOT FETCHCONTENT_FULLY_DISCONNECTED)
+    leanops_fetch_wheel("${folder}" nlohmann-json==3.12.0
+      5f6132720fb25d0d70bf0742f8397b49a540dcc193e7312a914f6aa49f054810)
+    leanops_fetch_release("${folder}" nlohmann/json/releases/download/v3.12.0/json.tar.xz
+      42f6e95cad6ec532fd372391373363b62a14af6d771056dbfc86160e6dfff7aa)
+    leanops_fetch_deb("${folder}" nlohmann-json3-dev)
+    find_path(leanops_json_headers ${search})
   endif()
-
-  find_path(leanops_json_headers nlohmann/json.hpp NO_CACHE NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH PATH_SUFFIXES include
-    PATHS ${FETCHCONTENT_SOURCE_DIR_NLOHMANN_JSON} ${installed} "${folder}/nlohmann_json" "${folder}/json")
   if(NOT leanops_json_headers)
     leanops_stop("leanops needs nlohmann/json, and could not download it. "
                  "Run `pip install nlohmann-json`, or install nlohmann-json3-dev (Debian, Ubuntu).")
@@ -53,13 +51,9 @@ function(leanops_provide_googletest)
 
   set(folder "${CMAKE_BINARY_DIR}/leanops_downloads/googletest")
   if(NOT FETCHCONTENT_SOURCE_DIR_GTEST AND NOT FETCHCONTENT_FULLY_DISCONNECTED)
-    if(NOT EXISTS "${folder}")
-      leanops_fetch_deb("${folder}" googletest)
-    endif()
-    if(NOT EXISTS "${folder}")
-      leanops_fetch_release("${folder}" google/googletest/releases/download/v1.17.0/googletest-1.17.0.tar.gz
-        65fab701d9829d38cb77c14acdc431d2108bfdbf8979e40eb8ae567edf10b27c)
-    endif()
+    leanops_fetch_deb("${folder}" googletest)
+    leanops_fetch_release("${folder}" google/googletest/releases/download/v1.17.0/googletest-1.17.0.tar.gz
+      65fab701d9829d38cb77c14acdc431d2108bfdbf8979e40eb8ae567edf10b27c)
   endif()
 
   find_path(leanops_googletest_source src/gtest-all.cc NO_CACHE NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH

@@ -10,7 +10,7 @@ function(leanops_python_package result python name)
 endfunction()
 
 # Sets `result` to the first torch among: Torch_DIR, Python_EXECUTABLE's, CMake's prefixes, the folders given as further
-# arguments, and that of the Python on the PATH.
+# arguments, and that of the Python on the PATH. It is empty if there is none.
 function(leanops_locate_torch result)
   if(Python_EXECUTABLE)
     leanops_python_package(of_named_python "${Python_EXECUTABLE}" torch)
@@ -21,11 +21,10 @@ function(leanops_locate_torch result)
     PATHS ${Torch_DIR} ${Torch_ROOT} ${of_named_python} ${CMAKE_PREFIX_PATH} ${environment_prefixes} ${ARGN}
           ${of_default_python} ${CMAKE_SYSTEM_PREFIX_PATH}
     PATH_SUFFIXES share/cmake/Torch Torch)
-  if(NOT leanops_torch_config)
-    message(FATAL_ERROR "leanops needs torch. Pass -DCMAKE_PREFIX_PATH=<LibTorch folder>, or "
-                        "-DPython_EXECUTABLE=<a Python that has torch>.")
+  set(root "")
+  if(leanops_torch_config)
+    get_filename_component(root "${leanops_torch_config}/../../.." ABSOLUTE)
   endif()
-  get_filename_component(root "${leanops_torch_config}/../../.." ABSOLUTE)
   set(${result} "${root}" PARENT_SCOPE)
 endfunction()
 
@@ -42,17 +41,27 @@ function(leanops_loaded_library result library name)
   endif()
 endfunction()
 
-# Defines the target leanops::torch, and sets LEANOPS_TORCH_ROOT and LEANOPS_TORCH_VERSION. Arguments are further folders
-# to look in.
+# Sets LEANOPS_TORCH_ROOT and LEANOPS_TORCH_VERSION, and LEANOPS_NO_TORCH_REASON unless they name a torch that will do.
+# Arguments are further folders to look in.
 function(leanops_find_torch)
   leanops_locate_torch(root ${ARGN})
+  if(NOT root)
+    set(LEANOPS_NO_TORCH_REASON "leanops needs torch. Pass -DCMAKE_PREFIX_PATH=<LibTorch folder>, or \
+-DPython_EXECUTABLE=<a Python that has torch>." PARENT_SCOPE)
+    return()
+  endif()
   file(READ "${root}/share/cmake/Torch/TorchConfigVersion.cmake" version_file)
   string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_file}")
+  set(LEANOPS_NO_TORCH_REASON "" PARENT_SCOPE)
   if(version VERSION_LESS 2.11)
-    message(FATAL_ERROR "leanops needs torch 2.11 or later, but ${root} is torch ${version}.")
+    set(LEANOPS_NO_TORCH_REASON "leanops needs torch 2.11 or later, but ${root} is torch ${version}." PARENT_SCOPE)
   endif()
   set(LEANOPS_TORCH_ROOT "${root}" PARENT_SCOPE)
   set(LEANOPS_TORCH_VERSION "${version}" PARENT_SCOPE)
+endfunction()
+
+# Defines leanops::torch as the torch in the folder `root`.
+function(leanops_add_torch_target root)
   if(TARGET leanops::torch)
     return()
   endif()
