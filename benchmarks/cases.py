@@ -1,7 +1,8 @@
 """The table of what is timed, at which settings, against whom, and to what target. A new op adds a row to CASES."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from benchmarks import inputs, workloads
 from benchmarks.inputs import Setting
 from benchmarks.targets import DIRECTIONS, TOTAL, Target, ahead_of, within
-from benchmarks.workloads import Workload, activation, bias_add, dropout, dropout_shard, norm, residual
+from benchmarks.workloads import Workload, activation, bias_add, dropout, dropout_shard, norm, residual, tiled_attention
 
 Build = Callable[[Setting], Workload]
 
@@ -30,11 +31,13 @@ class Plan:
     """Whether a call takes up to seconds, bound by arithmetic. It then gets no floor, no warm-up and few samples."""
     peak: bool = False
     """Whether to measure peak memory too. That takes the CPU and one thread."""
+    floor: bool = True
+    """Whether memory bounds the op, so that a copy is worth timing."""
 
     @property
     def contenders(self) -> list[str]:
         """Everything that is timed, ours first."""
-        floor = [] if self.wall_clock or self.slow else ["floor"]
+        floor = ["floor"] if self.floor and not self.wall_clock and not self.slow else []
         return list(dict.fromkeys(["ours", *floor, *(target.against for target in self.targets), *self.beside]))
 
 
@@ -60,6 +63,7 @@ ONE_THREAD = [Setting("cpu", "float32", 4096, 1024)]
 ALL_THREADS = [Setting("cpu", "float32", 4096, 1024, torch.get_num_threads())] if torch.get_num_threads() > 1 else []
 TINY = [Setting(device, "float32", 32, 768) for device in ("cuda", "cpu")]
 STOCK = ("eager", "script", "compile")
+LIGER = ("liger",)
 
 RESIDUAL_LIMIT, ACTIVATION_LIMIT, NORM_LIMIT = 1.08, 1.35, 1.15
 BIAS_GRADIENT_LIMIT = 1.15
@@ -81,18 +85,18 @@ def near_floor(limit: float) -> list[Target]:
     return within("floor", limit, limit)
 
 
-def mixed(limit: float) -> list[Plan]:
+def mixed(limit: float, *, also: Sequence[str] = ()) -> list[Plan]:
     """bfloat16 x with float32 parameters and residual."""
     return [
-        Plan("Mixed precision", on_gpu(LARGE, ["bfloat16"]), [*near_floor(limit), *ahead_of(*STOCK)]),
-        Plan("Mixed precision", on_gpu(SMALL, ["bfloat16"]), ahead_of(*STOCK)),
+        Plan("Mixed precision", on_gpu(LARGE, ["bfloat16"]), [*near_floor(limit), *ahead_of(*STOCK)], also),
+        Plan("Mixed precision", on_gpu(SMALL, ["bfloat16"]), ahead_of(*STOCK), also),
         Plan("Mixed precision", [Setting("cpu", "bfloat16", 4096, 1024)], beside=["eager"]),
     ]
 
 
-def widths(limit: float) -> list[Plan]:
+def widths(limit: float, *, also: Sequence[str] = ()) -> list[Plan]:
     """The widths of real models, held to the limit of the large shapes."""
-    return [Plan("Model widths", on_gpu(MODEL_WIDTHS, ["bfloat16"]), near_floor(limit))]
+    return [Plan("Model widths", on_gpu(MODEL_WIDTHS, ["bfloat16"]), near_floor(limit), also)]
 
 
 def small_call(targets: Sequence[Target] = (), *, grad: bool = True) -> list[Plan]:
@@ -107,7 +111,7 @@ DROPOUT = [
     # The same ratio on every thread count is the same scaling.
     Plan("Base ops", ALL_THREADS, within("x*2", 2, 2), STOCK),
 ]
-NO_SLOWER_ON_CPU = Plan("Base ops", ONE_THREAD + ALL_THREADS, ahead_of("eager"))
+NO_SLOWER_ON_CPU = Plan("Base ops", ONE_THREAD + ALL_THREADS, within("eager", 1, 1))
 BIAS = [
     Plan("Base ops", on_gpu(LARGE), within("floor", 1.05, BIAS_GRADIENT_LIMIT), [*STOCK, "cublas"]),
     Plan("Base ops", on_gpu(SMALL), beside=[*STOCK, "cublas"]),
@@ -118,6 +122,7 @@ VALUE = [Plan("Base ops", on_gpu(LARGE[:1]), beside=["eager"]), NO_SLOWER_ON_CPU
 CUDNN = [Plan("Vendor paths", on_gpu(LARGE + SMALL, ["float16", "float32"]), within("cudnn", 1.05, 1.05))]
 CUBLAS = [Plan("Vendor paths", on_gpu(LARGE + SMALL), within("cublas", 1.05, 1.05))]
 LAYOUT = [Plan("Layouts", on_gpu(LARGE[:1]) + ONE_THREAD, within("dense", 1.5, 1.5), ["eager"])]
+SHARD = [replace(LAYOUT[0], targets=within("dense", 1.1, 1.1))]
 LAYOUTS = [inputs.channels_last, inputs.transposed, inputs.odd_width, inputs.aligned_view, inputs.unaligned_view]
 
 ATTENTION_SHAPES = [((8, 12), 512), ((1, 12), 4096)]
@@ -140,6 +145,18 @@ ATTENTION = [
 ]
 LENGTHS = [Setting("cpu", "float32", length, 64, batch=(1, 1)) for length in (512, 1024, 2048, 4096, 8192)]
 
+
+def heads(batch: int, count: int, length: int, width: int = 64) -> Setting:
+    """Attention on the GPU, in bfloat16."""
+    return Setting("cuda", "bfloat16", length, width, batch=(batch, count))
+
+
+def tiled(against: str, limit: float, *settings: Setting, beside: Sequence[str] = ()) -> list[Plan]:
+    """Kernel time, forward plus backward, at BERT's shape unless others are given."""
+    targets = [Target(against, TOTAL, limit)]
+    return [Plan("Tiled attention", settings or [heads(32, 12, 512)], targets, beside, floor=False)]
+
+
 CASES = [
     Case("dropout", dropout, DROPOUT),
     Case("bias_add", bias_add, BIAS),
@@ -149,24 +166,24 @@ CASES = [
         Case(name, partial(activation, name=name), fused(near_floor(ACTIVATION_LIMIT), 5))
         for name in workloads.ACTIVATIONS
     ),
-    Case("layer_norm", partial(norm, name="layer"), fused(near_floor(NORM_LIMIT), 5)),
-    Case("rms_norm", partial(norm, name="rms"), fused(near_floor(NORM_LIMIT), 5)),
+    Case("layer_norm", partial(norm, name="layer"), fused(near_floor(NORM_LIMIT), 5, also=LIGER)),
+    Case("rms_norm", partial(norm, name="rms"), fused(near_floor(NORM_LIMIT), 5, also=LIGER)),
     # Without a mask, this backward is the bias gradient and nothing else.
     Case("residual/p0", partial(residual, p=0.0), fused(within("floor", RESIDUAL_LIMIT, BIAS_GRADIENT_LIMIT))),
     Case("gelu/p0", partial(activation, name="gelu", p=0.0), fused(near_floor(ACTIVATION_LIMIT))),
-    Case("layer_norm/p0", partial(norm, name="layer", p=0.0), fused(near_floor(NORM_LIMIT))),
-    Case("rms_norm/p0", partial(norm, name="rms", p=0.0), fused(near_floor(NORM_LIMIT), also=["liger"])),
+    Case("layer_norm/p0", partial(norm, name="layer", p=0.0), fused(near_floor(NORM_LIMIT), also=LIGER)),
+    Case("rms_norm/p0", partial(norm, name="rms", p=0.0), fused(near_floor(NORM_LIMIT), also=LIGER)),
     Case("residual/mixed", partial(residual, mixed=True), mixed(RESIDUAL_LIMIT)),
     Case("gelu/mixed", partial(activation, name="gelu", mixed=True), mixed(ACTIVATION_LIMIT)),
-    Case("layer_norm/mixed", partial(norm, name="layer", mixed=True), mixed(NORM_LIMIT)),
-    Case("rms_norm/mixed", partial(norm, name="rms", mixed=True), mixed(NORM_LIMIT)),
+    Case("layer_norm/mixed", partial(norm, name="layer", mixed=True), mixed(NORM_LIMIT, also=LIGER)),
+    Case("rms_norm/mixed", partial(norm, name="rms", mixed=True), mixed(NORM_LIMIT, also=LIGER)),
     Case("residual/widths", residual, widths(RESIDUAL_LIMIT)),
     Case("gelu/widths", partial(activation, name="gelu"), widths(ACTIVATION_LIMIT)),
-    Case("layer_norm/widths", partial(norm, name="layer"), widths(NORM_LIMIT)),
-    Case("rms_norm/widths", partial(norm, name="rms"), widths(NORM_LIMIT)),
+    Case("layer_norm/widths", partial(norm, name="layer"), widths(NORM_LIMIT, also=LIGER)),
+    Case("rms_norm/widths", partial(norm, name="rms"), widths(NORM_LIMIT, also=LIGER)),
     *(Case(f"dropout/{layout.__name__}", partial(dropout, layout=layout), LAYOUT) for layout in LAYOUTS),
-    Case("dropout/aligned_shard", dropout_shard, LAYOUT),
-    Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), LAYOUT),
+    Case("dropout/aligned_shard", dropout_shard, SHARD),
+    Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), SHARD),
     *(Case(f"bias_add/{layout.__name__}", partial(bias_add, layout=layout), LAYOUT) for layout in LAYOUTS),
     Case("bias_add/nchw", partial(bias_add, layout=inputs.nchw), LAYOUT),
     Case("attention", workloads.attention, ATTENTION),
@@ -175,6 +192,25 @@ CASES = [
         "attention/lengths",
         workloads.attention,
         [Plan("Attention memory", LENGTHS, beside=["eager"], slow=True, peak=True)],
+    ),
+    Case("attention/tiled", tiled_attention, tiled("flash", 1, beside=["cudnn_attention"])),
+    Case(
+        "attention/tiled/causal",
+        partial(tiled_attention, is_causal=True),
+        tiled("flash", 1, heads(16, 12, 1024), heads(4, 16, 4096, 128), beside=["cudnn_attention"]),
+    ),
+    Case("attention/tiled/padded", workloads.padded_attention, tiled("eager", 0.85)),
+    Case("attention/tiled/bias", workloads.biased_attention, tiled("eager", 0.6)),
+    Case("attention/tiled/shard", workloads.attention_shard, tiled("whole", 1.1)),
+    Case(
+        "attention/tiled/odd_length",
+        tiled_attention,
+        tiled("rounded_up", 1.1, heads(128, 12, 197), heads(32, 12, 501), beside=["flash"]),
+    ),
+    Case(
+        "attention/tiled/small",
+        tiled_attention,
+        [Plan("Small calls", [heads(1, 2, 64)], [Target("flash", TOTAL, 1)], ["eager"], wall_clock=True)],
     ),
     Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),
     Case("bias_add/cublas", partial(bias_add, backend="cublas"), CUBLAS),
@@ -207,3 +243,12 @@ def dense_twin(job: Job) -> Workload:
     """The op of a case named `op/variant`, on a row-major matrix."""
     op = job.name.partition("/")[0]
     return next(case for case in CASES if case.name == op).build(job.setting)
+
+
+def rounded_up_twin(job: Job) -> Workload:
+    """The same op, with its rows rounded up to a multiple of 64."""
+    return job.build(replace(job.setting, rows=64 * math.ceil(job.setting.rows / 64)))
+
+
+TWINS = {"dense": dense_twin, "rounded_up": rounded_up_twin}
+"""Contenders that are our own op on other inputs."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import bare_vendor, timing
-from benchmarks.cases import Job, dense_twin
+from benchmarks.cases import TWINS, Job
 from benchmarks.inputs import Setting
 from benchmarks.targets import DIRECTIONS
 from benchmarks.timing import Calls
@@ -61,8 +61,8 @@ class Arena:
         """The contender's calls, by direction."""
         if contender == "floor":
             return {direction: self._copies(self.moved_bytes[direction]) for direction in self.job.directions}
-        if contender == "dense":
-            return Arena(self.job, dense_twin(self.job)).calls("ours")
+        if contender in TWINS:
+            return Arena(self.job, TWINS[contender](self.job)).calls("ours")
         if contender in VENDORS:
             # One for each set, since each has its own output buffers.
             pairs = [
@@ -87,11 +87,7 @@ class Arena:
     def peak_bytes(self, contender: str) -> int:
         """The most CPU memory that one forward and backward hold at once, besides their inputs."""
         function, inputs, upstream = self._function(contender), self.inputs[0], self.upstream[0]
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            torch.autograd.grad(function(*inputs), inputs, upstream)
-        changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-        changes.sort(key=lambda event: event.start_ns())
-        return int(max(itertools.accumulate(event.nbytes() for event in changes)))
+        return cpu_peak_bytes(lambda: torch.autograd.grad(function(*inputs), inputs, upstream))
 
     def _function(self, contender: str) -> Function:
         stock, key = self.workload.stock, (self.job.name, self.job.setting, contender)
@@ -117,6 +113,15 @@ class Arena:
         """A copy reads half of the bytes and writes the other half."""
         count = moved_bytes // 2 // torch.float32.itemsize
         return warmed([torch.randn(count, device=self.job.setting.device).clone for _ in self.inputs])
+
+
+def cpu_peak_bytes(call: Callable[[], object]) -> int:
+    """The most memory that the CPU tensors made by a call hold at once."""
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        call()
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in changes)))
 
 
 def as_tuple(outputs: Tensor | Tensors) -> Tensors:

@@ -23,7 +23,12 @@ def excusing(name: str, unavailable: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Peers fail in ways of their own, and none may end the run.
-        unavailable[name] = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        unavailable[name] = describe(error)
+
+
+def describe(error: Exception) -> str:
+    """A failure in one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def _timer(arena: Arena, calls: Calls, direction: str) -> Timer:

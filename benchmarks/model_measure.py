@@ -1,178 +1,255 @@
-"""Measures whole steps of a model: converted, stock and compiled."""
+"""One contender's model and optimiser, and the measurements of its steps. It needs a process of its own."""
 
-import copy
-import functools
+import gc
+import importlib
 import itertools
-import multiprocessing
-import os
-import statistics
-import tempfile
+import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from threading import Barrier
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import leanops
-from benchmarks.contenders import check_inductor_vectorises
-from benchmarks.measure import excusing
-from benchmarks.model_results import StepResult
-from benchmarks.models import Network, StepJob
-from benchmarks.timing import steady_the_process
+from benchmarks.contenders import check_inductor_vectorises, cpu_peak_bytes
+from benchmarks.model_results import COMPILE, LIGER, Profile
+from benchmarks.models import CONTENDERS, StepJob
+from benchmarks.networks import Batch, blocks
 
-CONTENDERS = ("ours", "eager", "compile")
-GPU_BYTES_PER_WORKER = 18 * 2**30
+Span = tuple[float, float]
+"""From when to when, on the monotonic clock, which all processes share."""
+
+TURN_SECONDS = 0.15
+MOST_STEPS_A_TURN = 8
 PROFILED_STEPS = 2
 PROFILE_ROWS = 30
+COMPILE_THREADS_SHARE = 4
 
 
 @dataclass(frozen=True)
 class Options:
     """What the command line asks of every job."""
 
-    contenders: Collection[str]
+    peers: Collection[str]
     threads: int
+    workers: int = 1
     repeats: int | None = None
     profiled: Collection[str] = ()
+    timeout: float = 600
+    backend: str = "inductor"
 
 
-def measure_steps(jobs: Sequence[StepJob], options: Options, workers: int) -> Iterator[StepResult]:
-    """The jobs that compile come last. Several compile side by side, and are then timed one at a time."""
-    compiling = [job for job in jobs if job.compiles and "compile" in options.contenders]
-    yield from (Contest(job, options).result() for job in jobs if job not in compiling)
-    _built.cache_clear()
-    for device, group in itertools.groupby(compiling, lambda job: job.device):
-        waiting = list(group)
-        torch.cuda.empty_cache()
-        room = torch.cuda.mem_get_info()[0] // GPU_BYTES_PER_WORKER if device == "cuda" else 1
-        count = max(1, min(workers, room))
-        for start in range(0, len(waiting), count):
-            yield from _side_by_side(waiting[start : start + count], options)
+class Runner:
+    """Takes its first step when made. `wait_for_room(alone)` returns once it may run steps."""
 
-
-def _side_by_side(jobs: Sequence[StepJob], options: Options) -> list[StepResult]:
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(len(jobs), spawn) as pool:
-        compiled, turn = manager.Barrier(len(jobs)), manager.Lock()
-        futures = [pool.submit(_in_worker, job, options, compiled, turn) for job in jobs]
-        return [future.result() for future in futures]
-
-
-def _in_worker(job: StepJob, options: Options, compiled: Barrier, turn: AbstractContextManager[object]) -> StepResult:
-    with tempfile.TemporaryDirectory() as cache:
-        # An empty cache, or the time to the first step would be that of loading an earlier run's code.
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TRITON_CACHE_DIR"] = cache
-        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(max(1, options.threads // compiled.parties))
-        try:
-            contest = Contest(job, options)
-            torch.cuda.empty_cache()  # The other workers may still need the room.
-        finally:
-            compiled.wait()
-        steady_the_process()
-        with turn:
-            return contest.result()
-
-
-class Contest:
-    """One job's contenders, which have each taken their first step. One that fails is listed with the reason."""
-
-    def __init__(self, job: StepJob, options: Options) -> None:
-        self.job, self.options = job, options
-        self.steps: dict[str, Callable[[], None]] = {}
-        self.first_step: dict[str, float] = {}
-        self.saved_bytes: dict[str, int] = {}
-        self.unavailable: dict[str, str] = {}
+    def __init__(self, job: StepJob, name: str, options: Options, wait_for_room: Callable[[bool], None]) -> None:
+        self.job, self.name, self.options = job.as_run_by(name), name, options
+        self.first_step: list[Span] = []
+        self._on_gpu = job.device == "cuda"
+        self._wait_for_room, self._admitted = wait_for_room, False
+        self._resting: list[tuple[Tensor, int]] = []
+        self._step_seconds = math.inf
         torch.set_num_threads(options.threads)
-        with excusing("ours", self.unavailable):
-            stock = _built(job.network).train(job.training)
-            job.step(stock)()  # Loading torch's own kernels is no contender's cost.
-            for name in CONTENDERS:
-                if name in options.contenders and (name != "compile" or job.compiles):
-                    with excusing(name, self.unavailable):
-                        self._enter(name, copy.deepcopy(stock))
+        if name in LIGER:
+            importlib.import_module("liger_kernel.transformers.monkey_patch")
+        self._wait()  # This starts CUDA.
+        if name not in COMPILE:
+            wait_for_room(False)
+            self._admitted = True
 
-    def result(self) -> StepResult:
-        """Contenders take turns, so that a drift in the machine's speed falls on all alike."""
-        job, options = self.job, self.options
-        # One large step alone would leave the GPU idle until the host got ahead of it.
-        count, repeats = (3, 3) if job.times_kernels else (1, 21 if job.batch == 1 else 3)
-        rounds = [
-            {name: self._time(step, count) for name, step in self.steps.items()}
-            for _ in range(options.repeats or repeats)
-        ]
-        wall = {name: statistics.median(times[name] for times in rounds) for name in self.steps}
-        profiles = {
-            name: self._profile(step)
-            for name, step in self.steps.items()
-            if job.times_kernels or name in options.profiled
-        }
-        kernels = {name: sum(seconds for _, _, seconds in profile) for name, profile in profiles.items()}
-        return StepResult(
-            case=job.name,
-            device=job.device,
-            dtype=f"{job.dtype} autocast" if job.autocast else job.dtype,
-            shape=job.shape,
-            threads=self.options.threads,
-            seconds=kernels if job.times_kernels else wall,
-            wall_seconds=wall if job.times_kernels else {},
-            first_step_seconds=self.first_step,
-            saved_bytes=self.saved_bytes,
-            speedup_targets=dict(job.speedups),
-            saving_target=job.saving,
-            unavailable=self.unavailable,
-            profiles={name: profile for name, profile in profiles.items() if name in options.profiled},
-        )
+        torch.manual_seed(0)
+        self.model = self.job.network.build(job.device, getattr(torch, job.weights_dtype)).train(job.training)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
+        self._batches: Iterator[Batch] = map(self._batch, unseen_lengths(job.length))
+        if not self.job.new_lengths:
+            self._batches = itertools.repeat(next(self._batches))
+        self._take_first_step()
+        gc.collect()
+        gc.freeze()
+        self._cpu_peak = 0 if self._on_gpu else self._measure_cpu_peak()
+        if self._on_gpu:
+            self.rest()
 
-    def _enter(self, name: str, model: nn.Module) -> None:
-        self._wait()
-        began = time.perf_counter()
-        if name == "ours":
-            leanops.convert(model)
-        elif name == "compile":
-            check_inductor_vectorises(self.job.device)
-            model.compile(dynamic=False)
-        step = self.job.step(model)
-        step()
-        self._wait()
-        self.first_step[name] = time.perf_counter() - began
-        if self.job.training:
-            self.saved_bytes[name] = saved_bytes(model, self.job.forward(model))
-        self.steps[name] = step
+    def forward(self, batch: Batch) -> Any:
+        """The model's outputs, with its own loss in training."""
+        job = self.job
+        with torch.autocast(job.device, torch.bfloat16, job.autocast), torch.set_grad_enabled(job.training):
+            return self.model(**batch)
 
-    def _time(self, step: Callable[[], None], count: int) -> float:
-        """Seconds a step by the wall clock."""
-        self._wait()
-        began = time.perf_counter()
-        for _ in range(count):
-            step()
-        self._wait()
-        return (time.perf_counter() - began) / count
+    def step(self, batch: Batch) -> None:
+        """Forward, and in training backward and the optimiser."""
+        if not self.job.training:
+            self.forward(batch)
+            return
+        self.forward(batch).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
 
-    def _profile(self, step: Callable[[], None]) -> list[tuple[str, float, float]]:
-        """The costliest kernels, or on the CPU ops: name, calls a step and seconds a step."""
-        on_gpu = self.job.device == "cuda"
-        activity = torch.profiler.ProfilerActivity.CUDA if on_gpu else torch.profiler.ProfilerActivity.CPU
+    def turn(self) -> tuple[float, int]:
+        """Seconds a step by the wall clock, and the most bytes that tensors held."""
+        self._wake()
+        # On a GPU the host works ahead, and lengths come in pairs.
+        unit = 2 if self._on_gpu or self.job.new_lengths else 1
+        count = min(unit * max(1, math.ceil(TURN_SECONDS / self._step_seconds / unit)), MOST_STEPS_A_TURN)
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        self._step_seconds = self._time(list(itertools.islice(self._batches, count)))
+        return self._step_seconds, torch.cuda.max_memory_allocated() if self._on_gpu else self._cpu_peak
+
+    def diagnose(self) -> tuple[Profile, int]:
+        """The costliest kernels, and the bytes saved for backward. The profiler slows every later launch."""
+        self._wake()
+        batches = list(itertools.islice(self._batches, PROFILED_STEPS))
+        activity = torch.profiler.ProfilerActivity.CUDA if self._on_gpu else torch.profiler.ProfilerActivity.CPU
         with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
-            self._time(step, PROFILED_STEPS)
+            self._time(batches)
         rows = []
         for event in profile.key_averages():
-            microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
+            microseconds = event.self_device_time_total if self._on_gpu else event.self_cpu_time_total
             if microseconds > 0:
                 rows.append((event.key, event.count / PROFILED_STEPS, microseconds / 1e6 / PROFILED_STEPS))
         rows.sort(key=lambda row: -row[2])
-        rest = rows[PROFILE_ROWS:]
-        return [*rows[:PROFILE_ROWS], ("the rest", sum(row[1] for row in rest), sum(row[2] for row in rest))]
+        rest = ("the rest", sum(row[1] for row in rows[PROFILE_ROWS:]), sum(row[2] for row in rows[PROFILE_ROWS:]))
+        return [*rows[:PROFILE_ROWS], rest], saved_bytes(self.model, partial(self.forward, next(self._batches)))
+
+    def rest(self) -> None:
+        """Gives up nearly all memory until the next turn. The matrices are random, so they need not be kept."""
+        self._wait()
+        self._resting = [(tensor, tensor.untyped_storage().nbytes()) for tensor in self._held() if tensor.dim() > 1]
+        for tensor, _ in self._resting:
+            tensor.untyped_storage().resize_(0)
+        if self._on_gpu:
+            torch._C._cuda_clearCublasWorkspaces()  # One of these can pin the gigabytes of the block that it lies in.
+            torch.cuda.empty_cache()
+
+    def _wake(self) -> None:
+        if not self._resting:
+            return
+        with torch.no_grad():
+            for tensor, size in self._resting:
+                tensor.untyped_storage().resize_(size)
+                if isinstance(tensor, nn.Parameter):
+                    tensor.normal_(std=0.02)
+                else:
+                    tensor.zero_()
+        self._resting = []
+        self._time([next(self._batches)])  # The allocator gets its blocks back.
+
+    def _take_first_step(self) -> None:
+        batch = next(self._batches)
+        self._wait()
+        self._since = time.monotonic()
+        self._install()
+        try:
+            self.step(batch)
+            out_of_memory = False
+        except torch.OutOfMemoryError:
+            out_of_memory = True  # Until this block ends, the exception keeps the step's tensors alive.
+        if out_of_memory:
+            self.optimizer.zero_grad()
+            self.optimizer.state.clear()
+            gc.collect()
+            self._stand_by(alone=True)
+            self.step(next(self._batches))
+        self._wait()
+        self.first_step.append((self._since, time.monotonic()))
+
+    def _stand_by(self, *, alone: bool) -> None:
+        self.first_step.append((self._since, time.monotonic()))
+        self._wait_for_room(alone)
+        self._admitted, self._since = True, time.monotonic()
+
+    def _install(self) -> None:
+        if CONTENDERS[self.name] == "ours":
+            leanops.convert(self.model, portable=self.name == "portable")
+        elif self.name in LIGER:
+            liger = importlib.import_module("liger_kernel.transformers")
+            apply = getattr(liger, f"apply_liger_kernel_to_{self.job.network.model_type}")
+            model = self.model if self.job.network.lora_dropout is None else self.model.get_base_model()
+            logits = self.name == "liger_logits"
+            apply(model=model, cross_entropy=logits, fused_linear_cross_entropy=not logits)
+        elif self.name in COMPILE:
+            self._compile()
+
+    def _compile(self) -> None:
+        from torch._dynamo import lookup_backend
+        from torch._functorch import config as functorch
+        from torch._inductor import config as inductor
+
+        if self.options.backend == "inductor":
+            check_inductor_vectorises(self.job.device)
+        if not self.job.padded:
+            build_no_mask(self.model)
+        inductor.compile_threads = max(1, self.options.threads // COMPILE_THREADS_SHARE)
+        # Otherwise backward is compiled when it is first run, while the activations fill the GPU.
+        functorch.force_non_lazy_backward_lowering = True
+
+        def backend(graph: torch.fx.GraphModule, example_inputs: list[Tensor]) -> Callable[..., object]:
+            compiled = lookup_backend(self.options.backend)(graph, example_inputs)
+
+            def run_when_admitted(*inputs: Tensor) -> object:
+                if not self._admitted:
+                    self._stand_by(alone=False)
+                return compiled(*inputs)
+
+            return run_when_admitted
+
+        for module in [self.model] if self.name == "compile" else blocks(self.model):
+            module.compile(backend=backend, dynamic=False)
+
+    def _batch(self, length: int) -> Batch:
+        job = self.job
+        batch = job.network.batch(self.model.config, job.batch, length, padded=job.padded)
+        return {name: tensor.to(job.device) for name, tensor in batch.items() if job.training or name != "labels"}
+
+    def _held(self) -> list[Tensor]:
+        """What lives from step to step."""
+        return [
+            *self.model.parameters(),
+            *(value for state in self.optimizer.state.values() for value in state.values()),
+        ]
+
+    def _measure_cpu_peak(self) -> int:
+        return sum(tensor.nbytes for tensor in self._held()) + cpu_peak_bytes(partial(self.step, next(self._batches)))
+
+    def _time(self, batches: list[Batch]) -> float:
+        self._wait()
+        began = time.perf_counter()
+        for batch in batches:
+            self.step(batch)
+        self._wait()
+        return (time.perf_counter() - began) / len(batches)
 
     def _wait(self) -> None:
-        if self.job.device == "cuda":
+        if self._on_gpu:
             torch.cuda.synchronize()
 
 
-def saved_bytes(model: nn.Module, forward: Callable[[], Tensor]) -> int:
+def unseen_lengths(mean: int) -> Iterator[int]:
+    """`mean`, and then pairs ever farther to either side of it."""
+    yield mean
+    for distance in range(1, mean - 1):
+        yield from (mean + distance, mean - distance)
+    raise RuntimeError(f"every length around {mean} has been seen; ask for fewer --repeats")
+
+
+def build_no_mask(model: Any) -> None:
+    """Keeps a traced model without padding on torch's fastest attention.
+
+    Eager transformers sees that no mask is needed. Traced, it builds one anyway: a dense one in place of `is_causal`,
+    or one of stride 0, which no fused kernel takes. It builds none for an attention that has no mask function.
+    """
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("unpadded", AttentionInterface()["sdpa"])
+    model.set_attn_implementation("unpadded")
+
+
+def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
     """The memory that one forward pass holds for backward, parameters apart."""
     storages: dict[int, torch.UntypedStorage] = {}
 
@@ -183,9 +260,3 @@ def saved_bytes(model: nn.Module, forward: Callable[[], Tensor]) -> int:
         forward()
     parameters = {parameter.untyped_storage().data_ptr() for parameter in model.parameters()}
     return sum(storage.nbytes() for address, storage in storages.items() if address not in parameters)
-
-
-@functools.lru_cache(maxsize=1)
-def _built(network: Network) -> nn.Module:
-    """Neighbouring jobs run one model at several sizes."""
-    return network.build()

@@ -1,31 +1,26 @@
 """The rows of the tables of whole steps."""
 
-from benchmarks.model_results import StepResult
+from benchmarks.model_results import COMPILE, LIGER, Profile, StepResult
 
 KERNEL_NAME_LENGTH = 150
 
 
-def step_cells(result: StepResult) -> dict[str, str]:
-    """A row of a device's table, but for its targets."""
-    cells = {"case": result.case, "dtype": result.dtype, "shape": result.shape}
+def step_cells(result: StepResult, measure: str, scale: float) -> dict[str, str]:
+    """A row of one measure's table. The wall clock's also says what was run, and which form of a peer won."""
+    figures = result.figures.get(measure, {})
+    cells = {name: f"{figure * scale:.{1 if figure * scale >= 10 else 2}f}" for name, figure in figures.items()}
+    if measure != "wall":
+        return {"case": result.case, **cells}
+    for name in figures.keys() - {"ours"} if "ours" in figures else ():
+        cells[name] += f" ({figures[name] / figures['ours']:.2f}x)"
+    setting = {"case": result.case, "dtype": result.dtype, "shape": result.shape}
     if result.device == "cpu":
-        cells["threads"] = str(result.threads)
-    else:
-        cells["clock"] = "kernels" if result.wall_seconds else "wall"
-    for name, seconds in result.seconds.items():
-        speedup = "" if name == "ours" or not result.speedup(name) else f" ({result.speedup(name):.2f}x)"
-        cells[name] = f"{seconds * 1e3:.2f}{speedup}"
-    cells |= dict.fromkeys(result.unavailable, "unavailable")
-    if result.wall_seconds:
-        cells["wall clock"] = " vs ".join(f"{seconds * 1e3:.1f}" for seconds in result.wall_seconds.values())
-    cells["first step, s"] = " vs ".join(f"{seconds:.2f}" for seconds in result.first_step_seconds.values())
-    saving = result.saving()
-    cells["saved"] = " vs ".join(f"{size / 2**20:.0f} MiB" for size in result.saved_bytes.values())
-    cells["saved"] += "" if saving is None else f" ({saving:.1%} less)"
-    return cells
+        setting["threads"] = str(result.threads)
+    winners = ", ".join(filter(None, map(result.fastest, (COMPILE, LIGER))))
+    return setting | dict.fromkeys(result.unavailable, "unavailable") | cells | ({"won": winners} if winners else {})
 
 
-def profile_rows(profile: list[tuple[str, float, float]]) -> list[dict[str, str]]:
+def profile_rows(profile: Profile) -> list[dict[str, str]]:
     """A row for each kernel, and their total."""
     total = ("total", sum(calls for _, calls, _ in profile), sum(seconds for _, _, seconds in profile))
     return [

@@ -1,58 +1,47 @@
-"""The models whose whole steps are timed, and their targets."""
+"""The table of whole steps: which models, on which batches, against whom, and to what target."""
 
-import contextlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor, nn
+from benchmarks import networks
+from benchmarks.model_results import COMPILE, LIGER, StepTarget
+from benchmarks.networks import Network
 
-
-@dataclass(frozen=True)
-class Network:
-    """A stock model without its head, with random weights, at dropout 0.1."""
-
-    family: str
-    layers: int
-    vocabulary: int
-    device: str
-    dtype: str
-
-    def build(self) -> nn.Module:
-        """Made on its device."""
-        import transformers  # It takes seconds to load, and the ops' benchmarks do without it.
-
-        sizes = {"num_hidden_layers": self.layers, "vocab_size": self.vocabulary}
-        with torch.device(self.device):
-            model: nn.Module = (
-                transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
-                if self.family == "bert"
-                else transformers.GPT2Model(transformers.GPT2Config(**sizes, use_cache=False))
-            )
-        return model.to(getattr(torch, self.dtype))
+CONTENDERS = {
+    "ours": "ours",
+    "eager": "eager",
+    "eager_tanh": "eager",
+    **dict.fromkeys(COMPILE, "compile"),
+    **dict.fromkeys(LIGER, "liger"),
+    "portable": "ours",
+    "known_lengths": "ours",
+    "ours_p0": "ours",
+}
+"""Each contender, and the peer that it is a form of."""
 
 
 @dataclass(frozen=True)
 class StepJob:
-    """One step of a model.
-
-    `speedups` holds how many times faster than each peer we must be, and `saving` the fraction of what eager saves for
-    backward that we must do without.
-    """
+    """One step of a model: a line of the report."""
 
     name: str
-    family: str
-    device: str
-    dtype: str
-    speedups: Mapping[str, float] = field(default_factory=dict)
-    saving: float | None = None
-    layers: int = 12
-    batch: int = 32
-    length: int = 512
-    vocabulary: int = 30522
-    autocast: bool = False
+    network: Network
+    batch: int
+    length: int
+    """Tokens, or the side of an image."""
+    targets: Sequence[StepTarget]
+    weights_gib: float = 0.5
+    peak_gib: float = 3
+    """Roughly what eager takes. With `weights_gib`, it only decides who may use the GPU together."""
+    beside: Sequence[str] = ()
+    """Contenders to time although no target names them."""
+    device: str = "cuda"
+    dtype: str = "bfloat16"
+    weights_dtype: str = "float32"
+    autocast: bool = True
+    padded: bool = False
+    new_lengths: bool = False
     training: bool = True
-    compiles: bool = True
 
     @property
     def shape(self) -> str:
@@ -60,58 +49,85 @@ class StepJob:
         return f"{self.batch}x{self.length}"
 
     @property
-    def times_kernels(self) -> bool:
-        """Whether the targets are for the GPU's time. A slow host would hide it, whatever the contender."""
-        return self.device == "cuda" and self.batch > 1
+    def contenders(self) -> list[str]:
+        """Everything that is timed, ours first."""
+        named = {"ours", *self.beside, *(name for target in self.targets for name in (target.ours, *target.against))}
+        return [name for name in CONTENDERS if name in named]
 
-    @property
-    def network(self) -> Network:
-        """Under autocast the weights are float32."""
-        return Network(
-            self.family, self.layers, self.vocabulary, self.device, "float32" if self.autocast else self.dtype
-        )
-
-    def forward(self, model: nn.Module) -> Callable[[], Tensor]:
-        """The model's forward pass on random tokens, with no padding."""
-        tokens = torch.randint(1, self.vocabulary, (self.batch, self.length), device=self.device)
-
-        def call() -> Tensor:
-            cast = torch.autocast(self.device, getattr(torch, self.dtype)) if self.autocast else None
-            with cast or contextlib.nullcontext(), torch.set_grad_enabled(self.training):
-                output: Tensor = model(input_ids=tokens).last_hidden_state
-            return output
-
-        return call
-
-    def step(self, model: nn.Module) -> Callable[[], None]:
-        """Forward, and in training backward from a random gradient. There is no optimiser."""
-        forward, parameters = self.forward(model), list(model.parameters())
-        upstream = torch.randn(self.batch, self.length, parameters[0].size(-1), device=self.device).to(parameters[0])
-
-        def call() -> None:
-            output = forward()
-            if self.training:
-                torch.autograd.grad(output, parameters, upstream)
-
-        return call
+    def as_run_by(self, contender: str) -> "StepJob":
+        """Some contenders differ in their model or their batches."""
+        if contender == "eager_tanh":
+            return replace(self, network=self.network.changed(activation_function="gelu_pytorch_tanh"))
+        if contender == "ours_p0":
+            return replace(self, network=replace(self.network, lora_dropout=0.0))
+        return replace(self, new_lengths=False) if contender == "known_lengths" else self
 
 
-def _with_small_steps(job: StepJob) -> list[StepJob]:
-    small = replace(job, speedups={"eager": 1.0}, saving=None, batch=1, length=128, compiles=False)
+def speedups(
+    eager: float, compiled: float, *, liger: float | None = None, peak: float | None = None
+) -> list[StepTarget]:
+    """How many times as fast as each peer we must be, and the share of eager's peak memory that we may take."""
     return [
-        job,
-        replace(small, name=f"{job.name}/small"),
-        replace(small, name=f"{job.name}/small_eval", training=False),
+        StepTarget("wall", ["eager"], 1 / eager),
+        StepTarget("wall", COMPILE, 1 / compiled),
+        *([StepTarget("wall", LIGER, 1 / liger)] if liger else []),
+        *([StepTarget("peak", ["eager"], peak)] if peak else []),
+        StepTarget("first step", ["compile"], 1 / 5),
     ]
 
 
-_BERT = StepJob("model/bert", "bert", "cuda", "bfloat16", {"eager": 1.2, "compile": 1.0}, saving=0.05)
-_GPT2 = StepJob("model/gpt2", "gpt2", "cuda", "bfloat16", {"eager": 1.55, "compile": 1.1}, saving=0.4, vocabulary=50257)
-_LARGE = (
-    _BERT,
-    replace(_BERT, name="model/bert/autocast", autocast=True),
-    _GPT2,
-    replace(_GPT2, name="model/gpt2/autocast", autocast=True),
-    StepJob("model/bert/two_layers", "bert", "cpu", "float32", {"eager": 1.1}, saving=0.55, layers=2, batch=8),
+NO_SLOWER = StepTarget("wall", ["eager"], 1.0)
+PORTABLE = StepTarget("wall", ["ours"], 1.05, ours="portable")
+AS_AT_KNOWN_LENGTHS = StepTarget("wall", ["known_lengths"], 1.1)
+# The margin on memory is for the keys, and the allocator's rounding.
+FREE_DROPOUT = [StepTarget("wall", ["ours_p0"], 1.05), StepTarget("peak", ["ours_p0"], 1.005)]
+
+
+def language_model(name: str, network: Network, eager: float, peak: float, weights_gib: float) -> StepJob:
+    """4 x 2048 tokens, with bfloat16 weights. Adapters are float32, and so run under autocast."""
+    lora = network.lora_dropout is not None
+    targets = [*speedups(eager, 1.15, liger=1.15, peak=peak), *(FREE_DROPOUT if lora else [])]
+    return StepJob(name, network, 4, 2048, targets, weights_gib, 33, weights_dtype="bfloat16", autocast=lora)
+
+
+def on_cpu(name: str, network: Network, batch: int, length: int, targets: Sequence[StepTarget]) -> StepJob:
+    """Padded text, in float32."""
+    return StepJob(name, network, batch, length, targets, device="cpu", dtype="float32", autocast=False, padded=True)
+
+
+def small_steps(job: StepJob) -> list[StepJob]:
+    """One sequence, in training and in eval."""
+    return [replace(job, name=f"{job.name}/small"), replace(job, name=f"{job.name}/small_eval", training=False)]
+
+
+MAIN_STEPS = [
+    StepJob("model/bert/short", networks.BERT, 32, 128, [*speedups(2, 1.2), PORTABLE], padded=True),
+    StepJob("model/bert", networks.BERT, 32, 512, [*speedups(1.8, 1.3), PORTABLE], 0.5, 8, padded=True),
+    StepJob("model/gpt2", networks.GPT2, 16, 1024, [*speedups(2.6, 1.1, peak=0.5), PORTABLE], 0.5, 23, ["eager_tanh"]),
+    StepJob("model/vit", networks.VIT, 128, 224, speedups(1.5, 1.15), 0.5, 11),
+    StepJob("model/t5", networks.T5, 32, 512, speedups(3, 1.5), 0.9, 28, padded=True),
+    StepJob("model/modernbert", networks.MODERNBERT, 32, 512, speedups(2.2, 1.15, peak=0.75), 0.6, 12, padded=True),
+    language_model("model/llama", networks.LLAMA, eager=1.4, peak=0.67, weights_gib=2.4),
+    language_model("model/qwen3", networks.QWEN3, eager=2, peak=0.6, weights_gib=1.2),
+    language_model("model/llama/lora", networks.LLAMA_LORA, eager=1.7, peak=0.55, weights_gib=2.4),
+]
+NEW_LENGTHS = replace(
+    MAIN_STEPS[0], name="model/bert/new_lengths", targets=[NO_SLOWER, AS_AT_KNOWN_LENGTHS], peak_gib=5, new_lengths=True
 )
-STEP_JOBS = [job for large in _LARGE for job in _with_small_steps(large)]
+ONE_SEQUENCE = [
+    StepJob(f"model/{network.model_type}{suffix}", network, 1, 128, [NO_SLOWER], weights_dtype=dtype, autocast=autocast)
+    for network in (networks.BERT, networks.GPT2)
+    for suffix, dtype, autocast in (("", "bfloat16", False), ("/autocast", "float32", True))
+]
+CPU_STEPS = [
+    on_cpu(f"model/minilm/{network.model_type}{suffix}", network, batch, length, speedups(eager, 1))
+    for network in networks.MINILMS
+    for suffix, batch, length, eager in (("/short", 16, 128, 1.3), ("", 4, 512, 1.6))
+]
+STEP_JOBS = [
+    *MAIN_STEPS,
+    NEW_LENGTHS,
+    *(step for job in ONE_SEQUENCE for step in small_steps(job)),
+    *CPU_STEPS,
+    *small_steps(on_cpu("model/bert/two_layers", networks.BERT.with_layers(2), 1, 128, [NO_SLOWER])),
+]

@@ -15,6 +15,7 @@ BARS = {
     "compile": ("torch.compile", "#e69f00"),
     "script": ("TorchScript", "#009e73"),
     "eager": ("eager", "#cc79a7"),
+    "liger": ("Liger", "#56b4e9"),
 }
 
 

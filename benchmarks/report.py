@@ -1,8 +1,11 @@
 """Writes the tables and the plot of saved results: `python -m benchmarks.report RESULTS.json`."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.model_results import StepResult
+from benchmarks.models import MAIN_STEPS
 from benchmarks.results import Run
 from benchmarks.tables import markdown
 
@@ -19,8 +22,14 @@ def report(run: Run, stem: Path, *, with_plot: bool = True) -> None:
 
         if run.results or not run.steps:
             plot(run, stem.with_suffix(".png"))
-        if steps := [step for step in run.steps if step.saving_target is not None]:
+        if steps := _headline_steps(run.steps):
             plot_steps(steps, run.machine, stem.with_name(f"{stem.stem}_models.png"))
+
+
+def _headline_steps(steps: Sequence[StepResult]) -> list[StepResult]:
+    """The GPU's main steps, or in a run without them whatever was timed."""
+    timed = [step for step in steps if step.fastest(["ours", "eager"])]
+    return [step for step in timed if step.case in {job.name for job in MAIN_STEPS}] or timed
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 from benchmarks.model_results import StepResult
 from benchmarks.targets import Verdict
 
-FORMAT = 1
+FORMAT = 2
+STEP_READERS = {1: StepResult.from_format_1, FORMAT: StepResult.from_json}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Result:
 
 @dataclass
 class Run:
-    """Results in the order measured. `complete` is false if the run was cut short."""
+    """Results in the order of their tables. `complete` is false if the run was cut short."""
 
     machine: dict[str, str]
     results: list[Result]
@@ -47,12 +48,13 @@ class Run:
 
     @classmethod
     def load(cls, path: Path) -> "Run":
-        """Reads what `save` wrote."""
+        """Reads what `save` wrote, in any format so far."""
         data = json.loads(path.read_bytes())
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise ValueError(f"not a file of benchmark results in format {FORMAT}")
+        if not isinstance(data, dict) or data.get("format") not in list(STEP_READERS):
+            raise ValueError(f"not a file of benchmark results in a format up to {FORMAT}")
         results = [
             Result(**{**result, "verdicts": [Verdict(**verdict) for verdict in result["verdicts"]]})
             for result in data["results"]
         ]
-        return cls(data["machine"], results, data["complete"], [StepResult(**step) for step in data.get("steps", [])])
+        steps = [STEP_READERS[data["format"]](step) for step in data.get("steps", [])]
+        return cls(data["machine"], results, data["complete"], steps)

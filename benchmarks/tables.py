@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from benchmarks.model_results import StepResult
+from benchmarks.model_results import MEASURES, StepResult
 from benchmarks.model_tables import profile_rows, step_cells
+from benchmarks.models import CONTENDERS
 from benchmarks.results import Result, Run
 from benchmarks.targets import Verdict, ratio
 
@@ -51,8 +52,14 @@ def _cells(result: Result) -> dict[str, str]:
 def _step_sections(steps: Sequence[StepResult]) -> list[str]:
     parts = []
     for device in dict.fromkeys(step.device for step in steps):
-        rows = [step_cells(step) | _target_cell(step.outcomes()) for step in steps if step.device == device]
-        parts += [f"### Whole steps, {DEVICE_NAMES[device]}", "Times in ms, with our speed-up.", _table(rows)]
+        parts.append(f"### Whole steps, {DEVICE_NAMES[device]}")
+        for measure, (title, scale) in MEASURES.items():
+            rows = [
+                step_cells(step, measure, scale) | (_target_cell(step.outcomes()) if measure == "wall" else {})
+                for step in steps
+                if step.device == device and (measure == "wall" or step.figures.get(measure))
+            ]
+            parts += [f"{title}:", _table(rows, last=[*CONTENDERS, "won", "targets"])] if rows else []
     for step in steps:
         for name, profile in step.profiles.items():
             parts += [f"### Profile of {step.case}, {name}", _table(profile_rows(profile))]
@@ -80,16 +87,17 @@ def _outcomes(result: Result) -> list[tuple[str, bool | None]]:
 
 
 def _describe(verdict: Verdict) -> str:
-    return f"{verdict.direction} {verdict.ratio or 0:.3g}x {verdict.against} > {verdict.limit:.3g}"
+    miss = ", not ahead" if verdict.strict else f" > {verdict.limit:.3g}"
+    return f"{verdict.direction} {verdict.ratio or 0:.3g}x {verdict.against}{miss}"
 
 
 def _size(count: int) -> str:
     return f"{count} B" if count < 10**5 else f"{count / 1e6:.1f} MB"
 
 
-def _table(rows: Sequence[dict[str, str]]) -> str:
+def _table(rows: Sequence[dict[str, str]], last: Sequence[str] = ("saved", "peak", "targets")) -> str:
     names = dict.fromkeys(name for row in rows for name in row)
-    columns = sorted(names, key=lambda name: (name == "targets", name == "peak", name == "saved"))
+    columns = [name for name in names if name not in last] + [name for name in last if name in names]
     widths = {name: max(len(name), *(len(row.get(name, "")) for row in rows)) for name in columns}
     widths[columns[-1]] = len(columns[-1])  # One long miss should not widen every line.
     lines = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}, *rows]

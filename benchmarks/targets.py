@@ -8,17 +8,16 @@ Times = Mapping[str, Mapping[str, float]]
 
 DIRECTIONS = ("forward", "backward")
 TOTAL = "total"
-AT_THE_FLOOR = 1.03
 
 
 @dataclass(frozen=True)
 class Target:
-    """Our time is at most `limit` times that of the contender `against`."""
+    """Our time is at most `limit` times that of the contender `against`, or if `strict`, less than that."""
 
     against: str
     direction: str
     limit: float
-    floor_suffices: bool = False
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Verdict:
     limit: float
     ratio: float | None
     met: bool | None
+    strict: bool = False
 
 
 def within(against: str, forward: float | None, backward: float | None = None) -> list[Target]:
@@ -39,8 +39,8 @@ def within(against: str, forward: float | None, backward: float | None = None) -
 
 
 def ahead_of(*peers: str, directions: tuple[str, ...] = DIRECTIONS) -> list[Target]:
-    """We are no slower than each peer, or so near the floor that the difference is noise."""
-    return [Target(peer, direction, 1.0, floor_suffices=True) for peer in peers for direction in directions]
+    """We take less time than each peer. A tie is a miss."""
+    return [Target(peer, direction, 1.0, strict=True) for peer in peers for direction in directions]
 
 
 def ratio(times: Times, contender: str, against: str, direction: str) -> float | None:
@@ -54,7 +54,5 @@ def ratio(times: Times, contender: str, against: str, direction: str) -> float |
 def judge(target: Target, times: Times) -> Verdict:
     """Compares our time with the target."""
     measured = ratio(times, "ours", target.against, target.direction)
-    over_floor = ratio(times, "ours", "floor", target.direction)
-    at_the_floor = target.floor_suffices and over_floor is not None and over_floor <= AT_THE_FLOOR
-    met = None if measured is None else measured <= target.limit or at_the_floor
-    return Verdict(target.against, target.direction, target.limit, measured, met)
+    met = None if measured is None else measured < target.limit if target.strict else measured <= target.limit
+    return Verdict(target.against, target.direction, target.limit, measured, met, target.strict)

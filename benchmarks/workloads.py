@@ -1,5 +1,7 @@
 """Each op as the benchmark calls it: its inputs, our call, stock PyTorch's, and the bytes that it must move."""
 
+import importlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,9 +9,11 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leanops
 from benchmarks.inputs import Layout, Setting, dense
+from benchmarks.networks import padding_mask
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensor | Tensors]
@@ -110,7 +114,7 @@ def activation(setting: Setting, name: str, p: float = P, mixed: bool = False) -
     return Workload(
         inputs=lambda: (dense(setting), _stream(setting, mixed).random(setting.width)),
         ours=lambda x, bias: leanops.bias_dropout_add(x, bias, None, p, activation=name),
-        stock=lambda x, bias: F.dropout(activate(x + bias.to(x.dtype)), p),
+        stock=lambda x, bias: _dropped(activate(_folded(x, bias)), p),
         forward_bytes=2 * setting.x_bytes,
         backward_bytes=3 * setting.x_bytes,
         saved_limit=KEY_BYTES + setting.x_bytes,
@@ -123,7 +127,7 @@ def residual(setting: Setting, p: float = P, mixed: bool = False) -> Workload:
     return Workload(
         inputs=lambda: (dense(setting), stream.random(setting.width), dense(stream)),
         ours=lambda x, bias, skip: leanops.bias_dropout_add(x, bias, skip, p),
-        stock=lambda x, bias, skip: _stock_total(x, bias, skip, p),
+        stock=lambda x, bias, skip: skip + _dropped(_folded(x, bias), p),
         forward_bytes=setting.x_bytes + 2 * stream.x_bytes,
         backward_bytes=stream.x_bytes + _own_gradient_bytes(setting, stream, p),
         saved_limit=KEY_BYTES,
@@ -143,10 +147,22 @@ def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Work
         return leanops.bias_dropout_add_norm(x, bias, skip, weight, shift, p, norm=name, eps=EPS, out_dtype=dtype)
 
     def stock(x: Tensor, bias: Tensor, skip: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensors:
-        total = _stock_total(x, bias, skip, p)
+        total = skip + _dropped(_folded(x, bias), p)
         if name == "layer":
             return F.layer_norm(total, [setting.width], weight, shift, EPS).to(dtype), total
         return F.rms_norm(total, [setting.width], weight, EPS).to(dtype), total
+
+    def liger(x: Tensor, bias: Tensor, skip: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensors:
+        """Liger has no dropout, and fuses the sum only into an RMSNorm of one dtype."""
+        ops = importlib.import_module("liger_kernel.ops")
+        x = _dropped(_folded(x, bias), p)
+        eps_offset_casting_in_place = EPS, 0.0, "llama", False
+        if name == "rms" and not mixed:
+            return tuple(ops.LigerFusedAddRMSNormFunction.apply(x, skip, weight, *eps_offset_casting_in_place))
+        total = skip + x
+        if name == "rms":
+            return ops.LigerRMSNormFunction.apply(total, weight, *eps_offset_casting_in_place).to(dtype), total
+        return ops.LigerLayerNormFunction.apply(total, weight, shift, EPS).to(dtype), total
 
     return Workload(
         inputs=inputs,
@@ -155,7 +171,7 @@ def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Work
         forward_bytes=2 * setting.x_bytes + 2 * stream.x_bytes,
         backward_bytes=setting.x_bytes + 3 * stream.x_bytes + _own_gradient_bytes(setting, stream, p),
         saved_limit=KEY_BYTES + stream.x_bytes + ROW_STATISTICS_BYTES * setting.rows,
-        others={"liger": _liger_add_rms_norm} if name == "rms" and p == 0 else {},
+        others={"liger": liger},
     )
 
 
@@ -170,9 +186,57 @@ def attention(setting: Setting, is_causal: bool = False) -> Workload:
         stock=partial(stock, dropout_p=P),
         forward_bytes=4 * setting.x_bytes,
         backward_bytes=7 * setting.x_bytes,
-        saved_limit=4 * setting.x_bytes + statistics_bytes,
+        saved_limit=KEY_BYTES + 4 * setting.x_bytes + statistics_bytes,
         others={"eager_p0": stock},
         peak_limit=4 * setting.x_bytes + ATTENTION_SCRATCH_BYTES_A_KEY * setting.rows,
+    )
+
+
+def tiled_attention(setting: Setting, is_causal: bool = False) -> Workload:
+    """Attention as a model calls it, with no key, beside each of torch's tiled kernels that has dropout."""
+    return replace(
+        attention(setting, is_causal),
+        ours=partial(leanops.scaled_dot_product_attention, dropout_p=P, is_causal=is_causal),
+        others={
+            # Choosing it with `sdpa_kernel` would add more host time than a small call has.
+            "flash": lambda q, k, v: torch._scaled_dot_product_flash_attention(q, k, v, P, is_causal)[0],
+            "cudnn_attention": partial(_on_cudnn, is_causal=is_causal),
+        },
+    )
+
+
+def padded_attention(setting: Setting) -> Workload:
+    """A bool mask hides the keys beyond each sequence's length, which is from half to full."""
+    plain = tiled_attention(setting)
+    mask = padding_mask(setting.batch[0], setting.rows)[:, None, None].to(setting.device)
+    return replace(
+        plain,
+        ours=partial(plain.ours, attn_mask=mask),
+        stock=partial(plain.stock, attn_mask=mask),
+        saved_limit=plain.saved_limit + mask.numel() * torch.float32.itemsize,
+        others={},
+    )
+
+
+def biased_attention(setting: Setting) -> Workload:
+    """A learned bias on the scores, shared by the batch, with its gradient."""
+    plain = tiled_attention(setting)
+    size = 1, setting.batch[1], setting.rows, setting.rows
+    return replace(
+        plain,
+        inputs=lambda: (*plain.inputs(), setting.random(*size)),
+        saved_limit=plain.saved_limit + math.prod(size) * setting.torch_dtype.itemsize,
+        others={},
+    )
+
+
+def attention_shard(setting: Setting) -> Workload:
+    """The second half of a larger attention's batch, of its heads and of its queries."""
+    plain = tiled_attention(setting)
+    halves = [*setting.batch, setting.rows]
+    size, offset = [*(2 * half for half in halves), setting.rows], [*halves, 0]
+    return replace(
+        plain, ours=partial(plain.ours, global_size=size, global_offset=offset), others={"whole": plain.ours}
     )
 
 
@@ -186,14 +250,28 @@ def _own_gradient_bytes(setting: Setting, stream: Setting, p: float) -> int:
     return 0 if p == 0 and setting.dtype == stream.dtype else setting.x_bytes
 
 
-def _stock_total(x: Tensor, bias: Tensor, skip: Tensor, p: float) -> Tensor:
-    return skip + F.dropout(x + bias.to(x.dtype), p)
+class _FoldedBias(torch.autograd.Function):
+    """What a bias costs in `nn.Linear`: nothing forward, where the product adds it, and a sum of the rows backward."""
+
+    @staticmethod
+    def forward(_context: object, x: Tensor, _bias: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(_context: object, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.sum(0)
 
 
-def _liger_add_rms_norm(x: Tensor, _bias: Tensor, skip: Tensor, weight: Tensor) -> Tensors:
-    """Liger has no bias, and is not charged for one."""
-    from liger_kernel.ops.fused_add_rms_norm import LigerFusedAddRMSNormFunction  # type: ignore[import-not-found]
+def _folded(x: Tensor, bias: Tensor) -> Tensor:
+    biased: Tensor = _FoldedBias.apply(x, bias)  # type: ignore[no-untyped-call]
+    return biased
 
-    offset, casting_mode, in_place = 0.0, "llama", False
-    outputs: Tensors = LigerFusedAddRMSNormFunction.apply(x, skip, weight, EPS, offset, casting_mode, in_place)
-    return outputs
+
+def _dropped(x: Tensor, p: float) -> Tensor:
+    """TorchScript would run a dropout even at p = 0."""
+    return F.dropout(x, p) if p else x
+
+
+def _on_cudnn(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=P, is_causal=is_causal)

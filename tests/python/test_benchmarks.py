@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks.cases import CASES, JOBS
-from benchmarks.contenders import Arena, as_tuple
+from benchmarks.cases import CASES, JOBS, TWINS
+from benchmarks.contenders import WARM_UP_CALLS, Arena, as_tuple, traced
 from benchmarks.measure import measure
 from benchmarks.results import Run
 from benchmarks.tables import markdown
 from benchmarks.targets import TOTAL, ahead_of, judge, within
 from benchmarks.timing import KernelTimer
+from benchmarks.workloads import ACTIVATIONS
 
 each_case = pytest.mark.parametrize("name", [case.name for case in CASES])
+FUSED = {"residual", "layer_norm", "rms_norm", *ACTIVATIONS}
 
 
 def tiny_job(name, device="cpu", **changes):
@@ -23,6 +25,12 @@ def tiny_job(name, device="cpu", **changes):
     batch = (1,) * len(job.setting.batch)
     setting = replace(job.setting, device=device, rows=16, width=24, batch=batch, threads=torch.get_num_threads())
     return replace(job, setting=setting, **changes)
+
+
+def as_linear_leaves(inputs):
+    """With the bias already added to x."""
+    x, bias, *rest = inputs
+    return (x + bias).to(x.dtype).detach().requires_grad_(x.requires_grad), bias, *rest
 
 
 def forward(**seconds):
@@ -36,7 +44,9 @@ def forward(**seconds):
         (within("floor", 1.05), forward(ours=106, floor=100), False),
         (within("cudnn", 1.05), forward(ours=102, floor=100, cudnn=90), False),
         (ahead_of("eager"), forward(ours=150, floor=100, eager=151), True),
-        (ahead_of("eager"), forward(ours=102, floor=100, eager=90), True),
+        (ahead_of("eager"), forward(ours=101, floor=100, eager=100), False),
+        (ahead_of("eager"), forward(ours=100, floor=100, eager=100), False),
+        (within("eager", 1), forward(ours=100, eager=100), True),
         (ahead_of("eager"), forward(ours=104, floor=100, eager=103), False),
         (ahead_of("eager"), forward(ours=100, floor=100), None),
         (ahead_of("eager"), forward(floor=100, eager=100), None),
@@ -78,15 +88,44 @@ def test_ours_and_stock_compute_the_same_function(name):
     workload = job.build(job.setting)
     inputs = workload.inputs()
 
-    def commonest_outputs(function):
+    def commonest_outputs(function, inputs):
         """Each mask keeps nine elements in ten, so the median over calls is the kept value. Norms mix elements."""
         if name.startswith("attention"):  # Its outputs mix many masked weights, so only their mean settles.
             return torch.stack([function(*inputs) for _ in range(1000)]).mean(0)
         return torch.stack([as_tuple(function(*inputs))[-1] for _ in range(25)]).median(0).values
 
-    torch.testing.assert_close(
-        commonest_outputs(workload.ours), commonest_outputs(workload.stock), rtol=0.03, atol=0.05
-    )
+    ours = commonest_outputs(workload.ours, inputs)
+    stock = commonest_outputs(workload.stock, as_linear_leaves(inputs) if name.split("/")[0] in FUSED else inputs)
+    torch.testing.assert_close(ours, stock, rtol=0.03, atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["residual/p0", "gelu/p0", "layer_norm/p0"])
+def test_a_peer_pays_for_the_gradient_of_a_bias_but_not_for_adding_it(name):
+    job = tiny_job(name)
+    arena = Arena(job, job.build(replace(job.setting, dtype="float64")))
+    workload, inputs, upstream = arena.workload, arena.inputs[0], arena.upstream[0]
+    expected = torch.autograd.grad(workload.ours(*inputs), inputs, upstream)
+    biased = as_linear_leaves(inputs)
+    for function in (workload.stock, traced(workload.stock, biased)):
+        for _ in range(WARM_UP_CALLS):
+            torch.testing.assert_close(torch.autograd.grad(function(*biased), biased, upstream), expected)
+
+
+def test_an_odd_length_is_held_to_the_next_multiple_of_64():
+    job = tiny_job("attention/tiled/odd_length")
+    for length, rounded in ((197, 256), (501, 512), (64, 64)):
+        twin = TWINS["rounded_up"](replace(job, setting=replace(job.setting, rows=length)))
+        assert twin.inputs()[0].size(-2) == rounded
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("peer", ["flash", "cudnn_attention"])
+def test_torchs_tiled_kernels_attend_causally(peer):
+    job = tiny_job("attention/tiled/causal", "cuda")
+    workload = job.build(job.setting)
+    query, key, value = workload.inputs()
+    first_row = torch.stack([workload.others[peer](query, key, value)[..., 0, :] for _ in range(25)]).median(0).values
+    torch.testing.assert_close(first_row, value[..., 0, :] / 0.9, rtol=0.03, atol=0.01)
 
 
 def test_a_peer_that_fails_is_reported_and_the_rest_are_timed():
@@ -147,10 +186,18 @@ def test_an_interrupted_run_keeps_what_it_measured(run_command, monkeypatch, tmp
     assert ([result.case for result in run.results], run.complete) == (["dropout/small"], False)
 
 
-@pytest.mark.parametrize(("pattern", "message"), [("(", "not a regular expression"), ("gelato", "no case passes")])
-def test_a_filter_that_selects_nothing_is_refused(run_command, capsys, pattern, message):
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--only", "("], "not a regular expression"),
+        (["--only", "gelato"], "no case passes"),
+        (["--layers", "0"], "--layers must be at least 1"),
+        (["--timeout", "nan"], "--timeout must be at least 1"),
+    ],
+)
+def test_a_bad_argument_is_refused(run_command, capsys, arguments, message):
     with pytest.raises(SystemExit):
-        run_command("--only", pattern)
+        run_command(*arguments)
     assert message in capsys.readouterr().err
 
 
