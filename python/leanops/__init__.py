@@ -1,21 +1,18 @@
 """Dropout, bias and the ops around them, fused and at the speed of memory."""
 
-from leanops import distributed, nn
+from leanops import _compat, distributed, nn
 from leanops._convert import convert, register_rule
 from leanops._cudnn_dropout_state import CudnnDropoutState
-from leanops._functions import (
-    bias_add,
-    bias_dropout_add,
-    bias_dropout_add_norm,
-    cudnn_dropout,
-    dropout,
-    dropout_,
-    dropout_mask,
-    new_key,
-    scaled_dot_product_attention,
-    value,
-)
 from leanops._loader import __version__, cmake_prefix_path
+from leanops._ops.bias_add import bias_add
+from leanops._ops.bias_dropout_add import bias_dropout_add
+from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
+from leanops._ops.cudnn_dropout import cudnn_dropout
+from leanops._ops.dropout import dropout, dropout_
+from leanops._ops.dropout_mask import dropout_mask
+from leanops._ops.new_key import new_key
+from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
+from leanops._ops.value import value
 
 __all__ = [
     "CudnnDropoutState",
@@ -36,3 +33,5 @@ __all__ = [
     "scaled_dot_product_attention",
     "value",
 ]
+
+_compat.register()

@@ -7,14 +7,14 @@ from torch import Tensor
 
 
 def checked_float(owner: str, name: str, number: object) -> float:
-    """Returns `number` as the plain float that TorchScript needs."""
+    """Returns `number` as the built-in float that TorchScript needs."""
     if isinstance(number, bool) or not isinstance(number, Real):
         raise TypeError(f"leanops.{owner}: {name} must be a number, but got {number!r}")
     return float(number)
 
 
 def checked_int(owner: str, name: str, number: object, *, minimum: int | None = None) -> int:
-    """Returns `number` as the plain int that TorchScript needs."""
+    """Returns `number` as the built-in int that TorchScript needs."""
     if isinstance(number, bool) or not isinstance(number, Integral):
         raise TypeError(f"leanops.{owner}: {name} must be an integer, but got {number!r}")
     if minimum is not None and int(number) < minimum:

@@ -198,7 +198,7 @@ def test_second_derivatives_match_under_implicit_replication(name):
 
 
 @on_ranks
-def test_plain_operand_is_refused_unless_replication_is_implicit():
+def test_ordinary_operand_is_refused_unless_replication_is_implicit():
     x, bias = torch.randn(8, 6), torch.randn(6)
     with pytest.raises(TypeError, match=r"leanops\.bias_add: bias must be a DTensor"):
         leanops.bias_add(spread(x, [Shard(0)]), bias)

@@ -127,7 +127,7 @@ REFUSALS = {
     "ragged_last_dim": (
         lambda x: leanops.bias_dropout_add_norm(x.transpose(1, 3), None, None, torch.ones(PACKED[0])),
         ValueError,
-        "bias_dropout_add_norm: the norm's dim must be a regular dimension",
+        "bias_dropout_add_norm: the dim that it works along must be a regular dimension",
     ),
     "holes": (lambda x: leanops.dropout(with_holes(x)), ValueError, "dropout: x must have no holes"),
     "window": (lambda x: leanops.dropout(x, global_size=[9] * 4), ValueError, "dropout: a nested x has no global_size"),
@@ -142,7 +142,7 @@ REFUSALS = {
         "bias_dropout_add: residual must be jagged",
     ),
     "dense_x": (lambda x: leanops.bias_dropout_add(x.values(), None, x, P), TypeError, "bias_dropout_add: .*jagged"),
-    "nested_bias": (lambda x: leanops.bias_add(x, x), TypeError, "bias_add: only x and the residual"),
+    "nested_bias": (lambda x: leanops.bias_add(x, x), TypeError, "bias_add: only x may be nested, but bias is"),
     "strided": (lambda x: leanops.bias_add(strided(x), BIAS), TypeError, "bias_add: .*x must be jagged"),
     "bad_p": (lambda x: leanops.dropout(x, 2), ValueError, "dropout: p must be between 0 and 1"),
     "cudnn": (leanops.cudnn_dropout, TypeError, "cudnn_dropout: x must not be a nested tensor"),

@@ -1,5 +1,7 @@
 """Ranks that share a mask but not a key are refused, at the cost of few collectives."""
 
+import copy
+import pickle
 from unittest import mock
 
 import pytest
@@ -15,8 +17,9 @@ from dtensors import R, spread
 from leanops.distributed import shard_batch
 from op_table import P, named
 from ranks import WORLD, on_ranks
+from subjects import seeded
 
-REFUSAL = r"key must be the same on all ranks.*Call torch\.manual_seed with one seed on every rank"
+REFUSAL = r"key must be the same on all ranks.*\n.*Call torch\.manual_seed with one seed on every rank"
 
 
 def unused_line():
@@ -95,3 +98,59 @@ def test_data_parallel_ranks_with_other_seeds_are_refused(wrapper, portable):
         for _ in range(7):
             model(x).sum().backward()
     assert sum(call.args[0].dtype == torch.int64 for call in all_reduce.call_args_list) == 3
+
+
+def sharded_ddp():
+    model = DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), leanops.nn.Dropout(P)))
+    shard_batch(model, dist.get_rank(), WORLD)
+    return model
+
+
+@on_ranks
+def test_the_refusal_names_every_likely_cause():
+    model = sharded_ddp()
+    # Stock dropout on a batch that each rank has padded to its own length.
+    torch.nn.functional.dropout(torch.ones(2, 8 + dist.get_rank()), P)
+    with pytest.raises(ValueError, match=REFUSAL) as refusal:
+        model(torch.ones(2, 4))
+    for cause in ("seeds differ", "draw more than others", "shapes differ", "skip a layer", "key or generator"):
+        assert cause in str(refusal.value)
+
+
+@on_ranks
+def test_ddp_may_join_ranks_with_uneven_data_in_every_epoch():
+    model, x = sharded_ddp(), torch.ones(2, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+    train(1)
+    for batches in ((2, 5, 0, 3), (4, 1, 1, 9)):
+        with model.join():
+            train(batches[dist.get_rank()])
+        train(4)
+    weights = [torch.empty(4, 4) for _ in range(WORLD)]
+    dist.all_gather(weights, model.module[0].weight.detach())
+    assert all(torch.equal(each, weights[0]) for each in weights)
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "pickle"])
+@on_ranks
+def test_a_copy_of_a_ddp_model_drops_alike_and_has_one_check_of_its_own(how):
+    model, x = sharded_ddp(), torch.ones(2, 4)
+    model(x).sum().backward()
+    twin = copy.deepcopy(model) if how == "deepcopy" else pickle.loads(pickle.dumps(model))
+    with torch.no_grad():
+        expected = seeded(model, x)
+        model.eval()
+        torch.manual_seed(dist.get_rank())
+        with pytest.raises(ValueError, match=REFUSAL):
+            twin(x)
+        shard_batch(twin, dist.get_rank(), WORLD)
+        with reductions() as all_reduce:
+            assert torch.equal(seeded(twin, x), expected)
+    assert all_reduce.call_count == 1

@@ -310,7 +310,7 @@ def test_cudnn_dropout_takes_torchs_unsigned_seeds():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in leanops.__all__ if name.islower() and name in vars(leanops._functions)]
+    "name", [name for name in leanops.__all__ if name.islower() and hasattr(torch.ops.leanops, name)]
 )
 def test_function_has_the_arguments_of_its_op_and_scripts_as_it(name):
     function, schema = getattr(leanops, name), getattr(torch.ops.leanops, name).default._schema

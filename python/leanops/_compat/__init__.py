@@ -1,14 +1,19 @@
-"""Rules for the parts of torch that exist only in Python. A call on plain tensors meets none of them."""
+"""Rules for the parts of torch that exist only in Python. An eager call on ordinary tensors meets none of them."""
 
 import torch
 
-from leanops._compat import jagged, keys, onnx
+from leanops._after_import import after_import
+from leanops._compat import causal_bias, flops, jagged, keys, onnx, services
 
 _library = torch.library.Library("leanops", "IMPL")
 
 
 def register() -> None:
     """Adds the rules to the ops, which must be loaded."""
+    services.register()
     jagged.register(_library)
     keys.register(_library)
     onnx.register(_library)
+    # Both are slow to import, and nothing can use them before that.
+    after_import("torch.nn.attention.bias", causal_bias.register)
+    after_import("torch.utils.flop_counter", flops.register)

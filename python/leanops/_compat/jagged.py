@@ -1,133 +1,127 @@
 """Runs an op on a jagged nested tensor as the same op on its packed `values()`, whose mask it therefore gets."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_ops = torch.ops.leanops
+from leanops._ops import OPS
+from leanops._ops.description import Arguments, Dims, Elements, Op, Vector
+from leanops._ops.front import ops
+from leanops._torch import jagged
+
+_WINDOW = "global_size", "global_offset"
 
 
 def register(library: torch.library.Library) -> None:
-    """Adds a kernel for nested tensors to each op that takes them."""
-    kernels = {
-        "dropout": _dropout,
-        "dropout_": _dropout_,
-        "bias_add": _bias_add,
-        "bias_dropout_add": _bias_dropout_add,
-        "bias_dropout_add_norm": _bias_dropout_add_norm,
-    }
-    for name, kernel in kernels.items():
-        library.impl(name, kernel, "CompositeImplicitAutogradNestedTensor")
+    """Adds a kernel for nested tensors to each op that can take them."""
+    for description in OPS:
+        if description.keeps_shape:
+            library.impl(
+                description.name, functools.partial(_kernel, description), "CompositeImplicitAutogradNestedTensor"
+            )
 
 
-def _refuse(op: str, options: dict[str, Any], *names: str) -> None:
-    for name in names:
-        if options.get(name):
-            raise ValueError(f"leanops.{op}: a nested x has no {name}, but got {options[name]}")
-
-
-def _values(x: Any) -> Tensor:
-    # In inference mode, `values()` fails on a tensor that was made outside it.
-    values: Tensor = x._values if torch.is_inference_mode_enabled() else x.values()
-    return values
+def _kernel(description: Op, /, *args: Any, **kwargs: object) -> object:
+    given = dict(zip(description.parameters, args, strict=False)) | kwargs
+    if not description.is_in_place:
+        return _Call(description, given).run()
+    # Autograd cannot follow a write to a nested tensor whose `values()` it has recorded.
+    x = args[0]
+    source = x.clone() if x.requires_grad else x
+    y = _Call(description, given | {next(iter(given)): source}).run()
+    return x if y is source else x.copy_(y)
 
 
 class _Call:
-    """One call's jagged x: translates arguments to the packed values, and results back."""
+    """One call, out of place, whose first operand is x: translates arguments to the packed values, and results back."""
 
-    def __init__(self, op: str, x: Any, *others: object, **options: object) -> None:
-        self._prefix, self._x = f"leanops.{op}:", x
-        if any(isinstance(other, Tensor) and other.is_nested for other in (*others, *options.values())):
-            raise TypeError(f"{self._prefix} only x and the residual may be nested tensors, but another argument is")
+    def __init__(self, description: Op, given: dict[str, Any]) -> None:
+        self._description, self._given = description, given
+        self._op = getattr(ops, description.name.removesuffix("_")).default
+        self._prefix = f"leanops.{description.name}:"
+        self._name, self._x = next(iter(given.items()))
+
+    def run(self) -> object:
+        roles = self._description.roles
+        may_nest = [name for name in self._description.parameters if isinstance(roles.get(name), Elements)]
+        for name, argument in self._given.items():
+            if isinstance(argument, Tensor) and argument.is_nested and name not in may_nest:
+                raise TypeError(f"{self._prefix} only {' and '.join(may_nest)} may be nested, but {name} is")
+        if self._description.takes_strided_nested and self._x.is_nested and self._x.layout == torch.strided:
+            return self._run_strided()
+        self._check_jagged()
+        packed = self._packed()
+        results = self._op(**packed)
+        if results is packed[self._name]:
+            return self._x
+        return self._nested(results) if isinstance(results, Tensor) else tuple(map(self._nested, results))
+
+    def _run_strided(self) -> object:
+        """The parts may differ in every dimension, so the op sees them flat."""
+        self._refuse(*_WINDOW, *(name for name, role in self._description.roles.items() if isinstance(role, Dims)))
+        parts = self._x.unbind()
+        flat = torch.cat([part.flatten() for part in parts])
+        result = self._op(**self._given | {self._name: flat})
+        if result is flat:
+            return self._x
+        pieces = result.split([part.numel() for part in parts])
+        return torch.nested.as_nested_tensor([piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)])
+
+    def _refuse(self, *names: str) -> None:
+        for name in names:
+            if self._given.get(name):
+                raise ValueError(f"{self._prefix} a nested {self._name} has no {name}, but got {self._given[name]}")
+
+    def _check_jagged(self) -> None:
+        x, name = self._x, self._name
         if x.layout != torch.jagged:
-            raise TypeError(f"{self._prefix} with nested tensors, x must be jagged, but its layout is {x.layout}")
+            raise TypeError(f"{self._prefix} with nested tensors, {name} must be jagged, but its layout is {x.layout}")
         if x.lengths() is not None:
-            raise ValueError(f"{self._prefix} x must have no holes, but it has lengths; call x.contiguous()")
-        _refuse(op, options, "global_size", "global_offset")
-        self.values = _values(x)
+            raise ValueError(f"{self._prefix} {name} must have no holes, but it has lengths; call {name}.contiguous()")
+        self._refuse(*_WINDOW)
+        for dim in self._description.whole:
+            self._dim("the dim that it works along", dim)
 
-    def dim(self, name: str, dim: int) -> int:
-        """The dimension of `values` that is x's `dim`."""
+    def _packed(self) -> dict[str, Any]:
+        defaults: Arguments = {name: each.default for name, each in self._description.parameters.items()}
+        packed = dict(self._given)
+        for name, argument in self._given.items():
+            role = None if argument is None else self._description.roles.get(name)
+            if isinstance(role, Elements):
+                packed[name] = self._values(name, argument)
+            elif isinstance(role, Dims):
+                packed[name] = [self._dim(f"each of {name}", dim) for dim in argument]
+            elif isinstance(role, Vector):
+                dim = self._dim(role.along or f"the dim of {name}", role.dim({**defaults, **self._given}))
+                packed |= {role.along: dim} if role.along else {}
+        return packed
+
+    def _dim(self, name: str, dim: int) -> int:
+        """The dimension of the values that is x's `dim`."""
         rank = self._x.dim()
-        if not -rank <= dim < rank or dim % rank in (0, self._x._ragged_idx):
+        if not -rank <= dim < rank or dim % rank in (0, jagged.ragged_dim_of(self._x)):
             raise ValueError(
-                f"{self._prefix} {name} must be a regular dimension of the jagged x {list(self._x.shape)}, "
+                f"{self._prefix} {name} must be a regular dimension of the jagged {self._name} {list(self._x.shape)}, "
                 f"neither the batch nor the ragged one, but got {dim}"
             )
         return int(dim % rank - 1)
 
-    def residual(self, residual: Tensor | None) -> Tensor | None:
-        if residual is None:
-            return None
-        if residual.layout != torch.jagged or residual.shape != self._x.shape:
+    def _values(self, name: str, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.jagged or tensor.shape != self._x.shape:
             raise ValueError(
-                f"{self._prefix} residual must be jagged with x's own offsets, as in {list(self._x.shape)}, but got "
-                f"{'another nested tensor' if residual.is_nested else list(residual.shape)}"
+                f"{self._prefix} {name} must be jagged with {self._name}'s own offsets, as in {list(self._x.shape)}, "
+                f"but got {'another nested tensor' if tensor.is_nested else list(tensor.shape)}"
             )
-        return _values(residual)
+        # In inference mode, `values()` fails on a tensor that was made outside it.
+        values: Tensor = jagged.values_of(tensor) if torch.is_inference_mode_enabled() else tensor.values()
+        return values
 
-    def result(self, values: Tensor) -> Tensor:
-        # torch.nested.nested_tensor_from_jagged refuses to be traced. This import is slow, and x has paid for it.
-        from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
-
+    def _nested(self, values: Tensor) -> Tensor:
+        # Not torch.nested.nested_tensor_from_jagged, which refuses to be traced.
         x = self._x
-        result: Tensor = nested_view_from_values_offsets_lengths(
-            values, x.offsets(), None, x._ragged_idx, x._maybe_min_seqlen, x._maybe_max_seqlen
+        nested: Tensor = jagged.view(
+            values, x.offsets(), None, jagged.ragged_dim_of(x), jagged.min_length_of(x), jagged.max_length_of(x)
         )
-        return result
-
-
-def _dropped_strided(op: str, x: Tensor, *args: object, **options: object) -> Tensor:
-    """torch's dropout also takes the older, strided layout, and `nn.Dropout` must be able to replace it."""
-    _refuse(op, options, "shared_dims", "global_size", "global_offset")
-    parts = x.unbind()
-    packed = torch.cat([part.flatten() for part in parts])
-    dropped = _ops.dropout.default(packed, *args, **options)
-    if dropped is packed:
-        return x
-    pieces = dropped.split([part.numel() for part in parts])
-    return torch.nested.as_nested_tensor([piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)])
-
-
-def _dropped(op: str, x: Tensor, *args: object, **options: Any) -> Tensor:
-    if x.is_nested and x.layout == torch.strided:
-        return _dropped_strided(op, x, *args, **options)
-    call = _Call(op, x, **options)
-    options["shared_dims"] = [call.dim("each of shared_dims", dim) for dim in options.get("shared_dims", ())]
-    values = _ops.dropout.default(call.values, *args, **options)
-    return x if values is call.values else call.result(values)
-
-
-def _dropout(x: Tensor, *args: object, **options: object) -> Tensor:
-    return _dropped("dropout", x, *args, **options)
-
-
-def _dropout_(x: Tensor, *args: object, **options: object) -> Tensor:
-    # Autograd cannot follow a write to a nested tensor whose `values()` it has recorded.
-    source = x.clone() if x.requires_grad else x
-    y = _dropped("dropout_", source, *args, **options)
-    return x if y is source else x.copy_(y)
-
-
-def _bias_add(x: Tensor, bias: Tensor, dim: int = -1, **options: object) -> Tensor:
-    call = _Call("bias_add", x, bias)
-    return call.result(_ops.bias_add.default(call.values, bias, call.dim("dim", dim), **options))
-
-
-def _bias_dropout_add(
-    x: Tensor, bias: Tensor | None = None, residual: Tensor | None = None, *args: object, **options: object
-) -> Tensor:
-    call = _Call("bias_dropout_add", x, bias, **options)
-    if bias is not None:
-        call.dim("the bias's dim", -1)
-    return call.result(_ops.bias_dropout_add.default(call.values, bias, call.residual(residual), *args, **options))
-
-
-def _bias_dropout_add_norm(
-    x: Tensor, bias: Tensor | None, residual: Tensor | None, *args: object, **options: object
-) -> tuple[Tensor, Tensor]:
-    call = _Call("bias_dropout_add_norm", x, bias, *args, **options)
-    call.dim("the norm's dim", -1)
-    normed, total = _ops.bias_dropout_add_norm.default(call.values, bias, call.residual(residual), *args, **options)
-    return call.result(normed), call.result(total)
+        return nested

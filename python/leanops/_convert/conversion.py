@@ -37,7 +37,7 @@ def convert(model: Model, *, portable: bool = False) -> Model:
 
 def _change_classes(classes: dict[torch.nn.Module, type[torch.nn.Module]], portable: bool) -> None:
     """All or nothing. A module that only changes its class keeps its parameters, hooks, mode and every parent."""
-    originals = [(module, type(module), dict(vars(module)), dict(module._modules)) for module in classes]
+    originals = [(module, type(module), dict(vars(module)), dict(module.named_children())) for module in classes]
     try:
         for module, cls in classes.items():
             module.__class__ = cls
@@ -49,7 +49,8 @@ def _change_classes(classes: dict[torch.nn.Module, type[torch.nn.Module]], porta
     except BaseException:
         for module, cls, attributes, children in originals:
             module.__class__, module.__dict__ = cls, attributes
-            module._modules = children
+            for added in dict(module.named_children()).keys() - children.keys():
+                delattr(module, added)
         raise
 
 

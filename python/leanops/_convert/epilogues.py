@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from leanops._functions import bias_dropout_add, bias_dropout_add_norm
+from leanops._ops.bias_dropout_add import bias_dropout_add
+from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
 
 # Each keyword argument costs torch half a microsecond to parse, so the usual calls go to the ops with few of them.
 _ADD: Callable[..., Tensor] = torch.ops.leanops.bias_dropout_add.default

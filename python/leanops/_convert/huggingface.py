@@ -15,6 +15,7 @@ from leanops._convert import fingerprint, plain, steps
 from leanops._convert.fused import FusedAttention
 from leanops._convert.rules import Rule
 from leanops._convert.steps import Branch, Sublayer
+from leanops._torch.modules import children_of
 
 plain.ACTIVATIONS |= {
     getattr(activations, cls): name
@@ -73,7 +74,8 @@ class Attention(FusedAttention, Sublayer):
         )
 
     def _only_multiplies(self) -> bool:
-        return all(plain.is_linear(self._modules[name]) for name in self._readers.split() if name in self._modules)
+        children = children_of(self)
+        return all(plain.is_linear(children[name]) for name in self._readers.split() if name in children)
 
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         if self._is_sdpa({}):

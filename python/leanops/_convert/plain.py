@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.nn import functional as F
-from torch.nn.modules import module as every_module
 
+from leanops._torch.modules import fake_tensor_types
+from leanops._torch.modules import is_unhooked as is_unhooked
 from leanops.nn import Dropout
 
 # The files that import transformers add its classes to these tables.
@@ -21,23 +21,8 @@ NORMS: dict[type, tuple[str, str]] = {nn.LayerNorm: ("layer", "eps")}
 ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
 """The `activation` argument for each class or function."""
 
-ORDINARY_TENSORS = (nn.Parameter, Tensor, FakeTensor)
+ORDINARY_TENSORS = (nn.Parameter, Tensor, *fake_tensor_types())
 """`torch.func` puts tensors in the parameters' places, and `torch.export` fake ones."""
-
-
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's `forward` and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    )
 
 
 def is_linear(module: Any) -> bool:

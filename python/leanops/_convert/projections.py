@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from leanops._convert.epilogues import autocast_dtype
+from leanops._torch import fusion
 
 LARGE = 2**21
 """The elements of x from which a leaner backward pays for the host's time in a Python autograd Function."""
@@ -31,7 +32,7 @@ def project(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
 
 
 def _is_transformed() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or bool(fusion.is_transformed())
 
 
 class _Projections(torch.autograd.Function):

@@ -10,6 +10,8 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from leanops._convert import subclasses
 from leanops._convert.fused import Fused
+from leanops._torch import MissingFromTorch
+from leanops._torch.modules import check_fusion
 from leanops.nn import Dropout
 
 Block = TypeVar("Block", bound=torch.nn.Module)
@@ -97,7 +99,11 @@ def _rule_for(cls: type) -> Rule | None:
 
 @functools.cache
 def _family_rules(family: str) -> dict[type, Rule] | str:
-    """The family's rules, or why the installed library cannot use them."""
+    """The family's rules, or why the installed libraries cannot use them."""
+    try:
+        check_fusion()
+    except MissingFromTorch as error:
+        return str(error).removeprefix("leanops: ")
     try:
         rules: dict[type, Rule] = importlib.import_module(f"leanops._convert.families.{family}").RULES
     except (ImportError, AttributeError) as error:

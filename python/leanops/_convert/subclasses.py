@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-_NOT_COMPUTATION = {"extra_repr", "reset_parameters", "_reset_parameters"}
+_NOT_COMPUTATION = {"extra_repr", "reset_parameters"}
 
 
 def own_method(cls: type, known: type) -> str | None:
     """A method by which `cls` may compute something other than its base `known` does, if it has one."""
     own = {name for base in cls.__mro__ if base not in known.__mro__ for name in vars(base)}
     stock = {name for base in known.__mro__ if base not in torch.nn.Module.__mro__ for name in vars(base)}
-    methods = {name for name in stock if not name.startswith("__")} - _NOT_COMPUTATION
+    methods = {name for name in stock if not name.startswith("__") and name.lstrip("_") not in _NOT_COMPUTATION}
     return min(own & {*methods, "forward", "__call__"}, default=None)
 
 

@@ -2,16 +2,10 @@
 
 from importlib import import_module
 
-from leanops.distributed._after_import import after_import
+from leanops._after_import import after_import
 from leanops.distributed._shard_batch import shard_batch
 
 __all__ = ["shard_batch"]
 
-
-def _register_rules() -> None:
-    import_module("leanops.distributed._rules")
-    import_module("leanops.distributed._attention_rules")
-
-
 # Importing DTensor takes a second, which only those who use it should pay.
-after_import("torch.distributed.tensor", _register_rules)
+after_import("torch.distributed.tensor", lambda: import_module("leanops.distributed._rules").register())

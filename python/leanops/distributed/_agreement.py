@@ -7,8 +7,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from leanops._torch import key_check
+
 # A prime, so that the checks do not keep meeting the same layer.
 _LONGEST_INTERVAL = 4093
+
+_CAUSES = """
+- The seeds differ. Call torch.manual_seed with one seed on every rank, and resume all from one generator state.
+- Some ranks draw more than others, as in sampling, augmentation or evaluation on one rank. Give such draws a \
+torch.Generator of their own, or wrap them in torch.random.fork_rng.
+- One of torch's random ops, such as a dropout that leanops.convert has left, draws more for a larger tensor, and the \
+ranks' shapes differ. Pad all ranks to one shape, or use leanops's op in its place.
+- The ranks make different calls that drop: some skip a layer or a step, or have an empty batch.
+- A key or generator that you pass differs by rank."""
 
 
 class Agreement:
@@ -28,7 +39,7 @@ class Agreement:
     def is_due(self) -> bool:
         """Counts one use, and says whether to check it."""
         # Backward only repeats keys, and a check waits for the device, which capture forbids.
-        if torch._C._current_graph_task_id() != -1 or _is_capturing():
+        if key_check.backward_pass_id() != -1 or _is_capturing():
             return False
         self._uses_to_skip -= 1
         return self._uses_to_skip < 0
@@ -49,8 +60,7 @@ class Agreement:
             self._interval = 1
             raise ValueError(
                 f"leanops.{owner}: key must be the same on all ranks that share a mask, but got {words.tolist()} on "
-                f"rank {dist.get_rank()} and another elsewhere. Call torch.manual_seed with one seed on every rank, "
-                "and give draws that differ by rank a torch.Generator of their own; or pass every rank the same key"
+                f"rank {dist.get_rank()} and another elsewhere. The likely causes:{_CAUSES}"
             )
         self._uses_to_skip = self._interval - 1
         self._interval = min(2 * self._interval, _LONGEST_INTERVAL)

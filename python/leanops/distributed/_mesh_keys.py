@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _resolve_process_group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.fx.node import has_side_effect
 
+from leanops._torch import dtensor
 from leanops.distributed._agreement import Agreement
 
 # By the names of the mesh's groups, since a graph can hold a string but not an object.
@@ -28,8 +28,8 @@ def agreed_key(owner: str, key: Tensor, mesh: DeviceMesh, traced_input: Tensor |
 
 def _registered_name(mesh: DeviceMesh) -> str:
     # Not get_all_groups, which the stand-in for a mesh in newer torch's traces lacks.
-    groups = [_resolve_process_group(each) for each in mesh._dim_group_names]
-    name = " ".join(mesh._dim_group_names)
+    names = dtensor.group_names_of(mesh)
+    groups, name = [dtensor.group_named(each) for each in names], " ".join(names)
     if name not in _agreements or not _agreements[name].is_among(groups):
         _agreements[name] = Agreement(groups, mesh.device_type)
     return name

@@ -1,155 +1,156 @@
-"""What each op does with DTensors: it runs on the local shards, with the mask index of their place in the whole.
+"""What an op does with DTensors: it runs on the local shards, with the mask index of their place in the whole.
 
-The rules sit below autograd, so backward ops have their own.
-Importing this module registers them.
+The rules sit below autograd, on the private ops, so backward ops have their own.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from leanops.distributed._registry import rule
-from leanops.distributed._split import Split, row_major_strides
+from leanops._ops import OPS
+from leanops._ops.description import Arguments, Broadcast, Elements, Key, Local, Op, Result, Vector
+from leanops._torch import dtensor
+from leanops.distributed._shortcut import follow
+from leanops.distributed._split import Along, Split, row_major_strides
 
-_Wanted = torch.dtype | None
+_library = torch.library.Library("leanops", "IMPL")
 
 
-@rule(
-    "bias_add",
-    "bias_dropout_add",
-    "bias_dropout_add_norm",
-    "cudnn_dropout",
-    "dropout",
-    "dropout_",
-    "dropout_mask",
-    "scaled_dot_product_attention",
-    "value",
-    remember=False,
-)
-def _public_op(op: Any, /, *args: object, **kwargs: object) -> object:
+def register() -> None:
+    """Gives every op its rule."""
+    for description in OPS:
+        _register(description.name, _decompose)
+        for name in description.private_ops:
+            _register(name, _dispatcher(description))
+
+
+def _register(name: str, dispatch: Callable[..., object]) -> None:
+    torch.library.register_torch_dispatch(f"leanops::{name}", DTensor, dispatch, lib=_library)
+
+
+def _decompose(cls: type, op: Any, types: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """In inference mode a public op arrives whole, and DTensor must not guess a rule for it."""
     return op.decompose(*args, **kwargs)
 
 
-@rule("_cudnn_dropout_replay", "_cudnn_dropout_with_seed", "_cudnn_dropout_with_state", remember=False)
-def _cudnn_dropout(op: Any, *args: object) -> NoReturn:
-    raise TypeError(
-        "leanops.cudnn_dropout: x must not be a DTensor, as cuDNN's mask cannot be split; use leanops.dropout"
-    )
+def _dispatcher(description: Op) -> Callable[..., object]:
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError(f"leanops.{description.name}: {description.dtensor_refusal}")
+
+    rule_for = functools.cache(functools.partial(_Rule, description))
+    # The shortcut only wraps results, and one that is like no operand may need a copy first.
+    repeats = all(isinstance(each, Local) or each.like for each in description.results)
+
+    def dispatch(cls: type, op: Any, types: object, args: Sequence[object], kwargs: object) -> object:
+        return follow(rule_for(op), op, args) if repeats else rule_for(op)(op, args)
+
+    return refuse if description.dtensor_refusal else dispatch
 
 
-@rule("_dropout")
-def _dropout(op: Any, x: Tensor, *mask: Any) -> Tensor:
-    split = Split("dropout", {"x": x})
-    return split.joined(op(split.local("x", x), *split.mask(*mask)), x)
+class _Rule:
+    """The rule of one private op, whose arguments all come by position."""
+
+    def __init__(self, description: Op, op: Any) -> None:
+        self._description, self._roles = description, description.roles
+        self._names = [argument.name for argument in dtensor.schema_of(op).arguments]
+        self._is_backward = op.name().endswith("_backward")
+        self.owner = description.name
+        self.key_at = next((at for at, name in enumerate(self._names) if isinstance(self._roles.get(name), Key)), None)
+
+    def __call__(self, op: Any, args: Sequence[Any]) -> object:
+        arguments = dict(zip(self._names, args, strict=True))
+        leaders = {name: arguments[name] for name in self._description.leaders if arguments.get(name) is not None}
+        split = self._split(arguments, leaders)
+        if self._description.is_in_place:
+            self._check_stays(split, self._names[0], args[0])
+        local = dict(arguments)
+        for name, argument in arguments.items():
+            if isinstance(argument, Tensor):
+                local |= self._localised(split, name, arguments)
+        results = op(*local.values())
+        if results is None:
+            return None
+        each = [results] if isinstance(results, Tensor) else results
+        if self._is_backward:
+            leader = next(iter(leaders.values()))
+            wanted = zip(self._wanted_gradients(arguments), each, strict=True)
+            joined = [self._gradient(split, name, result, arguments, leader) for name, result in wanted]
+        else:
+            described = zip(self._description.results, each, strict=True)
+            joined = [_result(split, role, result, arguments) for role, result in described]
+        return joined[0] if isinstance(results, Tensor) else type(results)(joined)
+
+    def _split(self, arguments: Arguments, leaders: dict[str, Tensor]) -> Split:
+        shape = next(iter(leaders.values())).shape
+        whole = {dim % len(shape) for dim in self._description.whole}
+        split = Split(self.owner, leaders, whole)
+        # A group must land on the rank that has the entry which serves it.
+        torn = {
+            dim
+            for name, role in self._roles.items()
+            if isinstance(role, Broadcast) and arguments.get(name) is not None
+            for dim, size in enumerate(arguments[name].shape)
+            if dim in split.dims and size not in (1, shape[dim]) and size % split.parts(dim) != 0
+        }
+        return Split(self.owner, leaders, whole | torn) if torn else split
+
+    def _check_stays(self, split: Split, name: str, tensor: DTensor) -> None:
+        if not split.holds(tensor):
+            raise ValueError(
+                f"leanops.{self.owner}: {name} must be placed by Shard and Replicate to be changed in place, but got "
+                f"{tensor.placements}; use leanops.{self.owner.removesuffix('_')}, which redistributes it"
+            )
+
+    def _localised(self, split: Split, name: str, arguments: Arguments) -> dict[str, object]:
+        """The arguments that stand for a tensor on this rank."""
+        role, tensor = self._roles[name], arguments[name]
+        if isinstance(role, Local):
+            return {}
+        if not isinstance(role, Key):
+            return {name: split.local(name, tensor, self._along(split, name, arguments))}
+        if name in self._description.leaders:  # Every rank then makes the whole mask.
+            return {name: split.whole_key(tensor)}
+        shape = split.shape if role.mask_shape is None else role.mask_shape(arguments)
+        return {name: split.agreed_key(tensor), "index_map": split.index_map(arguments["index_map"], shape)}
+
+    def _along(self, split: Split, name: str, arguments: Arguments) -> Along:
+        match self._roles[name]:
+            case Elements():
+                return None
+            case Vector() as vector:
+                return [vector.dim(arguments) % len(split.shape)]
+            case Broadcast():
+                sizes = enumerate(arguments[name].shape)
+                return [None if size == 1 and split.shape[dim] != 1 else dim for dim, size in sizes]
+            case role:
+                raise TypeError(f"leanops.{self.owner}: {name} cannot be split, as its role is {type(role).__name__}")
+
+    def _wanted_gradients(self, arguments: Arguments) -> list[str]:
+        """The operands that a backward op returns gradients for."""
+        dtypes = [name for name, dtype in arguments.items() if name.endswith("_dtype") and dtype is not None]
+        stems = [name.removesuffix("_dtype") for name in dtypes]
+        return [self._description.gradient_names.get(stem, stem) for stem in stems]
+
+    def _gradient(self, split: Split, name: str, local: Tensor, arguments: Arguments, leader: Tensor) -> Tensor:
+        role = self._roles[name]
+        if isinstance(role, Vector):
+            return split.sums(local, role.dim(arguments) % len(split.shape))
+        like = leader if arguments.get(name) is None else arguments[name]
+        along = self._along(split, name, arguments)
+        return split.joined(local, like, along, row_major=self._description.row_major_gradients)
 
 
-@rule("_dropout_")
-def _dropout_in_place(op: Any, x: DTensor, *mask: Any) -> None:
-    split = Split("dropout_", {"x": x})
-    if not split.holds(x):
-        raise ValueError(
-            f"leanops.dropout_: x must be placed by Shard and Replicate to be changed in place, but got "
-            f"{x.placements}; use leanops.dropout, which redistributes it"
-        )
-    op(split.local("x", x), *split.mask(*mask))
-
-
-@rule("_dropout_mask", remember=False)
-def _dropout_mask(op: Any, key: DTensor, size: Sequence[int], *rest: object) -> Tensor:
-    split = Split("dropout_mask", {"key": key}, whole=[0])
-    return split.wrapped(op(split.plain_key(key), size, *rest), split.placements(), size, row_major_strides(size))
-
-
-@rule("_value", remember=False)
-def _value(op: Any, data: DTensor, batch_shape: Sequence[int], dtype: int) -> Tensor:
-    split = Split("value", {"data": data})
-    shape = [*batch_shape, *data.shape]
-    local = op(split.local("data", data).contiguous(), batch_shape, dtype)
-    placements = split.placements([*(None for _ in batch_shape), *range(data.dim())])
-    return split.wrapped(local, placements, shape, row_major_strides(shape))
-
-
-@rule("_bias_add")
-def _bias_add(op: Any, x: Tensor, bias: Tensor, dim: int, cublas: bool) -> Tensor:
-    split = Split("bias_add", {"x": x})
-    local_bias = split.local("bias", bias, [dim])
-    return split.joined(op(split.local("x", x), local_bias, dim, cublas), x)
-
-
-@rule("_bias_add_backward")
-def _bias_add_backward(op: Any, grad: Tensor, dim: int, *rest: object) -> Tensor:
-    split = Split("bias_add", {"the gradient": grad})
-    return split.sums(op(split.local("the gradient", grad), dim, *rest), dim)
-
-
-def _addends(
-    split: Split, x: Tensor, bias: Tensor | None, residual: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    return split.local("x", x), split.local("bias", bias, [x.dim() - 1]), split.local("residual", residual)
-
-
-@rule("_bias_dropout_add")
-def _bias_dropout_add(op: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, *rest: Any) -> Tensor:
-    *mask, activation = rest
-    # The residual leads, so that a partial x is scattered straight to a sharded stream.
-    split = Split("bias_dropout_add", {"residual": residual, "x": x})
-    return split.joined(op(*_addends(split, x, bias, residual), *split.mask(*mask), activation), x)
-
-
-@rule("_bias_dropout_add_backward")
-def _bias_dropout_add_backward(
-    op: Any, grad: Tensor, x: Tensor | None, bias: Tensor | None, *rest: Any
-) -> list[Tensor]:
-    *mask, activation, x_dtype, bias_dtype = rest
-    split, last = Split("bias_dropout_add", {"x": x, "the gradient": grad}), grad.dim() - 1
-    operands = split.local("the gradient", grad), split.local("x", x), split.local("bias", bias, [last])
-    results = op(*operands, *split.mask(*mask), activation, x_dtype, bias_dtype)
-    return _gradients(split, results, grad if x is None else x, [(x_dtype, False), (bias_dtype, True)])
-
-
-@rule("_bias_dropout_add_norm")
-def _bias_dropout_add_norm(
-    op: Any, x: Tensor, bias: Tensor | None, residual: Tensor | None, weight: Tensor, shift: Tensor | None, *rest: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    *mask, centred, eps, out_dtype = rest
-    last = x.dim() - 1
-    split = Split("bias_dropout_add_norm", {"residual": residual, "x": x}, whole=[last])
-    parameters = split.local("norm_weight", weight, [last]), split.local("norm_bias", shift, [last])
-    operands = *_addends(split, x, bias, residual), *parameters
-    normed, total, statistics = op(*operands, *split.mask(*mask), centred, eps, out_dtype)
-    # No placement describes the statistics of flattened rows. They stay local: backward follows `total`'s split.
-    return split.joined(normed, x), split.joined(total, x), statistics
-
-
-@rule("_bias_dropout_add_norm_backward")
-def _bias_dropout_add_norm_backward(
-    op: Any,
-    grad_normed: Tensor,
-    grad_total: Tensor | None,
-    total: Tensor,
-    statistics: Tensor,
-    weight: Tensor,
-    *rest: Any,
-) -> list[Tensor]:
-    mask, eps, dtypes = rest[:3], rest[3], rest[4:]
-    split = Split("bias_dropout_add_norm", {"total": total})
-    rows = [split.local("the gradient", tensor) for tensor in (grad_normed, grad_total, total)]
-    local_weight = split.local("norm_weight", weight, [total.dim() - 1])
-    results = op(*rows, statistics, local_weight, *split.mask(*mask), eps, *dtypes)
-    is_sum = False, True, False, True, True  # x, bias, residual, norm_weight, norm_bias
-    return _gradients(split, results, total, list(zip(dtypes, is_sum, strict=True)), row_major=True)
-
-
-def _gradients(
-    split: Split, results: list[Tensor], like: Tensor, kinds: list[tuple[_Wanted, bool]], row_major: bool = False
-) -> list[Tensor]:
-    """Joins a backward op's results. `kinds` has each gradient's dtype if wanted, and whether it sums over rows."""
-    are_sums = [is_sum for dtype, is_sum in kinds if dtype is not None]
-    return [
-        split.sums(result, like.dim() - 1) if is_sum else split.joined(result, like, row_major=row_major)
-        for result, is_sum in zip(results, are_sums, strict=True)
-    ]
+def _result(split: Split, role: Result | Local, local: Tensor, arguments: Arguments) -> Tensor:
+    if isinstance(role, Local):
+        return local
+    like: Any = role.like and arguments[role.like]
+    shape = like.shape if role.shape is None else role.shape(arguments)
+    if like is not None and tuple(shape) == tuple(like.shape):
+        return split.joined(local, like)
+    rank = len(split.shape)
+    along = [dim if dim >= 0 else None for dim in range(rank - len(shape), rank)]
+    return split.wrapped(local.contiguous(), split.placements(along), shape, row_major_strides(shape))

@@ -5,18 +5,10 @@ from typing import Any
 import torch
 
 from leanops._checks import checked_int
+from leanops._ops import OPS
+from leanops._torch import baked_in_dropout
 from leanops.distributed._data_parallel import watch_generators
 from leanops.nn import CudnnDropout
-
-# For each op that drops, the arguments that turn its dropout on.
-_SWITCHES = {
-    "bias_dropout_add": ("p", "training"),
-    "bias_dropout_add_norm": ("p", "training"),
-    "cudnn_dropout": ("p", "training"),
-    "dropout": ("p", "training"),
-    "dropout_": ("p", "training"),
-    "scaled_dot_product_attention": ("dropout_p",),
-}
 
 
 def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0) -> None:
@@ -63,10 +55,11 @@ def _obstacle(module: torch.nn.Module) -> str | None:
 
 
 def _has_dropout_baked_in(script: Any) -> bool:
-    if not script._c._has_method("forward"):
+    if not baked_in_dropout.method_test_of(script)("forward"):
         return False
     return any(
-        all(call.namedInput(argument).toIValue() for argument in arguments)
-        for op, arguments in _SWITCHES.items()
-        for call in script.graph.findAllNodes(f"leanops::{op}")
+        all(call.namedInput(argument).toIValue() for argument in op.drops_if)
+        for op in OPS
+        if op.drops_if
+        for call in script.graph.findAllNodes(f"leanops::{op.name}")
     )

@@ -1,21 +1,33 @@
 """Repeats what a rule did for an earlier call of the same kind, since working it out takes longer than a GPU kernel."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.tensor import DTensor
 
+from leanops._torch import dtensor
 from leanops.distributed._mesh_keys import agreement_of
 
 
-def follow(rule: Callable[..., object], op: Any, args: Sequence[Any]) -> object:
-    """Returns `rule(op, *args)`. The rule must only call `op` once, arguments in order, and wrap its results."""
+class Rule(Protocol):
+    """What an op does with DTensors. It must only call the op once, arguments in order, and wrap its results."""
+
+    owner: str
+    """The public op's name, for errors."""
+    key_at: int | None
+    """The position of the mask's key among the arguments."""
+
+    def __call__(self, op: Any, args: Sequence[Any]) -> object: ...
+
+
+def follow(rule: Rule, op: Any, args: Sequence[Any]) -> object:
+    """Returns `rule(op, args)`."""
     first = next(each for each in args if isinstance(each, DTensor))
-    if type(first._local_tensor) is not Tensor and is_fake(first._local_tensor):
-        return rule(op, *args)
+    local = dtensor.local_of(first)
+    if type(local) is not Tensor and dtensor.is_fake(local):
+        return rule(op, args)
     # By identity too, as meshes of two worlds can be equal. The specs keep the mesh alive.
     shortcut = _shortcut_for(op, id(first.device_mesh), *map(_kind_of, args))
     return shortcut.take(op, args) if shortcut.is_known else shortcut.learn(rule, op, args, first)
@@ -23,12 +35,12 @@ def follow(rule: Callable[..., object], op: Any, args: Sequence[Any]) -> object:
 
 def _kind_of(argument: object) -> object:
     if isinstance(argument, Tensor):
-        return argument._spec if isinstance(argument, DTensor) else Tensor
+        return dtensor.spec_of(argument) if isinstance(argument, DTensor) else Tensor
     return tuple(argument) if isinstance(argument, list) else argument
 
 
 def _local(argument: object) -> object:
-    return argument._local_tensor if isinstance(argument, DTensor) else argument
+    return dtensor.local_of(argument) if isinstance(argument, DTensor) else argument
 
 
 class _Shortcut:
@@ -36,28 +48,25 @@ class _Shortcut:
 
     is_known = False
 
-    def learn(self, rule: Callable[..., object], op: Any, args: Sequence[Any], first: DTensor) -> object:
+    def learn(self, rule: Rule, op: Any, args: Sequence[Any], first: DTensor) -> object:
         passed: list[object] = []
 
         def noting_op(*local_args: object) -> object:
             passed.extend(local_args)
             return op(*local_args)
 
-        results = rule(noting_op, *args)
+        results = rule(noting_op, args)
         stayed = all(
             local is _local(each) for each, local in zip(args, passed, strict=True) if isinstance(each, Tensor)
         )
         # Outside implicit_replication(), the same call may have to be refused.
-        if not stayed or DTensor._op_dispatcher._allow_implicit_replication:
+        if not stayed or dtensor.replicates_implicitly(DTensor):
             return results
 
         self._constants = [None if isinstance(each, Tensor) else each for each in passed]
         outputs = results if isinstance(results, list | tuple) else [results]
-        self._specs = [each._spec if isinstance(each, DTensor) else None for each in outputs]
-        names = [argument.name for argument in op._schema.arguments]
-        # A mask is three arguments: key, p and index_map.
-        self._key_at = names.index("index_map") - 2 if "index_map" in names else None
-        self._owner = op.name().removeprefix("leanops::_").removesuffix("_backward")
+        self._specs = [dtensor.spec_of(each) if isinstance(each, DTensor) else None for each in outputs]
+        self._owner, self._key_at = rule.owner, rule.key_at
         self._agreement = agreement_of(first.device_mesh)
         self.is_known = True
         return results

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leanops._checks import checked_int, checked_str, no_rows
-from leanops._functions import bias_add
+from leanops._ops.bias_add import bias_add
 from leanops.nn._parameters import empty_vector
 
 

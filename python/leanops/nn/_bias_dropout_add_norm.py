@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from leanops._checks import checked_dtype, checked_float, checked_int, checked_str, no_rows
-from leanops._functions import bias_dropout_add_norm
+from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
 from leanops.nn._keyed import KeyedModule
 from leanops.nn._parameters import empty_vector
 

@@ -1,16 +1,17 @@
 """`leanops.nn.CudnnDropout`."""
 
-from typing import Any
+from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from leanops._checks import checked_float, checked_int, no_rows
 from leanops._cudnn_dropout_state import CudnnDropoutState
-from leanops._functions import cudnn_dropout
+from leanops._ops.cudnn_dropout import cudnn_dropout
+from leanops._torch import state_dict_entries
+from leanops._torch.modules import ModuleWithEntries
 
 
-class CudnnDropout(torch.nn.Module):
+class CudnnDropout(ModuleWithEntries):
     """Dropout by cuDNN; see `leanops.cudnn_dropout`.
 
     Args:
@@ -23,6 +24,8 @@ class CudnnDropout(torch.nn.Module):
         super().__init__()
         self.p = checked_float("nn.CudnnDropout", "p", p)
         cudnn_dropout(no_rows(), self.p)
+        if seed is not None:
+            state_dict_entries.check()
         self.state = None if seed is None else CudnnDropoutState(_as_int64(seed))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -34,29 +37,11 @@ class CudnnDropout(torch.nn.Module):
         return f"p={self.p}" if self.state is None else f"p={self.p}, seed={self.state.initial_seed()}"
 
     # Not get_extra_state: it would add an entry without a seed too, and torch.nn.Dropout's checkpoints would not load.
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.state is not None:
-            destination[prefix + "state"] = self.state.get_state()
+    def _entries(self) -> dict[str, Tensor]:
+        return {} if self.state is None else {"state": self.state.get_state()}
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        if self.state is not None:
-            if prefix + "state" in state_dict:
-                self.state.set_state(state_dict.pop(prefix + "state"))
-            else:
-                missing_keys.append(prefix + "state")
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+    def _entry_setters(self) -> dict[str, Callable[[Tensor], None]]:
+        return {} if self.state is None else {"state": self.state.set_state}
 
 
 def _as_int64(seed: int) -> int:

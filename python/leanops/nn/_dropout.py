@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from leanops._checks import checked_int
-from leanops._functions import dropout, dropout_
+from leanops._ops.dropout import dropout, dropout_
 from leanops.nn._keyed import KeyedModule
 
 

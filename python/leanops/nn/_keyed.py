@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from leanops._checks import checked_float, no_rows
-from leanops._functions import dropout, new_key
+from leanops._ops.dropout import dropout
+from leanops._ops.new_key import new_key
 
 
 class KeyedModule(torch.nn.Module):

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from leanops._functions import scaled_dot_product_attention
+from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops.nn._keyed import KeyedModule
 
 

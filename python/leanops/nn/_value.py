@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanops._checks import checked_dtype
-from leanops._functions import value
+from leanops._ops.value import value
 
 if TYPE_CHECKING:
     from typing_extensions import Self

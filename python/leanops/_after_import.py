@@ -5,13 +5,27 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from leanops import _torch
+
 
 def after_import(name: str, action: Callable[[], object]) -> None:
-    """Calls `action` now if the module `name` is loaded, and else as the last step of its import."""
+    """Calls `action` now if the module `name` is loaded, and else as the last step of its import.
+
+    The import is somebody else's, so an error in `action` is logged and goes no further.
+    """
+
+    def act() -> None:
+        try:
+            action()
+        except _torch.MissingFromTorch as error:
+            _torch.report(error)
+        except Exception as error:
+            _torch.report(f"leanops: its ops do not work with this torch's {name} ({type(error).__name__}: {error})")
+
     if name in sys.modules:
-        action()
+        act()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, _Watcher(name, act))
 
 
 class _Watcher:

@@ -1,0 +1,56 @@
+"""Gives torch's `CausalBias` its meaning in our attention, and has every other op refuse it.
+
+Its storage is never written. It stands for a mask only through its `__torch_function__`, which knows torch's attention
+alone. Extending that method reaches `torch.ops` and Dynamo too, and costs other calls nothing.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from leanops._ops import OPS
+from leanops._ops.front import ops
+
+_ATTENTION = "scaled_dot_product_attention"
+_OUR_MASK = "dropout_key", "generator", "global_size", "global_offset"
+
+
+def register() -> None:
+    """Wraps the class's `__torch_function__`."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant
+
+    stock = vars(CausalBias)["__torch_function__"].__func__
+    signatures = {}
+    for description in OPS:
+        packet = getattr(ops, description.name)
+        signatures[packet] = signatures[packet.default] = description.name, tuple(description.parameters)
+
+    def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
+        if func not in signatures:
+            return stock(cls, func, types, args, kwargs)
+        op, names = signatures[func]
+        arguments = {**dict(zip(names, args, strict=False)), **(kwargs or {})}
+        for name, argument in arguments.items():
+            if isinstance(argument, CausalBias) and (op, name) != (_ATTENTION, "attn_mask"):
+                raise TypeError(f"leanops.{op}: {name} must not be a CausalBias, which serves only as an attn_mask")
+        bias = arguments.pop("attn_mask")
+        if arguments.pop("is_causal", False):
+            raise ValueError(f"leanops.{op}: is_causal must be false when attn_mask is a CausalBias")
+        if bias.variant == CausalVariant.UPPER_LEFT or bias.seq_len_q == bias.seq_len_kv:
+            return func(**arguments, is_causal=True)
+        return _attend_lower_right(bias, **arguments)
+
+    CausalBias.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment, method-assign]
+
+
+def _attend_lower_right(bias: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> object:
+    ours = any(options.get(name) is not None for name in _OUR_MASK)
+    if query.is_cuda and not ours and 0 <= options.get("dropout_p", 0.0) < 1:
+        # The op would hand this call to torch anyway, whose GPU kernels need no mask for it.
+        stock_options = {name: option for name, option in options.items() if name not in _OUR_MASK}
+        return F.scaled_dot_product_attention(query, key, value, bias, **stock_options)
+    everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=query.device)
+    seen = everything.tril_(bias.seq_len_kv - bias.seq_len_q)
+    return ops.scaled_dot_product_attention.default(query, key, value, seen, **options)

@@ -1,0 +1,31 @@
+"""What the typed functions in front of `torch.ops.leanops` share.
+
+Torch takes microseconds to parse keyword arguments, which shows in a small call. So each function leaves them out when
+they all have their defaults.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from leanops._loader import load
+from leanops._torch import MissingFromTorch, scripting
+
+load()
+
+ops = torch.ops.leanops
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def front(function: _Function) -> _Function:
+    """Decorates the public function for the op of the same name. A test holds its signature to the op's schema."""
+    # Pickles then hold the public name.
+    function.__module__ = "leanops"
+    try:
+        # TorchScript cannot compile keyword-only defaults, so it calls the op instead.
+        scripting.register_builtin(function, f"leanops::{function.__name__}")
+    except MissingFromTorch:
+        vars(function)["__prepare_scriptable__"] = scripting.check
+    return function

@@ -1,0 +1,112 @@
+"""`leanops.scaled_dot_product_attention`."""
+
+# mypy: warn-return-any=False
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Generator, Tensor
+
+from leanops._ops.description import Arguments, Broadcast, Elements, Key, Local, Op, Result
+from leanops._ops.front import front, ops
+from leanops._ops.new_key import new_key
+
+
+@front
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    dropout_key: Tensor | None = None,
+    generator: Generator | None = None,
+    global_size: Sequence[int] | None = None,
+    global_offset: Sequence[int] | None = None,
+) -> Tensor:
+    """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`. Backward keeps neither weights nor mask.
+
+    A drop-in for torch's function of this name, which it calls at `dropout_p = 0`, and on a GPU unless it is given a
+    key, generator or window.
+
+    Args:
+        query: `[..., heads, L, E]`, in float32, float64, float16 or bfloat16.
+        key: `[..., heads, S, E]`.
+        value: `[..., heads, S, Ev]`.
+        attn_mask: Broadcasts to the weights, `[..., heads, L, S]`. Bool, true where a query may look, or added.
+        dropout_p: The probability of dropping a weight, in [0, 1]. Pass 0 in eval.
+        is_causal: Whether query i sees only keys 0 to i.
+        scale: Multiplies the scores; `1 / sqrt(E)` by default.
+        enable_gqa: Lets each head of `key` and `value` serve a group of query heads.
+        dropout_key: As `key` in `dropout`, applied to the weights.
+        generator: As in `dropout`.
+        global_size: As in `dropout`, over the weights' shape.
+        global_offset: As in `dropout`, over the weights' shape.
+    """
+    # The op cannot tell a DTensor, and would hand these two cases to torch. By name, as the class is slow to import.
+    if type(query).__name__ == "DTensor":
+        if dropout_p == 0 and query.is_cpu:
+            # Torch's CPU kernel takes no DTensors. At this rate ours keeps every weight, and its scale is exactly 1.
+            dropout_p, dropout_key, generator = 1e-30, torch.zeros(2, dtype=torch.int64, device="cpu"), None
+        elif 0 < dropout_p < 1 and not query.is_cpu and dropout_key is None and generator is None:
+            # Torch's GPU kernels would give every shard the same mask.
+            dropout_key = new_key(query.device)
+    default_mask = dropout_key is None and generator is None and global_size is None and global_offset is None
+    if default_mask and scale is None and not enable_gqa:
+        return ops.scaled_dot_product_attention.default(query, key, value, attn_mask, dropout_p, is_causal)
+    return ops.scaled_dot_product_attention.default(
+        query,
+        key,
+        value,
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale=scale,
+        enable_gqa=enable_gqa,
+        dropout_key=dropout_key,
+        generator=generator,
+        global_size=global_size,
+        global_offset=global_offset,
+    )
+
+
+def _flops(shapes: Arguments, *, by_query_width: int, by_value_width: int) -> int:
+    """The FLOPs of so many matrix products with the weights. As torch counts its own, hidden keys save nothing."""
+    *rows, query_width = shapes["query"]
+    length, value_width = shapes["value"][-2:]
+    count: int = 2 * math.prod(rows) * length * (by_query_width * query_width + by_value_width * value_width)
+    return count
+
+
+OP = Op(
+    scaled_dot_product_attention,
+    roles={
+        "query": Elements(),
+        "key": Broadcast(),
+        "value": Broadcast(),
+        "attn_mask": Broadcast(),
+        "dropout_key": Key(mask_shape=lambda arguments: [*arguments["query"].shape[:-1], arguments["key"].size(-2)]),
+        "grad": Elements(),
+        "output": Elements(),
+        "statistics": Local(),
+    },
+    leaders=["query"],
+    whole=[-2, -1],
+    results=[
+        Result(like="query", shape=lambda arguments: [*arguments["query"].shape[:-1], arguments["value"].size(-1)]),
+        Local(),
+    ],
+    gradient_names={"mask": "attn_mask"},
+    drops_if=["dropout_p"],
+    flops={
+        "_scaled_dot_product_attention": partial(_flops, by_query_width=1, by_value_width=1),
+        # The scores again, then the gradients of query and key; and those of the weights and value.
+        "_scaled_dot_product_attention_backward": partial(_flops, by_query_width=3, by_value_width=2),
+    },
+)

@@ -1,0 +1,70 @@
+"""The one seam to torch's private parts: their names by feature here, and their meanings in `graphs` and `modules`.
+
+No name is looked up before its feature is used or installed, and one that is missing turns off that feature alone.
+"""
+
+from leanops._torch.feature import Feature, MissingFromTorch, report
+
+__all__ = ["MissingFromTorch", "report"]
+
+baked_in_dropout = Feature("shard_batch on a TorchScript module", method_test_of="ScriptModule._c._has_method")
+
+draw_order = Feature(
+    "drawing a key in a traced or compiled graph",
+    TracingMode="torch.fx.experimental.proxy_tensor:ProxyTorchDispatchMode",
+    config="torch._functorch.config:",
+)
+
+dtensor = Feature(
+    "support for DTensor",
+    Spec="torch.distributed.tensor._dtensor_spec:DTensorSpec",
+    TensorMeta="torch.distributed.tensor._dtensor_spec:TensorMeta",
+    default_shard_order="torch.distributed.tensor._dtensor_spec:DTensorSpec.compute_default_shard_order",
+    group_named="torch._C._distributed_c10d:_resolve_process_group",
+    group_names_of="DeviceMesh._dim_group_names",
+    is_fake="torch._subclasses.fake_tensor:is_fake",
+    local_of="DTensor._local_tensor",
+    redistribute="torch.distributed.tensor._redistribute:redistribute_local_tensor",
+    replicates_implicitly="DTensor._op_dispatcher._allow_implicit_replication",
+    schema_of="OpOverload._schema",
+    shard_order_of="DTensorSpec.shard_order",
+    spec_of="DTensor._spec",
+)
+
+flop_count = Feature("counting the FLOPs of its ops", schema_of="OpOverload._schema")
+
+fusion = Feature(
+    "fusion in converted models",
+    FakeTensor="torch._subclasses.fake_tensor:FakeTensor",
+    is_transformed="torch._C:_are_functorch_transforms_active",
+)
+
+jagged = Feature(
+    "support for jagged tensors",
+    max_length_of="NestedTensor._maybe_max_seqlen",
+    min_length_of="NestedTensor._maybe_min_seqlen",
+    ragged_dim_of="NestedTensor._ragged_idx",
+    values_of="NestedTensor._values",
+    view="torch.nested._internal.nested_tensor:nested_view_from_values_offsets_lengths",
+)
+
+key_check = Feature(
+    "the check that ranks draw the same keys",
+    backward_pass_id="torch._C:_current_graph_task_id",
+    has_joined="DistributedDataParallel._join_config.enable",
+)
+
+onnx = Feature(
+    "ONNX export",
+    FunctionalMode="torch._subclasses.functional_tensor:FunctionalTensorMode",
+    all_op_names="torch._C:_dispatch_get_all_op_names",
+    caller_by_key_of="OpOverload._op_dk",
+)
+
+scripting = Feature("calling its functions from TorchScript", register_builtin="torch.jit._builtins:_register_builtin")
+
+state_dict_entries = Feature(
+    "keeping a cuDNN state in the state dict",
+    load="torch.nn:Module._load_from_state_dict",
+    save="torch.nn:Module._save_to_state_dict",
+)
