@@ -90,7 +90,7 @@ class _Call:
         for name, argument in self._given.items():
             role = None if argument is None else self._description.roles.get(name)
             if isinstance(role, Elements):
-                packed[name] = self._values(name, argument)
+                packed[name] = self._values_of(name, argument)
             elif isinstance(role, Dims):
                 packed[name] = [self._dim(f"each of {name}", dim) for dim in argument]
             elif isinstance(role, Vector):
@@ -108,7 +108,7 @@ class _Call:
             )
         return int(dim % rank - 1)
 
-    def _values(self, name: str, tensor: Tensor) -> Tensor:
+    def _values_of(self, name: str, tensor: Tensor) -> Tensor:
         if tensor.layout != torch.jagged or tensor.shape != self._x.shape:
             raise ValueError(
                 f"{self._prefix} {name} must be jagged with {self._name}'s own offsets, as in {list(self._x.shape)}, "

@@ -24,7 +24,7 @@ class GeneratorCheck:
         return {"keyed": self.keyed}
 
     # Dynamo does not trace either wrapper's own steps, so this adds no graph break.
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, wrapper: Any, inputs: object) -> None:
         dropping = [module for module in self.keyed if module.training and module.p > 0 and module._shard_count > 1]
         if not dropping or _may_be_out_of_step(wrapper):

@@ -41,6 +41,8 @@ def _dispatcher(description: Op) -> Callable[..., object]:
     def refuse(*_: object) -> NoReturn:
         raise TypeError(f"leanops.{description.name}: {description.dtensor_refusal}")
 
+    if description.dtensor_refusal:
+        return refuse
     rule_for = functools.cache(functools.partial(_Rule, description))
     # The shortcut only wraps results, and one that is like no operand may need a copy first.
     repeats = all(isinstance(each, Local) or each.like for each in description.results)
@@ -48,7 +50,7 @@ def _dispatcher(description: Op) -> Callable[..., object]:
     def dispatch(cls: type, op: Any, types: object, args: Sequence[object], kwargs: object) -> object:
         return follow(rule_for(op), op, args) if repeats else rule_for(op)(op, args)
 
-    return refuse if description.dtensor_refusal else dispatch
+    return dispatch
 
 
 class _Rule:

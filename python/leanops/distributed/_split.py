@@ -41,7 +41,7 @@ class Split:
         self._traced_input = local if dtensor.is_fake(local) else None
         if self._traced_input is not None:
             tie_graph_to_rank(op, self.mesh)
-        offers = [self._spec(name, tensor).placements for name, tensor in leaders.items()]
+        offers = [self._spec_of(name, tensor).placements for name, tensor in leaders.items()]
         self.dims = [
             next((each.dim for each in choices if type(each) is Shard and each.dim not in whole), None)
             for choices in zip(*offers, strict=True)
@@ -61,7 +61,7 @@ class Split:
 
     def local(self, name: str, tensor: Tensor, along: Along = None) -> Tensor:
         """This rank's part of an operand, which is redistributed if it is placed otherwise."""
-        spec = self._spec(name, tensor)
+        spec = self._spec_of(name, tensor)
         local: Tensor = dtensor.local_of(tensor) if isinstance(tensor, DTensor) else tensor
         if self._coordinate is None:
             return local.new_empty([0] * tensor.dim())
@@ -125,7 +125,7 @@ class Split:
         local = self.local("key", key, [None])
         return local.new_zeros(2) if self._coordinate is None else local
 
-    def _spec(self, name: str, tensor: Any) -> Any:
+    def _spec_of(self, name: str, tensor: Any) -> Any:
         if isinstance(tensor, DTensor):
             if tensor.device_mesh != self.mesh:
                 raise ValueError(f"leanops.{self._op}: {name} must be on {self.mesh}, but got {tensor.device_mesh}")
