@@ -126,6 +126,16 @@ def test_transposed_input_keeps_its_layout(name):
 
 
 @on_ranks
+def test_value_of_transposed_data_has_the_layout_that_it_claims():
+    data = torch.randn(8, 6)
+    for _ in range(2):  # The second call takes the shortcut.
+        output = leanops.value(spread(data, [Shard(0)]).t(), [3])
+        assert output.is_contiguous()
+        assert output.to_local().is_contiguous()
+        assert torch.equal(whole(output), data.t().expand(3, 6, 8))
+
+
+@on_ranks
 def test_strided_shards_get_the_right_mask():
     x, key = torch.randn(24, 6), torch.tensor(KEY)
     # As FSDP2 places a parameter that tensor parallelism has already sharded.

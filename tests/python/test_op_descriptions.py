@@ -38,7 +38,7 @@ def test_every_tensor_and_gradient_has_a_role(op):
                 assert op.gradient_names.get(stem, stem) in op.roles, name
             assert name == op.name or not argument.kwarg_only
     assert set(op.leaders) <= op.roles.keys()
-    assert set(op.drops_if) <= op.parameters.keys()
+    assert set(op.drops_if) <= op.defaults.keys()
 
 
 @pytest.mark.parametrize("name", FUNCTIONS_OF_0_1)

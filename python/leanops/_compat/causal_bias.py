@@ -25,7 +25,7 @@ def register() -> None:
     signatures = {}
     for description in OPS:
         packet = getattr(ops, description.name)
-        signatures[packet] = signatures[packet.default] = description.name, tuple(description.parameters)
+        signatures[packet] = signatures[packet.default] = description.name, tuple(description.defaults)
 
     def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
         if func not in signatures:

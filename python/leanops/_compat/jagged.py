@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanops._ops import OPS
-from leanops._ops.description import Arguments, Dims, Elements, Op, Vector
+from leanops._ops.description import Dims, Elements, Op, Vector
 from leanops._ops.front import ops
 from leanops._torch import jagged
 
@@ -24,7 +24,7 @@ def register(library: torch.library.Library) -> None:
 
 
 def _kernel(description: Op, /, *args: Any, **kwargs: object) -> object:
-    given = dict(zip(description.parameters, args, strict=False)) | kwargs
+    given = dict(zip(description.defaults, args, strict=False)) | kwargs
     if not description.is_in_place:
         return _Call(description, given).run()
     # Autograd cannot follow a write to a nested tensor whose `values()` it has recorded.
@@ -45,7 +45,7 @@ class _Call:
 
     def run(self) -> object:
         roles = self._description.roles
-        may_nest = [name for name in self._description.parameters if isinstance(roles.get(name), Elements)]
+        may_nest = [name for name in self._description.defaults if isinstance(roles.get(name), Elements)]
         for name, argument in self._given.items():
             if isinstance(argument, Tensor) and argument.is_nested and name not in may_nest:
                 raise TypeError(f"{self._prefix} only {' and '.join(may_nest)} may be nested, but {name} is")
@@ -85,7 +85,7 @@ class _Call:
             self._dim("the dim that it works along", dim)
 
     def _packed(self) -> dict[str, Any]:
-        defaults: Arguments = {name: each.default for name, each in self._description.parameters.items()}
+        arguments = self._description.defaults | self._given
         packed = dict(self._given)
         for name, argument in self._given.items():
             role = None if argument is None else self._description.roles.get(name)
@@ -94,7 +94,7 @@ class _Call:
             elif isinstance(role, Dims):
                 packed[name] = [self._dim(f"each of {name}", dim) for dim in argument]
             elif isinstance(role, Vector):
-                dim = self._dim(role.along or f"the dim of {name}", role.dim({**defaults, **self._given}))
+                dim = self._dim(role.along or f"the dim of {name}", role.dim(arguments))
                 packed |= {role.along: dim} if role.along else {}
         return packed
 
@@ -109,7 +109,7 @@ class _Call:
         return int(dim % rank - 1)
 
     def _values_of(self, name: str, tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.jagged or tensor.shape != self._x.shape:
+        if tensor is not self._x and (tensor.layout != torch.jagged or tensor.shape != self._x.shape):
             raise ValueError(
                 f"{self._prefix} {name} must be jagged with {self._name}'s own offsets, as in {list(self._x.shape)}, "
                 f"but got {'another nested tensor' if tensor.is_nested else list(tensor.shape)}"

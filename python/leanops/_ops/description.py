@@ -109,6 +109,6 @@ class Op:
         return [*(name for name in usual if hasattr(ops, name)), *self.more_private_ops]
 
     @cached_property
-    def parameters(self) -> Mapping[str, inspect.Parameter]:
-        """Those of the public op."""
-        return inspect.signature(self.function).parameters
+    def defaults(self) -> dict[str, Any]:
+        """Every argument of the public op, in order, with its default or `inspect.Parameter.empty`."""
+        return {name: each.default for name, each in inspect.signature(self.function).parameters.items()}

@@ -44,11 +44,9 @@ def _dispatcher(description: Op) -> Callable[..., object]:
     if description.dtensor_refusal:
         return refuse
     rule_for = functools.cache(functools.partial(_Rule, description))
-    # The shortcut only wraps results, and one that is like no operand may need a copy first.
-    repeats = all(isinstance(each, Local) or each.like for each in description.results)
 
     def dispatch(cls: type, op: Any, types: object, args: Sequence[object], kwargs: object) -> object:
-        return follow(rule_for(op), op, args) if repeats else rule_for(op)(op, args)
+        return follow(rule_for(op), args)
 
     return dispatch
 
@@ -61,7 +59,11 @@ class _Rule:
         self._names = [argument.name for argument in dtensor.schema_of(op).arguments]
         self._is_backward = op.name().endswith("_backward")
         self.owner = description.name
-        self.key_at = next((at for at, name in enumerate(self._names) if isinstance(self._roles.get(name), Key)), None)
+        keys = [name for name, role in self._roles.items() if isinstance(role, Key) and name not in description.leaders]
+        self.key_at = next((at for at, name in enumerate(self._names) if name in keys), None)
+        # The global strides of a result that is like no operand are row-major, whatever the kernel would choose.
+        is_unlike = any(isinstance(each, Result) and each.like is None for each in description.results)
+        self.op = (lambda *args: op(*args).contiguous()) if is_unlike and not self._is_backward else op
 
     def __call__(self, op: Any, args: Sequence[Any]) -> object:
         arguments = dict(zip(self._names, args, strict=True))
@@ -155,4 +157,4 @@ def _result(split: Split, role: Result | Local, local: Tensor, arguments: Argume
         return split.joined(local, like)
     rank = len(split.shape)
     along = [dim if dim >= 0 else None for dim in range(rank - len(shape), rank)]
-    return split.wrapped(local.contiguous(), split.placements(along), shape, row_major_strides(shape))
+    return split.wrapped(local, split.placements(along), shape, row_major_strides(shape))

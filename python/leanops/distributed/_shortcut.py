@@ -1,7 +1,7 @@
 """Repeats what a rule did for an earlier call of the same kind, since working it out takes longer than a GPU kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -11,9 +11,11 @@ from leanops._torch import dtensor
 from leanops.distributed._mesh_keys import agreement_of
 
 
-class Rule(Protocol):
+class Rule(Hashable, Protocol):
     """What an op does with DTensors. It must only call the op once, arguments in order, and wrap its results."""
 
+    op: Any
+    """Computes on local tensors."""
     owner: str
     """The public op's name, for errors."""
     key_at: int | None
@@ -22,15 +24,15 @@ class Rule(Protocol):
     def __call__(self, op: Any, args: Sequence[Any]) -> object: ...
 
 
-def follow(rule: Rule, op: Any, args: Sequence[Any]) -> object:
-    """Returns `rule(op, args)`."""
-    first = next(each for each in args if isinstance(each, DTensor))
+def follow(rule: Rule, args: Sequence[Any]) -> object:
+    """Returns `rule(rule.op, args)`."""
+    first = args[0] if isinstance(args[0], DTensor) else next(each for each in args if isinstance(each, DTensor))
     local = dtensor.local_of(first)
     if type(local) is not Tensor and dtensor.is_fake(local):
-        return rule(op, args)
+        return rule(rule.op, args)
     # By identity too, as meshes of two worlds can be equal. The specs keep the mesh alive.
-    shortcut = _shortcut_for(op, id(first.device_mesh), *map(_kind_of, args))
-    return shortcut.take(op, args) if shortcut.is_known else shortcut.learn(rule, op, args, first)
+    shortcut = _shortcut_for(rule, id(first.device_mesh), *map(_kind_of, args))
+    return shortcut.take(rule, args) if shortcut.is_known else shortcut.learn(rule, args, first)
 
 
 def _kind_of(argument: object) -> object:
@@ -48,12 +50,12 @@ class _Shortcut:
 
     is_known = False
 
-    def learn(self, rule: Rule, op: Any, args: Sequence[Any], first: DTensor) -> object:
+    def learn(self, rule: Rule, args: Sequence[Any], first: DTensor) -> object:
         passed: list[object] = []
 
         def noting_op(*local_args: object) -> object:
             passed.extend(local_args)
-            return op(*local_args)
+            return rule.op(*local_args)
 
         results = rule(noting_op, args)
         stayed = all(
@@ -64,20 +66,20 @@ class _Shortcut:
             return results
 
         self._constants = [None if isinstance(each, Tensor) else each for each in passed]
+        self._tensors = [(at, isinstance(each, DTensor)) for at, each in enumerate(args) if isinstance(each, Tensor)]
         outputs = results if isinstance(results, list | tuple) else [results]
         self._specs = [dtensor.spec_of(each) if isinstance(each, DTensor) else None for each in outputs]
-        self._owner, self._key_at = rule.owner, rule.key_at
         self._agreement = agreement_of(first.device_mesh)
         self.is_known = True
         return results
 
-    def take(self, op: Any, args: Sequence[Any]) -> object:
-        passed: list[Any] = [
-            _local(each) if constant is None else constant for each, constant in zip(args, self._constants, strict=True)
-        ]
-        if self._key_at is not None and passed[self._key_at] is not None:
-            self._agreement.check_if_due(self._owner, passed[self._key_at])
-        results = op(*passed)
+    def take(self, rule: Rule, args: Sequence[Any]) -> object:
+        passed: list[Any] = self._constants.copy()
+        for at, is_distributed in self._tensors:
+            passed[at] = dtensor.local_of(args[at]) if is_distributed else args[at]
+        if rule.key_at is not None and passed[rule.key_at] is not None:
+            self._agreement.check_if_due(rule.owner, passed[rule.key_at])
+        results = rule.op(*passed)
         several = isinstance(results, list | tuple)
         # DTensor's __init__ is slow, and serves only tracers.
         wrapped = [
