@@ -7,6 +7,7 @@ option(LEANOPS_BUILD_TESTS "Build the C++ tests" OFF)
 option(LEANOPS_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)
+include(cmake/sources.cmake)
 include(cmake/torch.cmake)
 leanops_find_torch()
 if(LEANOPS_NO_TORCH_REASON)
@@ -44,7 +45,6 @@ target_link_libraries(leanops_kept INTERFACE
   "-Wl,--push-state,--no-as-needed,\"$<TARGET_FILE:$<TARGET_NAME:leanops>>\",--pop-state" leanops)
 
 add_subdirectory(ops)
-add_subdirectory(autograd)
 add_subdirectory(torchscript)
 add_subdirectory(nn)
 

@@ -1,38 +1,24 @@
-#include "ops/bias_add.h"
-
 #include "autograd/function.h"
+#include "ops/bias_add/args.h"
 
 namespace leanops::autograd {
 
-struct BiasAdd : torch::autograd::Function<BiasAdd> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& bias, int64_t dim,
-                            bool cublas) {
-    save_dtypes(context, {x, bias});
-    context->saved_data["dim"] = dim;
-    context->saved_data["cublas"] = cublas;
-    return below_autograd(keyed::bias_add, x, bias, dim, cublas);
+struct BiasAdd : Function<BiasAdd, ops::bias_add::Args> {
+  using Saved = ops::bias_add::BackwardArgs;
+
+  static Saved saved(const Args& args, const at::Tensor& /*y*/) {
+    return {{}, args.dim, args.bias.scalar_type(), args.cublas};
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const auto [x_dtype, bias_dtype] = wanted_gradients<2>(context);
-    if (!bias_dtype) return {grads[0], {}, {}, {}};
-    const at::Tensor grad_bias = keyed::bias_add_backward(grads[0], context->saved_data["dim"].toInt(), *bias_dtype,
-                                                          context->saved_data["cublas"].toBool());
-    return {grads[0], grad_bias, {}, {}};
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    saved.grad = grads[0];
+    return {grads[0], wanted[1] ? call(saved) : at::Tensor()};
   }
 };
 
-namespace {
-
-at::Tensor recorded_bias_add(const at::Tensor& x, const at::Tensor& bias, int64_t dim, bool cublas) {
-  return BiasAdd::apply(x, bias, dim, cublas);
-}
-
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::bias_add, plain::bias_add, recorded_bias_add>(library, "_bias_add");
-  differentiate<keyed::bias_add_backward, plain::bias_add_backward>(library, "_bias_add_backward");
+  differentiate<BiasAdd::Args, BiasAdd::record>(library);
+  differentiate<BiasAdd::Saved>(library);
 }
 
 }  // namespace leanops::autograd

@@ -1,75 +1,39 @@
-#include "ops/cudnn_dropout.h"
+#include "autograd/function.h"
+#include "ops/cudnn_dropout/args.h"
+#include "ops/cudnn_dropout/state_class.h"
 
-#include <torch/csrc/autograd/custom_function.h>
-#include <torch/library.h>
+namespace leanops::autograd {
 
-#include "torchscript/classes.h"
+/// The gradient of each of the three ops is a replay of its mask.
+template <class OpArgs>
+struct CudnnDropout : Function<CudnnDropout<OpArgs>, OpArgs> {
+  using Saved = ops::cudnn_dropout::ReplayArgs;
 
-namespace leanops {
-namespace {
-
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
-
-void save_mask(AutogradContext* context, double p, const at::Tensor& mask, at::OptionalSymIntArrayRef stride) {
-  context->save_for_backward({mask});
-  context->saved_data["p"] = p;
-  context->saved_data["stride"] = stride ? c10::IValue(*stride) : c10::IValue();
-  context->set_materialize_grads(false);
-}
-
-at::Tensor replay_saved_mask(AutogradContext* context, const at::Tensor& grad) {
-  if (!grad.defined()) return {};
-  const c10::IValue& saved_stride = context->saved_data["stride"];
-  const auto stride = saved_stride.isNone() ? std::nullopt : std::optional(saved_stride.toSymIntVector());
-  return cudnn_dropout_replay(grad, context->saved_data["p"].toDouble(), context->get_saved_variables()[0],
-                              stride ? at::OptionalSymIntArrayRef(*stride) : std::nullopt);
-}
-
-struct CudnnDropout : torch::autograd::Function<CudnnDropout> {
-  template <class SeedOrState>
-  static variable_list forward(AutogradContext* context, const at::Tensor& x, double p, const SeedOrState& source) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const auto [y, reserve] = cudnn_dropout_forward(x, p, source);
-    save_mask(context, p, reserve, y.sym_strides());
-    return {y, reserve};
+  static Saved saved(const OpArgs& args, const typename OpArgs::Result& result) {
+    if constexpr (std::is_same_v<OpArgs, Saved>) {
+      return {{}, args.p, args.mask, args.stride};
+    } else {
+      return {{}, args.p, std::get<1>(result), std::get<0>(result).sym_strides().vec()};
+    }
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {replay_saved_mask(context, grads[0]), {}, {}};
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& /*wanted*/) {
+    saved.x = grads[0];
+    return {call(saved)};
+  }
+
+  static typename OpArgs::Result refuse(const OpArgs& /*args*/) { ops::cudnn_dropout::refuse_tangent(); }
+
+  static void differentiate(torch::Library& library) {
+    register_at<OpArgs, by_what_is_needed<OpArgs, CudnnDropout::record, refuse>>(library, c10::DispatchKey::Autograd);
   }
 };
 
-struct CudnnDropoutReplay : torch::autograd::Function<CudnnDropoutReplay> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, double p, const at::Tensor& mask,
-                            at::OptionalSymIntArrayRef stride) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    save_mask(context, p, mask, stride);
-    return cudnn_dropout_replay(x, p, mask, stride);
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {replay_saved_mask(context, grads[0]), {}, {}, {}};
-  }
-};
-
-template <class SeedOrState>
-DroppedAndReserve forward(const at::Tensor& x, double p, const SeedOrState& source) {
-  const variable_list outputs = CudnnDropout::apply(x, p, source);
-  return {outputs[0], outputs[1]};
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  state_class();
+  CudnnDropout<ops::cudnn_dropout::SeededArgs>::differentiate(library);
+  CudnnDropout<ops::cudnn_dropout::StatefulArgs>::differentiate(library);
+  CudnnDropout<ops::cudnn_dropout::ReplayArgs>::differentiate(library);
 }
 
-at::Tensor replay(const at::Tensor& x, double p, const at::Tensor& mask, at::OptionalSymIntArrayRef stride) {
-  return CudnnDropoutReplay::apply(x, p, mask, stride);
-}
-
-}  // namespace
-
-TORCH_LIBRARY_IMPL(leanops, Autograd, library) {
-  register_classes();
-  library.impl("_cudnn_dropout_with_seed", TORCH_FN(forward<at::Tensor>));
-  library.impl("_cudnn_dropout_with_state", TORCH_FN(forward<c10::intrusive_ptr<CudnnDropoutState>>));
-  library.impl("_cudnn_dropout_replay", TORCH_FN(replay));
-}
-
-}  // namespace leanops
+}  // namespace leanops::autograd

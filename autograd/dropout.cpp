@@ -1,60 +1,55 @@
-#include "ops/dropout.h"
-
-#include <torch/csrc/autograd/VariableTypeUtils.h>
-
 #include "autograd/function.h"
+#include "ops/dropout/args.h"
 
 namespace leanops::autograd {
 
-struct Dropout : torch::autograd::Function<Dropout> {
-  /// Works in place if it is given somewhere to leave the context that it marks dirty.
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Mask& mask, AutogradContext** dirty) {
-    save(context, {}, mask);
-    if (!dirty) return below_autograd(keyed::dropout, x, *mask.key, mask.p, mask.index_map);
-    *dirty = context;
-    context->mark_dirty({x});
-    below_autograd(keyed::dropout_, x, *mask.key, mask.p, mask.index_map);
-    return x;
-  }
+/// Dropout is its own adjoint, which gives derivatives of every order.
+struct Dropout : Function<Dropout, ops::dropout::Args> {
+  using Saved = Args;
 
-  /// Dropout is its own adjoint, which gives derivatives of every order.
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const Mask mask = saved_mask(context, context->get_saved_variables(), grads[0]);
-    return {keyed::dropout(grads[0], *mask.key, mask.p, mask.index_map), {}, {}};
+  static Saved saved(const Args& args, const at::Tensor& /*y*/) { return {{}, args.mask}; }
+
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& /*wanted*/) {
+    saved.x = grads[0];
+    return {call(saved)};
   }
 };
 
-namespace {
+/// It has no result for the base to record, but marks its input instead.
+struct DropoutInPlace : torch::autograd::Function<DropoutInPlace> {
+  using Args = ops::dropout::InPlaceArgs;
 
-at::Tensor recorded_dropout(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
-  return Dropout::apply(x, Mask{key, p, index_map.vec()}, nullptr);
-}
+  static void record(const Args& args) {
+    internals::check_write_is_differentiable(args.x);
+    AutogradContext* dirty = nullptr;
+    apply(args.x, &args, &dirty);
+    // The mark has done its work, and compiled autograd refuses a context that still has it. x keeps the context alive.
+    dirty->mark_dirty({});
+  }
 
-void recorded_in_place(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
-  torch::autograd::check_inplace(x, /*requires_grad=*/true);
-  AutogradContext* dirty = nullptr;
-  Dropout::apply(x, Mask{key, p, index_map.vec()}, &dirty);
-  // The mark has done its work, and compiled autograd refuses a context that still has it. x keeps the context alive.
-  dirty->mark_dirty({});
-}
+  static void unrecorded(const Args& args) {
+    call_below_autograd(args);
+    internals::count_write(args.x);
+  }
 
-/// Tells autograd of the write, so that an op that saved x refuses its backward.
-void unrecorded_in_place(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
-  keyed::dropout_(x, key, p, index_map);
-  torch::autograd::impl::bump_version(x);
-}
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const Args* args, AutogradContext** dirty) {
+    call_below_autograd(*args);
+    save(context, Dropout::saved(*args, x));
+    context->mark_dirty({x});
+    *dirty = context;
+    return x;
+  }
 
-void count_write(const at::Tensor& x, const at::Tensor& key, double p, c10::SymIntArrayRef index_map) {
-  below_autograd(unrecorded_in_place, x, key, p, index_map);
-}
-
-}  // namespace
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    return {Dropout::gradients(restore<Dropout::Saved>(context, grads[0]), grads, {})[0], {}, {}};
+  }
+};
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::dropout, plain::dropout, recorded_dropout>(library, "_dropout");
-  differentiate<unrecorded_in_place, plain::dropout_, recorded_in_place>(library, "_dropout_");
+  differentiate<Dropout::Args, Dropout::record>(library);
+  differentiate<DropoutInPlace::Args, DropoutInPlace::record, DropoutInPlace::unrecorded>(library);
   // Inference mode skips the Autograd key.
-  library.impl("_dropout_", c10::DispatchKey::ADInplaceOrView, TORCH_FN(count_write));
+  register_at<DropoutInPlace::Args, DropoutInPlace::unrecorded>(library, c10::DispatchKey::ADInplaceOrView);
 }
 
 }  // namespace leanops::autograd

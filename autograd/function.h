@@ -1,93 +1,120 @@
 #pragma once
 
-// What the autograd Functions share. A Function has no forward AD and torch.func refuses it, so those take an op's
-// plain definition, as do derivatives of a backward op.
+// The base of every op's torch::autograd::Function. An op's own Function adds:
+//
+//   Saved                             a struct with `fields()`, usually the arguments of its backward op
+//   saved(args, result)               that struct, with only what backward needs filled in
+//   gradients(saved, grads, wanted)   a gradient for each tensor among the op's arguments, in order
+//
+// A Function has no forward AD and torch.func refuses it, so those take an op's definition, as do derivatives of a
+// backward op.
 
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/library.h>
 
-#include "ops/new_key.h"
-#include "ops/outputs.h"
+#include "autograd/saving.h"
+#include "ops/common/outputs.h"
+#include "ops/common/private_op.h"
+#include "ops/common/torch_internals.h"
 
 namespace leanops::autograd {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
+/// For each tensor among an op's arguments, its dtype if this backward pass needs its gradient.
+using Wanted = c10::SmallVector<WantedAs, 8>;
 
-template <class Argument>
-constexpr bool kIsTensor = std::is_same_v<Argument, at::Tensor> || std::is_same_v<Argument, OptionalTensor>;
-
-template <class Argument>
-bool has_tangent(const Argument& argument) {
-  if constexpr (kIsTensor<Argument>) return torch::autograd::isFwGradDefined(argument);
-  return false;
+template <class Args>
+typename Args::Result call_below_autograd(const Args& args) {
+  const internals::BelowAutograd guard;
+  return call(args);
 }
 
-template <class Argument>
-bool needs_gradient(const Argument& argument) {
-  if constexpr (kIsTensor<Argument>) return torch::autograd::compute_requires_grad(argument);
-  return false;
-}
+/// The first `kOutputs` of the op's results have gradients.
+template <class Self, class OpArgs, size_t kOutputs = 1>
+struct Function : torch::autograd::Function<Self> {
+  using Args = OpArgs;
+  using Result = typename Args::Result;
 
-template <class Keyed, class... Arguments>
-auto below_autograd(Keyed keyed, const Arguments&... arguments) {
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return keyed(arguments...);
-}
-
-template <auto kKeyed, auto kPlain, auto kRecorded, class Result, class... Arguments>
-void differentiate_as(torch::Library& library, const char* name, Result (* /*signature*/)(Arguments...)) {
-  library.impl(name, c10::DispatchKey::Autograd, [](Arguments... arguments) -> Result {
-    if ((has_tangent(arguments) || ...)) return kPlain(arguments...);
-    if ((needs_gradient(arguments) || ...)) return kRecorded(arguments...);
-    return below_autograd(kKeyed, arguments...);
-  });
-  library.impl(name, c10::DispatchKey::FuncTorchDynamicLayerFrontMode, kPlain);
-  // The older vmap, behind `is_grads_batched` and `jacobian(vectorize=True)`.
-  library.impl(name, c10::DispatchKey::Batched, kPlain);
-}
-
-/// Registers a private op's derivatives. `kRecorded` serves calls that need a gradient, by applying the op's Function.
-template <auto kKeyed, auto kPlain, auto kRecorded = kPlain>
-void differentiate(torch::Library& library, const char* name) {
-  differentiate_as<kKeyed, kPlain, kRecorded>(library, name, kKeyed);
-}
-
-/// Saves the tensors, and the mask as its key.
-inline void save(AutogradContext* context, variable_list tensors, const Mask& mask) {
-  tensors.push_back(or_undefined(mask.key));
-  context->save_for_backward(std::move(tensors));
-  if (mask.drops()) context->saved_data["p"] = mask.p;
-  if (!mask.index_map.empty()) context->saved_data["index_map"] = c10::SymIntArrayRef(mask.index_map);
-}
-
-inline Mask saved_mask(AutogradContext* context, const variable_list& saved, const at::Tensor& grad) {
-  if (!saved.back().defined()) return {};
-  Mask mask{key_beside(grad, saved.back()), context->saved_data["p"].toDouble(), {}};
-  const auto index_map = context->saved_data.find("index_map");
-  if (index_map != context->saved_data.end()) mask.index_map = index_map->second.toSymIntVector();
-  return mask;
-}
-
-/// Notes the dtype of each of a Function's tensor arguments, in order.
-inline void save_dtypes(AutogradContext* context, std::initializer_list<OptionalTensor> inputs) {
-  std::vector<int64_t> dtypes;
-  for (const OptionalTensor& input : inputs) dtypes.push_back(input ? static_cast<int64_t>(input->scalar_type()) : -1);
-  context->saved_data["dtypes"] = std::move(dtypes);
-}
-
-/// For each of those arguments, its dtype if this backward pass needs its gradient.
-template <size_t kInputs>
-std::array<WantedAs, kInputs> wanted_gradients(AutogradContext* context) {
-  const c10::List<int64_t> dtypes = context->saved_data["dtypes"].toIntList();
-  std::array<WantedAs, kInputs> wanted;
-  // Autograd numbers only the tensors that were given.
-  for (size_t input = 0, edge = 0; input < kInputs; ++input) {
-    const int64_t dtype = dtypes[input];
-    if (dtype >= 0 && context->needs_input_grad(edge++)) wanted[input] = static_cast<at::ScalarType>(dtype);
+  static Result record(const Args& args) {
+    // Autograd is shown only the tensors that need a gradient. A letter for each argument says which, and its dtype.
+    c10::SmallVector<at::Tensor, 8> inputs;
+    std::string dtypes;
+    for_each_tensor(args, [&](const at::Tensor& tensor, size_t /*position*/) {
+      const bool is_input = tensor.defined() && tensor.requires_grad();
+      if (is_input) inputs.push_back(tensor);
+      dtypes += is_input ? static_cast<char>(kFirstDtype + static_cast<int>(tensor.scalar_type())) : kNoInput;
+    });
+    // The other results leave by a pointer, because compiled autograd refuses `mark_non_differentiable`.
+    Result result;
+    variable_list outputs = Self::apply(at::TensorList(inputs), &args, &dtypes, &result);
+    for (size_t i = 0; i < kOutputs; ++i) output(result, i) = std::move(outputs[i]);
+    return result;
   }
-  return wanted;
+
+  static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/, const Args* args,
+                               std::string* dtypes, Result* result) {
+    *result = call_below_autograd(*args);
+    save(context, Self::saved(*args, *result));
+    context->saved_data["dtypes"] = std::move(*dtypes);
+    if (kOutputs > 1) context->set_materialize_grads(false);
+    variable_list outputs(kOutputs);
+    for (size_t i = 0; i < kOutputs; ++i) outputs[i] = output(*result, i);
+    return outputs;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const std::string& dtypes = context->saved_data["dtypes"].toStringRef();
+    Wanted wanted;
+    size_t inputs = 0;
+    for (const char dtype : dtypes) {
+      const bool is_wanted = dtype != kNoInput && context->needs_input_grad(inputs++);
+      wanted.push_back(is_wanted ? WantedAs(static_cast<at::ScalarType>(dtype - kFirstDtype)) : std::nullopt);
+    }
+    variable_list results(inputs + kPointers);
+    const auto given = std::find_if(grads.begin(), grads.end(), [](const at::Tensor& grad) { return grad.defined(); });
+    if (given == grads.end()) return results;
+    variable_list all = Self::gradients(restore<typename Self::Saved>(context, *given), grads, wanted);
+    for (size_t argument = 0, input = 0; argument < all.size(); ++argument) {
+      if (wanted[argument]) results[input] = std::move(all[argument]);
+      input += dtypes[argument] != kNoInput;
+    }
+    return results;
+  }
+
+ private:
+  static constexpr char kNoInput = '-', kFirstDtype = 'A';
+  static constexpr size_t kPointers = 3;  // among forward's arguments
+
+  static at::Tensor& output(Result& result, size_t index) {
+    if constexpr (std::is_same_v<Result, at::Tensor>) {
+      return result;
+    } else {
+      return *std::apply([](auto&... tensors) { return std::array{&tensors...}; }, result)[index];
+    }
+  }
+};
+
+template <class Args, class Predicate>
+bool any_tensor(const Args& args, const Predicate& predicate) {
+  bool any = false;
+  for_each_tensor(args,
+                  [&](const at::Tensor& tensor, size_t) { any = any || (tensor.defined() && predicate(tensor)); });
+  return any;
+}
+
+template <class Args, auto kRecorded, auto kWithTangent, auto kUnrecorded = call_below_autograd<Args>>
+typename Args::Result by_what_is_needed(const Args& args) {
+  if (any_tensor(args, internals::has_tangent)) return kWithTangent(args);
+  const auto requires_grad = [](const at::Tensor& tensor) { return tensor.requires_grad(); };
+  return c10::GradMode::is_enabled() && any_tensor(args, requires_grad) ? kRecorded(args) : kUnrecorded(args);
+}
+
+/// Registers a private op's derivatives. `kRecorded` serves calls that need a gradient, as a Function's `record` does.
+template <class Args, auto kRecorded = by_definition<Args>, auto kUnrecorded = call_below_autograd<Args>>
+void differentiate(torch::Library& library) {
+  using Key = c10::DispatchKey;
+  register_at<Args, by_what_is_needed<Args, kRecorded, by_definition<Args>, kUnrecorded>>(library, Key::Autograd);
+  register_at<Args, by_definition<Args>>(library, Key::FuncTorchDynamicLayerFrontMode);
+  // The older vmap, behind `is_grads_batched` and `jacobian(vectorize=True)`.
+  register_at<Args, by_definition<Args>>(library, Key::Batched);
 }
 
 }  // namespace leanops::autograd

@@ -1,59 +1,45 @@
-#include "ops/scaled_dot_product_attention.h"
-
 #include "autograd/function.h"
+#include "ops/scaled_dot_product_attention/args.h"
+#include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::autograd {
 
-struct ScaledDotProductAttention : torch::autograd::Function<ScaledDotProductAttention> {
-  static constexpr size_t kArguments = 8;
+struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::attention::Args> {
+  using BackwardArgs = ops::attention::BackwardArgs;
 
-  /// The statistics leave by a pointer, because compiled autograd refuses `mark_non_differentiable`.
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& query, const at::Tensor& key,
-                            const at::Tensor& value, const OptionalTensor& attn_mask, const Mask& mask, bool is_causal,
-                            std::optional<double> scale, at::Tensor* statistics_out) {
-    const auto [output, statistics] = below_autograd(keyed::scaled_dot_product_attention, query, key, value, attn_mask,
-                                                     or_undefined(mask.key), mask.p, mask.index_map, is_causal, scale);
-    save(context, {query, key, value, or_undefined(attn_mask), statistics}, mask);
-    save_dtypes(context, {query, key, value, attn_mask});
-    context->saved_data["is_causal"] = is_causal;
-    context->saved_data["scale"] = scale;
-    *statistics_out = statistics;
-    return output;
+  /// The caller may edit the output in place, so it is saved where autograd does not check it, beside a watch on it.
+  struct Saved : BackwardArgs {
+    c10::IValue output_watch;
+
+    auto fields() { return std::tuple_cat(BackwardArgs::fields(), std::tie(output_watch)); }
+  };
+
+  static Saved saved(const Args& args, const Result& result) {
+    const auto& [output, statistics] = result;
+    Saved saved{};
+    static_cast<Args&>(saved) = args;
+    saved.statistics = statistics;
+    if (ops::attention::tiled_serves(args)) {
+      saved.output = internals::unchecked_alias(output);
+      saved.output_watch = internals::watch_writes(output);
+    }
+    return saved;
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const variable_list saved = context->get_saved_variables();
-    const Mask mask = saved_mask(context, saved, grads[0]);
-    const auto [query, key, value, attn_mask] = wanted_gradients<4>(context);
-    variable_list results =
-        with_gaps(keyed::scaled_dot_product_attention_backward(
-                      grads[0], saved[0], saved[1], saved[2], if_defined(saved[3]), saved[4], or_undefined(mask.key),
-                      mask.p, mask.index_map, context->saved_data["is_causal"].toBool(),
-                      context->saved_data["scale"].toOptional<double>(), query, key, value, attn_mask),
-                  {query, key, value, attn_mask});
-    results.resize(kArguments);
-    return results;
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    saved.grad = grads[0];
+    saved.query_dtype = wanted[0];
+    saved.key_dtype = wanted[1];
+    saved.value_dtype = wanted[2];
+    saved.mask_dtype = wanted[3];
+    if (saved.output && internals::was_written(saved.output_watch.toTensor())) saved.output.reset();
+    return with_gaps(call<BackwardArgs>(saved), {wanted[0], wanted[1], wanted[2], wanted[3]});
   }
 };
 
-namespace {
-
-AttentionOutputs recorded_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                    const OptionalTensor& attn_mask, const at::Tensor& dropout_key, double p,
-                                    c10::SymIntArrayRef index_map, bool is_causal, std::optional<double> scale) {
-  at::Tensor statistics;
-  const at::Tensor output = ScaledDotProductAttention::apply(
-      query, key, value, attn_mask, Mask{dropout_key, p, index_map.vec()}, is_causal, scale, &statistics);
-  return {output, statistics};
-}
-
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<keyed::scaled_dot_product_attention, plain::scaled_dot_product_attention, recorded_attention>(
-      library, "_scaled_dot_product_attention");
-  differentiate<keyed::scaled_dot_product_attention_backward, plain::scaled_dot_product_attention_backward>(
-      library, "_scaled_dot_product_attention_backward");
+  differentiate<ScaledDotProductAttention::Args, ScaledDotProductAttention::record>(library);
+  differentiate<ScaledDotProductAttention::BackwardArgs>(library);
 }
 
 }  // namespace leanops::autograd

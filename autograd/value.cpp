@@ -1,44 +1,37 @@
-#include "ops/value.h"
-
 #include <numeric>
 
 #include "autograd/function.h"
+#include "ops/value/args.h"
 
 namespace leanops::autograd {
 
-struct Value : torch::autograd::Function<Value> {
+struct Value : Function<Value, ops::value::Args> {
   static constexpr bool is_traceable = true;
 
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& data, c10::SymIntArrayRef batch_shape,
-                            int64_t dtype_id) {
-    context->saved_data["batch_dims"] = static_cast<int64_t>(batch_shape.size());
-    context->saved_data["data_dtype"] = data.scalar_type();
-    return below_autograd(repeat_value, data, batch_shape, dtype_id);
+  struct Saved {
+    int64_t batch_dims;
+
+    auto fields() { return std::tie(batch_dims); }
+  };
+
+  static Saved saved(const Args& args, const at::Tensor& /*y*/) {
+    return {static_cast<int64_t>(args.batch_shape.size())};
   }
 
-  static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const at::ScalarType data_dtype = context->saved_data["data_dtype"].toScalarType();
-    at::DimVector batch_dims(context->saved_data["batch_dims"].toInt());
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    if (!wanted[0]) return {};
+    std::vector<int64_t> batch_dims(saved.batch_dims);
     std::iota(batch_dims.begin(), batch_dims.end(), 0);
     at::Tensor grad = grads[0];
     // To `sum`, no dimensions means all of them.
-    if (!batch_dims.empty()) {
-      grad = grad.sum(at::IntArrayRef(batch_dims), /*keepdim=*/false, value_sum_dtype(data_dtype, grad.scalar_type()));
-    }
-    return {grad.to(data_dtype), {}, {}};
+    if (!batch_dims.empty())
+      grad = grad.sum(at::IntArrayRef(batch_dims), /*keepdim=*/false, compute_dtype(wanted[0], grad));
+    return {grad.to(*wanted[0])};
   }
 };
 
-namespace {
-
-at::Tensor recorded_value(const at::Tensor& data, c10::SymIntArrayRef batch_shape, int64_t dtype_id) {
-  return Value::apply(data, batch_shape, dtype_id);
-}
-
-}  // namespace
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<repeat_value, plain_value, recorded_value>(library, "_value");
+  differentiate<Value::Args, Value::record>(library);
 }
 
 }  // namespace leanops::autograd

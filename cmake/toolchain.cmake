@@ -16,15 +16,3 @@ foreach(language IN ITEMS CXX CUDA)
     set(CMAKE_${language}_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${LEANOPS_CCACHE}")
   endif()
 endforeach()
-
-# Adds sources of the current folder to the library as one unit, since torch's headers and templates are most of what
-# each would compile. Unlike CMake's own unity files, this one has no absolute path in it to defeat ccache.
-function(leanops_add_joined_sources)
-  file(RELATIVE_PATH folder "${PROJECT_SOURCE_DIR}" "${CMAKE_CURRENT_SOURCE_DIR}")
-  list(TRANSFORM ARGN REPLACE ".+" "#include \"${folder}/\\0\"  // NOLINT(bugprone-suspicious-include)\n")
-  string(CONCAT includes ${ARGN})
-  set(unit "${CMAKE_BINARY_DIR}/leanops_joined/${folder}.cpp")
-  file(CONFIGURE OUTPUT "${unit}" CONTENT "${includes}")
-  target_sources(leanops PRIVATE "${unit}")
-  set_source_files_properties("${unit}" TARGET_DIRECTORY leanops PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-endfunction()

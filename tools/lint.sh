@@ -26,11 +26,13 @@ tidy_cpp() {
   cpp_units | each_in_parallel clang-tidy --quiet -p "$build" --extra-arg=-fno-openmp --extra-arg=-Wno-error {}
 }
 
-# clang does not read nvcc's options. The host pass parses the kernels' bodies too.
+# clang does not read nvcc's options. The host pass parses the kernels' bodies too. Kernels count threads and lanes in
+# 32 bits on purpose, and CUDA's own indices are unsigned.
 tidy_cuda() {
   local nvcc
   nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
-  tools/sources.sh cu | each_in_parallel clang-tidy --quiet {} -- \
+  tools/sources.sh cu | each_in_parallel clang-tidy --quiet {} \
+    --checks=-bugprone-implicit-widening-of-multiplication-result,-bugprone-narrowing-conversions -- \
     -x cuda --cuda-host-only -nocudalib "--cuda-path=${nvcc%/*}/.." -Wno-unknown-cuda-version -std=c++17 -I. -Iinclude
 }
 

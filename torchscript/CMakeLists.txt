@@ -1,1 +1,1 @@
-target_sources(leanops PRIVATE classes.cpp saved_state.cpp)
+leanops_add_unit(classes.cpp)

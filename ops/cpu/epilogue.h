@@ -2,8 +2,8 @@
 
 // The one kernel behind dropout, bias_add and bias_dropout_add, in both directions.
 
-#include "ops/backend.h"
-#include "ops/cpu/mask.h"
+#include "ops/common/epilogue.h"
+#include "ops/cpu/masked_spans.h"
 #include "ops/cpu/sums.h"
 
 namespace leanops::cpu::CPU_CAPABILITY {

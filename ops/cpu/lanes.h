@@ -111,9 +111,10 @@ void with_dtype(at::ScalarType dtype, const Body& body) {
       return body(double{});
     case at::kHalf:
       return body(at::Half{});
-    default:
-      TORCH_INTERNAL_ASSERT(dtype == at::kBFloat16);
+    case at::kBFloat16:
       return body(at::BFloat16{});
+    default:
+      TORCH_INTERNAL_ASSERT(false, "no kernel takes ", dtype);
   }
 }
 

@@ -1,12 +1,11 @@
 #pragma once
 
-// Kernels work on spans: short runs of flat positions. Whatever an operand's dtype and strides, a kernel sees its span
-// as whole vectors of one type. The common case is read in place; the rest goes through a buffer in the L1 cache.
+// Kernels work on spans: short runs of flat positions.
 
-#include <ATen/core/Tensor.h>
+#include <algorithm>
 
-#include "ops/cpu/lanes.h"
-#include "ops/layout.h"
+#include "ops/common/layout.h"
+#include "ops/math/inline.h"
 
 namespace leanops::cpu::CPU_CAPABILITY {
 
@@ -22,13 +21,6 @@ constexpr int64_t divide_up(int64_t a, int64_t b) {
 template <class Body>
 LEANOPS_INLINE void for_each_span(int64_t begin, int64_t end, const Body& body) {
   for (int64_t flat = begin; flat < end; flat += kSpan) body(flat, std::min(kSpan, end - flat));
-}
-
-/// Starts fetching the memory that follows a span, which would otherwise sit idle while the next mask is made.
-template <bool kForWriting, class T>
-LEANOPS_INLINE void prefetch_after(const T* span) {
-  constexpr int64_t kLine = 64 / sizeof(T);
-  for (int64_t i = 0; i < kSpan; i += kLine) __builtin_prefetch(span + kSpan + i, kForWriting);
 }
 
 /// A position along a Walk. Moving on to the next span, or the next row, needs no division.
@@ -86,75 +78,5 @@ class Cursor {
   Axis inner_;
   int64_t flat_ = 0, column_ = 0, row_offset_ = 0, rows_left_ = 0;
 };
-
-/// An input, which may be missing.
-struct Source {
-  Source() : walk{0, {{1, 0}}} {}
-  Source(const at::Tensor& tensor, Walk walk)
-      : data(tensor.const_data_ptr()), dtype(tensor.scalar_type()), walk(std::move(walk)) {}
-  Source(const at::Tensor& tensor, const MemoryOrder& order)
-      : Source(tensor.defined() ? Source(tensor, order.walk(tensor)) : Source()) {}
-
-  const void* data = nullptr;
-  at::ScalarType dtype = at::kFloat;
-  Walk walk;
-};
-
-template <class T>
-class Reader {
- public:
-  explicit Reader(const Source& source) : source_(source), cursor_(source.walk) {}
-
-  /// The span, padded with zeros to whole steps. A missing input reads as zeros.
-  LEANOPS_INLINE const T* read(int64_t flat, int64_t count) {
-    if (!source_.data) return buffer_;
-    const int64_t offset = cursor_.seek(flat);
-    const bool in_place = source_.dtype == c10::CppTypeToScalarType<T>::value && cursor_.stride() == 1 &&
-                          cursor_.run() >= count && count % kStep<T> == 0;
-    if (!in_place) return gather(flat, count);
-    cursor_.advance(count);
-    return static_cast<const T*>(source_.data) + offset;
-  }
-
- private:
-  const T* gather(int64_t flat, int64_t count) {
-    with_dtype(source_.dtype, [&](auto type) {
-      cursor_.for_each_run(flat, count, [&](int64_t done, int64_t offset, int64_t length) {
-        convert(buffer_ + done, static_cast<const decltype(type)*>(source_.data) + offset, cursor_.stride(), length);
-      });
-    });
-    std::fill(buffer_ + count, buffer_ + divide_up(count, kStep<T>) * kStep<T>, T(0));
-    return buffer_;
-  }
-
-  const Source& source_;
-  Cursor cursor_;
-  alignas(64) T buffer_[kSpan]{};
-};
-
-/// A dense output, which may be unwanted.
-struct Target {
-  explicit Target(const at::Tensor& tensor)
-      : data(tensor.defined() ? tensor.mutable_data_ptr() : nullptr),
-        dtype(tensor.defined() ? tensor.scalar_type() : at::kFloat) {}
-
-  template <class T>
-  void write(int64_t flat, const T* values, int64_t count) const {
-    if (data)
-      with_dtype(dtype, [&](auto type) { convert(static_cast<decltype(type)*>(data) + flat, values, 1, count); });
-  }
-
-  void* data;
-  at::ScalarType dtype;
-};
-
-/// Has `fill(T*)` write a span as whole steps.
-template <class T, class Fill>
-LEANOPS_INLINE void write_span(const Target& target, int64_t flat, int64_t count, const Fill& fill) {
-  alignas(64) T buffer[kSpan];
-  const bool in_place = target.data && target.dtype == c10::CppTypeToScalarType<T>::value && count % kStep<T> == 0;
-  fill(in_place ? static_cast<T*>(target.data) + flat : buffer);
-  if (!in_place) target.write(flat, buffer, count);
-}
 
 }  // namespace leanops::cpu::CPU_CAPABILITY

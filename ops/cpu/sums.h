@@ -8,7 +8,7 @@
 #include <numeric>
 #include <vector>
 
-#include "ops/cpu/spans.h"
+#include "ops/cpu/operands.h"
 
 namespace leanops::cpu::CPU_CAPABILITY {
 

@@ -1,1 +1,3 @@
-target_sources(leanops PRIVATE backend.cpp column_sums.cu dropout_mask.cu epilogue.cu norm.cu norm_backward.cu)
+leanops_add_sources(
+  CUDA generator.cpp kernels.cpp
+  CUDA_KERNELS column_sums.cu epilogue.cu partial_sums.cu run_sums.cu)

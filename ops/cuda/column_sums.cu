@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <numeric>
 
 #include "ops/cuda/epilogue.cuh"
@@ -57,89 +56,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kOnlySums>)
   }
 }
 
-/// For a bias whose every element covers long runs of `step` positions, such as a channel of NCHW images.
-template <class A>
-__global__ void __launch_bounds__(kThreads)
-    run_sums_kernel(const __grid_constant__ Operand grad, int64_t channels, int64_t step, int64_t packs,
-                    Divisor packs_per_run, typename A::Compute* partial) {
-  using T = typename A::Compute;
-  constexpr int kPacks = A::kNarrow ? 4 : 2;
-  const int stride = gridDim.y * kThreads;
-  Pack<T> sums(0);
-  for (int64_t next = blockIdx.y * kThreads + threadIdx.x; next < packs; next += kPacks * stride) {
-    typename A::Raw raw[kPacks]{};
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      int64_t run = next + k * stride;
-      if (run >= packs) break;
-      const int64_t skipped = take_digit(run, packs_per_run) * kPack;
-      raw[k] = load_operand<A>(grad, (run * channels + blockIdx.x) * step + skipped, pack_length<A>(step - skipped));
-    }
-#pragma unroll
-    for (int k = 0; k < kPacks; ++k) sums = sums + A::widen(grad.buffer, raw[k]);
-  }
+}  // namespace
 
-  __shared__ T warps[kWarps];
-  const T sum = warp_sum(sums.sum());
-  if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = sum;
-  __syncthreads();
-  if (threadIdx.x == 0)
-    partial[blockIdx.y * channels + blockIdx.x] = Pack<T>::from([&](int w) { return warps[w]; }).sum();
-}
-
-/// A block takes eight channels, which is one sector of float partial sums.
-constexpr int kFinishChannels = 8, kFinishRows = 32;
-
-template <class T>
-__global__ void __launch_bounds__(kFinishChannels* kFinishRows)
-    finish_kernel(const __grid_constant__ PartialSums partial) {
-  const int64_t channel = int64_t{blockIdx.x} * kFinishChannels + threadIdx.x;
-  const int64_t pitch = partial.outputs * partial.channels * partial.step;
-  T sum = 0;
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-  if (channel < partial.channels) {
-    const T* first = static_cast<const T*>(partial.data) + (blockIdx.y * partial.channels + channel) * partial.step;
-    for (int64_t i = 0; i < partial.step; ++i) {
-#pragma unroll 1
-      for (int64_t row = threadIdx.y; row < partial.count; row += kPack * kFinishRows) {
-        sum += Pack<T>::from([&](int k) {
-                 return row + k * kFinishRows < partial.count ? first[(row + k * kFinishRows) * pitch + i] : T(0);
-               }).sum();
-      }
-    }
-  }
-
-  // A warp then takes a channel.
-  __shared__ T sums[kFinishChannels][kFinishRows + 1];
-  sums[threadIdx.x][threadIdx.y] = sum;
-  __syncthreads();
-  const int thread = threadIdx.y * kFinishChannels + threadIdx.x;
-  const int64_t my_channel = int64_t{blockIdx.x} * kFinishChannels + thread / kWarp;
-  sum = warp_sum(sums[thread / kWarp][thread % kWarp]);
-  if (thread % kWarp == 0 && my_channel < partial.channels) store_element(partial.sums[blockIdx.y], my_channel, sum);
-}
-
-/// How many blocks share each of `columns` columns of blocks, so that a multiprocessor gets `each` in all.
-int blocks_down(int each, int64_t columns, int64_t most, const Launch& launch) {
-  return static_cast<int>(std::clamp<int64_t>(launch.device.multiProcessorCount * each / columns, 1, most));
-}
-
-void sum_runs(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
-  const int64_t packs_per_run = divide_up(step, kPack), packs = args.numel / (channels * step) * packs_per_run;
-  // Channel counts seldom divide the GPU evenly, so take many short blocks.
-  const dim3 grid(channels, blocks_down(32, channels, divide_up(packs, 4 * kThreads), launch));
-  void* partial = launch.scratch(grid.y * channels * launch.compute_bytes());
-  with_access(launch.access, [&](auto access) {
-    using A = decltype(access);
-    run_sums_kernel<A><<<grid, kThreads, 0, launch.stream>>>(args.first, channels, step, packs, Divisor(packs_per_run),
-                                                             static_cast<typename A::Compute*>(partial));
-  });
-  launch_finish({partial, grid.y, channels, 1, 1, {sums}}, launch);
-}
-
-void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
+void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
   const bool only_sums = !args.out.data && !args.stages.dropout && args.stages.activation == Activation::kNone;
   // Rows are laid side by side until they are whole packs and, if they are narrow, whole strips.
   const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kStrip);
@@ -147,8 +66,8 @@ void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_
   const int64_t across = divide_up(width, kStrip);
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
-    const auto kernel = only_sums                                     ? column_sums_kernel<A, Form::kPlain, true>
-                        : args.stages.activation == Activation::kNone ? column_sums_kernel<A, Form::kPlain, false>
+    const auto kernel = only_sums                                     ? column_sums_kernel<A, Form::kLinear, true>
+                        : args.stages.activation == Activation::kNone ? column_sums_kernel<A, Form::kLinear, false>
                                                                       : column_sums_kernel<A, Form::kBackward, false>;
     // A second wave evens out kernels that are bound by their arithmetic.
     const int waves = args.stages.activation == Activation::kNone ? 1 : 2;
@@ -158,24 +77,6 @@ void sum_columns(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_
     kernel<<<grid, dim3(kWarp, kWarps), 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
     launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
   });
-}
-
-}  // namespace
-
-void launch_finish(const PartialSums& partial, const Launch& launch) {
-  const auto kernel = launch.access == Access::kScatteredDouble ? finish_kernel<double> : finish_kernel<float>;
-  const dim3 grid(divide_up(partial.channels, kFinishChannels), partial.outputs), block(kFinishChannels, kFinishRows);
-  // Code for Hopper and later waits for the partial sums itself, so its launch can overlap the kernel that makes them.
-  cudaFuncAttributes built{};
-  if (cudaFuncGetAttributes(&built, kernel) != cudaSuccess) return;
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, 0, launch.stream, &overlap, built.ptxVersion >= 90 ? 1U : 0U};
-  cudaLaunchKernelEx(&config, kernel, partial);
-}
-
-void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
-  (sums_by_runs(step) ? sum_runs : sum_columns)(args, sums, channels, step, launch);
 }
 
 }  // namespace leanops::cuda

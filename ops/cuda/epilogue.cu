@@ -92,7 +92,7 @@ void with_kernel(Form form, Access access, const Body& body) {
       if (form == Form::kResidual) return body(a, FormTag<Form::kResidual>{});
       if (form == Form::kActivation) return body(a, FormTag<Form::kActivation>{});
     }
-    if (form == Form::kPlain) return body(a, FormTag<Form::kPlain>{});
+    if (form == Form::kLinear) return body(a, FormTag<Form::kLinear>{});
     if (form == Form::kBackward) return body(a, FormTag<Form::kBackward>{});
     body(a, FormTag<Form::kForward>{});
   });

@@ -3,6 +3,7 @@
 // The epilogue behind dropout, bias_add and bias_dropout_add, in either direction. Its kernels differ only in the order
 // in which they visit packs.
 
+#include "ops/cuda/epilogue_launch.h"
 #include "ops/cuda/mask.cuh"
 
 namespace leanops::cuda {
@@ -13,7 +14,7 @@ using math::Direction;
 /// What a kernel knows of its stages when it is compiled. Knowing more, it needs fewer registers, and so keeps more
 /// loads in flight.
 enum class Form : uint8_t {
-  kPlain,       // no activation or residual, which makes backward the same as forward
+  kLinear,      // no activation or residual, which makes backward the same as forward
   kResidual,    // forward, with a residual and no activation
   kActivation,  // forward, with an activation and no residual
   kForward,     // any stages
@@ -22,9 +23,9 @@ enum class Form : uint8_t {
 
 inline Form form_of(Direction direction, const math::Stages& stages) {
   const bool activated = stages.activation != Activation::kNone;
-  if (direction == Direction::kBackward) return activated ? Form::kBackward : Form::kPlain;
+  if (direction == Direction::kBackward) return activated ? Form::kBackward : Form::kLinear;
   if (stages.residual) return activated ? Form::kForward : Form::kResidual;
-  return activated ? Form::kActivation : Form::kPlain;
+  return activated ? Form::kActivation : Form::kLinear;
 }
 
 template <class A, Form kForm>
@@ -32,7 +33,7 @@ class EpiloguePack {
  public:
   using T = typename A::Compute;
 
-  static constexpr int kInputs = kForm == Form::kPlain || kForm == Form::kActivation ? 1 : 2;
+  static constexpr int kInputs = kForm == Form::kLinear || kForm == Form::kActivation ? 1 : 2;
 
   /// Starts the loads.
   LEANOPS_INLINE void load(const EpilogueArgs& args, int64_t flat, int count) {
@@ -103,24 +104,18 @@ class Batch {
   }
 
  private:
-  template <Activation kActivation>
-  using Known = std::integral_constant<Activation, kActivation>;
-
   /// Choosing once for the batch keeps the instructions that run together in memory too.
   template <class Body>
   static LEANOPS_INLINE void with_activation(Activation activation, const Body& body) {
-    if constexpr (kForm == Form::kPlain || kForm == Form::kResidual) {
+    if constexpr (kForm == Form::kLinear || kForm == Form::kResidual) {
       body(Activation::kNone);
     } else if constexpr (kPacks == 1 || kForm == Form::kForward) {
       body(activation);
-    } else if (activation == Activation::kGelu) {
-      body(Known<Activation::kGelu>{});
-    } else if (activation == Activation::kGeluTanh) {
-      body(Known<Activation::kGeluTanh>{});
-    } else if (activation == Activation::kSilu) {
-      body(Known<Activation::kSilu>{});
     } else {
-      body(Known<Activation::kRelu>{});
+      // These forms have an activation, so the first in the list needs no code.
+      math::Activations::visit<1>(activation, [&](auto formula) {
+        body(std::integral_constant<Activation, math::Activations::position_of(decltype(formula){})>{});
+      });
     }
   }
 

@@ -2,7 +2,8 @@
 
 // Eight values in the compute type, with the operations that ops/math needs.
 
-#include "ops/cuda/kernels.h"
+#include "ops/cuda/launch.h"
+#include "ops/math/activation.h"
 
 namespace leanops::cuda {
 

@@ -3,7 +3,9 @@
 // Reductions take two launches and no atomics: blocks write partial sums, and a small kernel adds them in a fixed
 // order.
 
-#include "ops/cuda/kernels.h"
+#include <algorithm>
+
+#include "ops/cuda/launch.h"
 
 namespace leanops::cuda {
 
@@ -20,6 +22,11 @@ LEANOPS_INLINE void release_finish() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
+}
+
+/// How many blocks share each of `columns` columns of blocks, so that a multiprocessor gets `each` in all.
+inline int blocks_down(int each, int64_t columns, int64_t most, const Launch& launch) {
+  return static_cast<int>(std::clamp<int64_t>(launch.device.multiProcessorCount * each / columns, 1, most));
 }
 
 void launch_finish(const PartialSums& partial, const Launch& launch);

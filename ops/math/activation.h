@@ -6,13 +6,13 @@
 // as in torch.
 
 #include <cstdint>
+#include <string_view>
+#include <tuple>
 #include <type_traits>
 
 #include "ops/math/inline.h"
 
 namespace leanops::math {
-
-enum class Activation : uint8_t { kNone, kRelu, kGelu, kGeluTanh, kSilu };
 
 constexpr double kSqrtHalf = 0.70710678118654752;
 constexpr double kNormalPeak = 0.39894228040143268;  // 1 / sqrt(2 pi)
@@ -54,46 +54,127 @@ LEANOPS_INLINE V times_sigmoid(const V& z, const V& u) {
   return M::divide(z, V(1) + M::exp(V(0) - u));
 }
 
-/// The slope of z * sigmoid(u), given z * du/dz. Working from exp(-|u|) avoids both overflow and 1 - sigmoid.
+template <class V>
+struct Sigmoid {
+  V value, slope;
+};
+
+/// Working from exp(-|u|) avoids both overflow and 1 - sigmoid.
 template <class M, class V>
-LEANOPS_INLINE V times_sigmoid_slope(const V& u, const V& z_du) {
+LEANOPS_INLINE Sigmoid<V> sigmoid_of(const V& u) {
   const V decay = M::exp(V(0) - M::abs(u));
   const V larger = M::divide(V(1), V(1) + decay), smaller = decay * larger;
-  return M::fma(z_du, smaller * larger, M::if_positive(u, larger, smaller));
+  return {M::if_positive(u, larger, smaller), smaller * larger};
 }
+
+// Each activation has its name, its `value`, and its `gradient`: grad times the slope at z.
+
+struct Identity {
+  static constexpr std::string_view kName = "none";
+
+  template <class M, class V>
+  static LEANOPS_INLINE V value(const V& z) {
+    return z;
+  }
+  template <class M, class V>
+  static LEANOPS_INLINE V gradient(const V& /*z*/, const V& grad) {
+    return grad;
+  }
+};
+
+struct Relu {
+  static constexpr std::string_view kName = "relu";
+
+  template <class M, class V>
+  static LEANOPS_INLINE V value(const V& z) {
+    return M::if_positive(z, z, V(0));
+  }
+  template <class M, class V>
+  static LEANOPS_INLINE V gradient(const V& z, const V& grad) {
+    return M::if_positive(z, grad, V(0));
+  }
+};
+
+struct Gelu {
+  static constexpr std::string_view kName = "gelu";
+
+  template <class M, class V>
+  static LEANOPS_INLINE V value(const V& z) {
+    return z * normal_cdf<M, M::kBFloat16Output>(z);
+  }
+  template <class M, class V>
+  static LEANOPS_INLINE V gradient(const V& z, const V& grad) {
+    return grad * M::fma(z * V(kNormalPeak), M::exp2(z * z * V(-kLog2E / 2)), normal_cdf<M>(z));
+  }
+};
+
+struct GeluTanh {
+  static constexpr std::string_view kName = "gelu_tanh";
+
+  template <class M, class V>
+  static LEANOPS_INLINE V value(const V& z) {
+    return times_sigmoid<M>(z, z * M::fma(z * z, V(kTanhCubic), V(kTanhLinear)));
+  }
+  template <class M, class V>
+  static LEANOPS_INLINE V gradient(const V& z, const V& grad) {
+    const Sigmoid<V> gate = sigmoid_of<M>(z * M::fma(z * z, V(kTanhCubic), V(kTanhLinear)));
+    // The slope comes first in each product: it is 0 long before a power of z overflows.
+    const V linear = gate.slope * z;
+    return grad * M::fma(linear * z, z * V(3 * kTanhCubic), M::fma(linear, V(kTanhLinear), gate.value));
+  }
+};
+
+struct Silu {
+  static constexpr std::string_view kName = "silu";
+
+  template <class M, class V>
+  static LEANOPS_INLINE V value(const V& z) {
+    return times_sigmoid<M>(z, z);
+  }
+  template <class M, class V>
+  static LEANOPS_INLINE V gradient(const V& z, const V& grad) {
+    const Sigmoid<V> gate = sigmoid_of<M>(z);
+    return grad * M::fma(z, gate.slope, gate.value);
+  }
+};
+
+/// A position in `Activations`.
+enum class Activation : uint8_t { kNone };
+
+template <class... Formulas>
+struct ActivationList {
+  static constexpr std::string_view kNames[] = {Formulas::kName...};
+
+  template <class Formula>
+  static constexpr LEANOPS_INLINE Activation position_of(Formula /*formula*/) {
+    int position = 0;
+    static_cast<void>(((std::is_same_v<Formula, Formulas> || (++position, false)) || ...));
+    return static_cast<Activation>(position);
+  }
+
+  /// Returns `body(formula)`. `activation` must be in the list, and `kFrom` or later.
+  template <int kFrom = 0, class Body>
+  static LEANOPS_INLINE auto visit(Activation activation, const Body& body) {
+    if constexpr (kFrom + 1 < sizeof...(Formulas)) {
+      if (static_cast<int>(activation) != kFrom) return visit<kFrom + 1>(activation, body);
+    }
+    return body(std::tuple_element_t<kFrom, std::tuple<Formulas...>>{});
+  }
+};
+
+/// The one list: names, checks and every kernel follow from it.
+using Activations = ActivationList<Identity, Relu, Gelu, GeluTanh, Silu>;
 
 template <class M, class V>
 LEANOPS_INLINE V activate(Activation activation, const V& z) {
-  switch (activation) {
-    case Activation::kRelu:
-      return M::if_positive(z, z, V(0));
-    case Activation::kGelu:
-      return z * normal_cdf<M, M::kBFloat16Output>(z);
-    case Activation::kGeluTanh:
-      return times_sigmoid<M>(z, z * M::fma(z * z, V(kTanhCubic), V(kTanhLinear)));
-    case Activation::kSilu:
-      return times_sigmoid<M>(z, z);
-    default:
-      return z;
-  }
+  return Activations::visit(activation,
+                            [&](auto formula) LEANOPS_INLINE_LAMBDA { return formula.template value<M>(z); });
 }
 
-/// grad times the activation's slope at z.
 template <class M, class V>
 LEANOPS_INLINE V activation_gradient(Activation activation, const V& z, const V& grad) {
-  switch (activation) {
-    case Activation::kRelu:
-      return M::if_positive(z, grad, V(0));
-    case Activation::kGelu:
-      return grad * M::fma(z * V(kNormalPeak), M::exp2(z * z * V(-kLog2E / 2)), normal_cdf<M>(z));
-    case Activation::kGeluTanh:
-      return grad * times_sigmoid_slope<M>(z * M::fma(z * z, V(kTanhCubic), V(kTanhLinear)),
-                                           z * M::fma(z * z, V(3 * kTanhCubic), V(kTanhLinear)));
-    case Activation::kSilu:
-      return grad * times_sigmoid_slope<M>(z, z);
-    default:
-      return grad;
-  }
+  return Activations::visit(activation,
+                            [&](auto formula) LEANOPS_INLINE_LAMBDA { return formula.template gradient<M>(z, grad); });
 }
 
 }  // namespace leanops::math

@@ -6,3 +6,4 @@
 #else
 #define LEANOPS_INLINE inline __attribute__((always_inline))
 #endif
+#define LEANOPS_INLINE_LAMBDA __attribute__((always_inline))

@@ -17,9 +17,10 @@ struct Spread {
 /// From the sums of d and d^2, where d is each value less a first estimate of the mean. Two passes keep the variance
 /// right when the mean dwarfs the spread, and the sum of d takes out the estimate's rounding error.
 template <class T>
-LEANOPS_INLINE Spread<T> spread_of(T sum, T sum_of_squares, T inverse_width, T eps) {
-  const T shift = sum * inverse_width;
-  const T variance = sum_of_squares * inverse_width - shift * shift;
+LEANOPS_INLINE Spread<T> spread_of(T sum, T sum_of_squares, T width, T inverse_width, T eps) {
+  // In a constant row every d is the same few ulps. The refined quotient is then exact, and the variance exactly 0.
+  const T rough = sum * inverse_width, shift = std::fma(std::fma(-rough, width, sum), inverse_width, rough);
+  const T variance = std::fma(-sum, shift, sum_of_squares) * inverse_width;
   // An infinite mean square would give rstd 0, and so finite outputs that hide the overflow.
   return {shift, 1 / std::sqrt((variance < 0 ? 0 : variance) + eps) + variance * 0};
 }

@@ -123,17 +123,18 @@ const Exact kPi = std::acos(-1.0L);
 
 const ActivationRow kActivations[] = {
     {"none", Activation::kNone, [](Exact) { return std::array<Exact, 2>{1, 0}; }},
-    {"relu", Activation::kRelu, [](Exact z) { return std::array<Exact, 2>{z > 0 ? 1.0L : 0.0L, 0}; }},
-    {"gelu", Activation::kGelu,
+    {"relu", math::Activations::position_of(math::Relu{}),
+     [](Exact z) { return std::array<Exact, 2>{z > 0 ? 1.0L : 0.0L, 0}; }},
+    {"gelu", math::Activations::position_of(math::Gelu{}),
      [](Exact z) {
        return std::array{std::erfc(-z / std::sqrt(2.0L)) / 2, std::exp(-z * z / 2) / std::sqrt(2 * kPi)};
      }},
-    {"gelu_tanh", Activation::kGeluTanh,
+    {"gelu_tanh", math::Activations::position_of(math::GeluTanh{}),
      [](Exact z) {
        const Exact root = std::sqrt(2 / kPi), tanh = std::tanh(root * (z + 0.044715L * z * z * z));
        return std::array{(1 + tanh) / 2, (1 - tanh * tanh) / 2 * root * (1 + 3 * 0.044715L * z * z)};
      }},
-    {"silu", Activation::kSilu,
+    {"silu", math::Activations::position_of(math::Silu{}),
      [](Exact z) { return std::array{exact_sigmoid(z), exact_sigmoid(z) * exact_sigmoid(-z)}; }},
 };
 

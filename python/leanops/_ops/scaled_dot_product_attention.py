@@ -11,7 +11,6 @@ from torch import Generator, Tensor
 
 from leanops._ops.description import Arguments, Broadcast, Elements, Key, Local, Op, Result
 from leanops._ops.front import front, ops
-from leanops._ops.new_key import new_key
 
 
 @front
@@ -49,14 +48,6 @@ def scaled_dot_product_attention(
         global_size: As in `dropout`, over the weights' shape.
         global_offset: As in `dropout`, over the weights' shape.
     """
-    # The op cannot tell a DTensor, and would hand these two cases to torch. By name, as the class is slow to import.
-    if type(query).__name__ == "DTensor":
-        if dropout_p == 0 and query.is_cpu:
-            # Torch's CPU kernel takes no DTensors. At this rate ours keeps every weight, and its scale is exactly 1.
-            dropout_p, dropout_key, generator = 1e-30, torch.zeros(2, dtype=torch.int64, device="cpu"), None
-        elif 0 < dropout_p < 1 and not query.is_cpu and dropout_key is None and generator is None:
-            # Torch's GPU kernels would give every shard the same mask.
-            dropout_key = new_key(query.device)
     default_mask = dropout_key is None and generator is None and global_size is None and global_offset is None
     if default_mask and scale is None and not enable_gqa:
         return ops.scaled_dot_product_attention.default(query, key, value, attn_mask, dropout_p, is_causal)
@@ -91,6 +82,7 @@ OP = Op(
         "key": Broadcast(),
         "value": Broadcast(),
         "attn_mask": Broadcast(),
+        "padding": Broadcast(),
         "dropout_key": Key(mask_shape=lambda arguments: [*arguments["query"].shape[:-1], arguments["key"].size(-2)]),
         "grad": Elements(),
         "output": Elements(),

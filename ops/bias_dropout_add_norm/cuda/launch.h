@@ -1,0 +1,28 @@
+#pragma once
+
+#include "ops/cuda/launch.h"
+
+namespace leanops::cuda {
+
+struct NormArgs {
+  Buffer total, weight;
+  void* statistics;  // [rstd, mean][rows] in the compute type
+  int64_t rows, width;
+  bool centred, drops;
+  MaskArgs mask;
+};
+
+struct NormForwardArgs : NormArgs {
+  Buffer x, bias, residual, norm_bias, normed;
+  double eps;
+};
+
+struct NormBackwardArgs : NormArgs {
+  Buffer grad_normed, grad_total, grad_x, grad_residual;
+  Buffer sums[3];  // the gradients of bias, norm_weight and norm_bias
+};
+
+void launch_norm(const NormForwardArgs& args, const Launch& launch);
+void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch);
+
+}  // namespace leanops::cuda

@@ -1,0 +1,159 @@
+#pragma once
+
+// How the norm kernels share out rows. A team of threads takes a row and holds it in registers between its passes. A
+// row too wide for that goes in chunks, which later passes read again from the cache.
+
+#include <algorithm>
+#include <initializer_list>
+
+#include "ops/bias_dropout_add_norm/cuda/launch.h"
+#include "ops/cuda/mask.cuh"
+
+namespace leanops::cuda {
+
+constexpr int kLeastThreads = 8, kMostThreads = 512;
+
+/// What a norm kernel is compiled for. `Edge` reaches x, normed and their gradients, which under autocast have a dtype
+/// of their own, and `Stream` everything else. A thread holds `kHeld` packs of a row.
+template <class EdgeAccess, class StreamAccess, int kHeld, bool kIsChunked>
+struct Plan {
+  using Edge = EdgeAccess;
+  using Stream = StreamAccess;
+  using Compute = typename Stream::Compute;
+  static constexpr int kPacks = kHeld;
+  static constexpr bool kChunked = kIsChunked;
+};
+
+/// With a barrier for each team, one's loads overlap another's maths, but few blocks fit on a multiprocessor.
+enum class Barriers : uint8_t { kBlock, kTeam };
+
+/// A team is one row of the block: whole warps, or a power of two of one warp's lanes.
+template <class P, Barriers kBarriers>
+class Team {
+ public:
+  using A = typename P::Stream;
+  using T = typename A::Compute;
+  using Column = std::conditional_t<P::kChunked, int64_t, uint32_t>;
+
+  /// Calls `body(row)` on each of the team's rows. Past the last it gets no packs, but still joins its warp's sums.
+  template <class Body>
+  LEANOPS_INLINE void for_each_row(const NormArgs& args, const Body& body) {
+    for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < args.rows; top += int64_t{gridDim.x} * blockDim.y) {
+      const int64_t row = top + threadIdx.y;
+      width_ = row < args.rows ? args.width : 0;
+      body(min(row, args.rows - 1));
+    }
+  }
+
+  LEANOPS_INLINE bool leads() const { return threadIdx.x == 0 && width_ > 0; }
+
+  /// Calls `body(chunk)` with the first column of each.
+  template <class Body>
+  LEANOPS_INLINE void for_each_chunk(const Body& body) const {
+    if constexpr (P::kChunked) {
+      for (Column chunk = 0; chunk < width_; chunk += blockDim.x * P::kPacks * kPack) body(chunk);
+    } else {
+      body(Column{0});
+    }
+  }
+
+  /// Calls `body(k, column, count)` for each pack that the thread has in the chunk.
+  template <class Body>
+  static LEANOPS_INLINE void for_each_pack(Column chunk, Column width, const Body& body) {
+#pragma unroll
+    for (int k = 0; k < P::kPacks; ++k) {
+      const Column column = chunk + (k * blockDim.x + threadIdx.x) * kPack;
+      if (column < width) body(k, column, pack_length<A>(width - column));
+    }
+  }
+
+  template <class Body>
+  LEANOPS_INLINE void for_each_pack(Column chunk, const Body& body) const {
+    for_each_pack(chunk, width_, body);
+  }
+
+  /// The mask of the thread's packs in a chunk of the row that starts at flat position `start`.
+  static LEANOPS_INLINE BatchMask<P::kPacks> mask(const NormArgs& args, int64_t start, Column chunk) {
+    return {args.mask, args.drops, start + chunk + threadIdx.x * kPack, blockDim.x * kPack};
+  }
+
+  /// Sums each value over the team. Every thread gets the same bits.
+  template <int kValues>
+  LEANOPS_INLINE void sum(T (&values)[kValues]) {
+    sum_lanes(values, blockDim.x);
+    if (blockDim.x <= kWarp) return;
+    // Two buffers by turns: a warp may start the next sum while another still reads this one.
+    constexpr int kMostWarps = kMostThreads / kWarp;
+    __shared__ T shared[2][kValues][kMostWarps];
+    const int warps = blockDim.x / kWarp, first = threadIdx.y * warps, source = threadIdx.x % kMostWarps;
+    turn_ ^= 1;
+#pragma unroll
+    for (int v = 0; v < kValues; ++v) {
+      if (threadIdx.x % kWarp == 0) shared[turn_][v][first + threadIdx.x / kWarp] = values[v];
+    }
+    if (kBarriers == Barriers::kBlock) {
+      __syncthreads();
+    } else {
+      asm volatile("bar.sync %0, %1;" ::"r"(threadIdx.y + 1), "r"(blockDim.x) : "memory");
+    }
+#pragma unroll
+    for (int v = 0; v < kValues; ++v) values[v] = source < warps ? shared[turn_][v][first + source] : T(0);
+    sum_lanes(values, kMostWarps);
+  }
+
+ private:
+  template <int kValues>
+  static LEANOPS_INLINE void sum_lanes(T (&values)[kValues], int lanes) {
+#pragma unroll
+    for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+      if (distance >= kLeastThreads && distance >= lanes) continue;
+#pragma unroll
+      for (T& value : values) value += __shfl_xor_sync(kAllLanes, value, distance);
+    }
+  }
+
+  Column width_ = 0;
+  int turn_ = 0;
+};
+
+/// A row of a contiguous buffer, which may be missing.
+template <class A>
+LEANOPS_INLINE Buffer row_of(const Buffer& buffer, int64_t start) {
+  return {address_of(buffer.data, A::dtype_of(buffer), start), buffer.dtype};
+}
+
+inline unsigned team_threads(const NormArgs& args, int held) {
+  const int64_t needed = divide_up(args.width, held * kPack);
+  if (needed <= kWarp / 2) return needed <= kLeastThreads ? kLeastThreads : kWarp / 2;
+  return std::min<int64_t>(divide_up(needed, kWarp) * kWarp, kMostThreads);
+}
+
+/// Whether all that `Plan::Stream` reaches is float32.
+inline bool all_float(std::initializer_list<Buffer> buffers) {
+  return std::all_of(buffers.begin(), buffers.end(), [](Buffer b) { return !b.data || b.dtype == DType::kFloat32; });
+}
+
+/// Calls `body(plan)` with the best one for a kernel that can hold rows of up to `widest`.
+template <class Body>
+void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t widest, const Body& body) {
+  using Mixed = Packed<Access::kMixed>;
+  const auto fits = [&](int held) { return args.width <= std::min<int64_t>(widest, kMostThreads * held * kPack); };
+  with_access<Scattered<float>>(access, [&](auto a) {
+    using A = decltype(a);
+    if constexpr (A::kNarrow) {
+      // Many widths are three times a power of two.
+      const bool by_threes = fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4;
+      if (by_threes) return body(Plan<A, A, 3, false>{});
+      if (fits(4)) return body(Plan<A, A, 4, false>{});
+    } else if (fits(2)) {
+      if constexpr (std::is_same_v<A, Mixed>) {
+        if (float_stream) return body(Plan<A, Packed<Access::kFloat32>, 2, false>{});
+      }
+      return body(Plan<A, A, 2, false>{});
+    }
+    using Any = std::conditional_t<A::kPacked, Mixed, A>;
+    body(Plan<Any, Any, 2, true>{});
+  });
+}
+
+}  // namespace leanops::cuda

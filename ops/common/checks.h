@@ -1,0 +1,65 @@
+#pragma once
+
+// Argument checks. Each throws ValueError or TypeError in the form "leanops.<op>: <argument> ..., but got <value>".
+
+#include <ATen/core/Tensor.h>
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "ops/common/optional.h"
+
+#define LEANOPS_CHECK_VALUE(condition, op, ...) TORCH_CHECK_VALUE(condition, "leanops.", op, ": ", __VA_ARGS__)
+#define LEANOPS_CHECK_TYPE(condition, op, ...) TORCH_CHECK_TYPE(condition, "leanops.", op, ": ", __VA_ARGS__)
+
+namespace leanops {
+
+/// The name that Python users know: "float32", not "Float".
+std::string dtype_name(at::ScalarType dtype);
+
+void check_probability(const char* op, double p);
+
+/// float32, float64, float16 or bfloat16.
+void check_floating(const char* op, const char* name, at::ScalarType dtype);
+
+/// A defined, strided tensor on a device that this build serves.
+void check_served(const char* op, const char* name, const at::Tensor& tensor);
+
+/// Both of the above.
+void check_floating(const char* op, const char* name, const at::Tensor& tensor);
+
+/// The dtype that a private op was given as a number.
+at::ScalarType checked_dtype(const char* op, const char* name, int64_t id);
+
+/// Each dtype in which a backward op is to give a gradient.
+void check_wanted(const char* op, std::initializer_list<std::optional<at::ScalarType>> dtypes);
+
+/// The floating tensor that an op's other operands are held to. An operand that is missing passes every check.
+class Leader {
+ public:
+  Leader(const char* op, const char* name, const at::Tensor& tensor);
+
+  void check_same_device(const char* name, const at::Tensor& tensor) const;
+
+  /// A floating 1-D tensor on the same device, as long as the leader is along `dim`.
+  void check_runs_along(const char* name, const at::Tensor& vector, int64_t dim) const;
+  void check_runs_along(const char* name, const OptionalTensor& vector, int64_t dim) const;
+
+  /// A floating tensor on the same device, of the same shape.
+  void check_shaped_alike(const char* name, const at::Tensor& tensor) const;
+  void check_shaped_alike(const char* name, const OptionalTensor& tensor) const;
+
+ private:
+  const char *op_, *name_;
+  const at::Tensor& tensor_;
+};
+
+/// Returns `dim` as a non-negative dimension.
+int64_t checked_dim(const char* op, const char* name, int64_t dim, int64_t rank);
+
+/// Returns the position of `value` among `choices`.
+int64_t checked_choice(const char* op, const char* name, std::string_view value,
+                       c10::ArrayRef<std::string_view> choices);
+
+}  // namespace leanops

@@ -1,0 +1,155 @@
+#include "ops/common/torch_internals.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/SDPBackend.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/native/CPUBlas.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/addmm_cpu_dispatch.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#ifdef LEANOPS_WITH_CUDA
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/cudnn/Handle.h>
+#endif
+
+namespace leanops::internals {
+namespace {
+
+using Mode = c10::impl::TorchDispatchModeKey;
+
+bool is_active(Mode mode) {
+  return c10::impl::TorchDispatchModeTLS::get_mode(mode).has_value();
+}
+
+}  // namespace
+
+bool is_inside_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+bool is_fx_tracing() {
+  return is_active(Mode::PROXY);
+}
+
+bool is_tracing() {
+  return is_active(Mode::PROXY) || is_active(Mode::FAKE) || is_active(Mode::FUNCTIONAL);
+}
+
+bool is_transforming() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+}
+
+bool is_wrapper(const at::Tensor& tensor) {
+  return !(tensor.key_set() & at::kTensorSubclassLike).empty();
+}
+
+bool is_rocm() {
+  return at::detail::getCUDAHooks().hasROCM();
+}
+
+at::Tensor empty_on_host(int64_t length, at::ScalarType dtype) {
+  return at::detail::empty_cpu({length}, dtype);
+}
+
+size_t bytes_reached(const at::Tensor& tensor) {
+  if (tensor.is_contiguous()) return (tensor.storage_offset() + tensor.numel()) * tensor.itemsize();
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+}
+
+at::Tensor negated_view(const at::Tensor& tensor) {
+  return tensor._neg_view();
+}
+
+bool is_leaf_or_its_view(const at::Tensor& tensor) {
+  return tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf();
+}
+
+bool has_tangent(const at::Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+}
+
+void check_write_is_differentiable(const at::Tensor& tensor) {
+  torch::autograd::check_inplace(tensor, /*requires_grad=*/true);
+}
+
+void count_write(const at::Tensor& tensor) {
+  torch::autograd::impl::bump_version(tensor);
+}
+
+at::Tensor unchecked_alias(const at::Tensor& tensor) {
+  return tensor.variable_data();
+}
+
+at::Tensor watch_writes(const at::Tensor& fresh) {
+  at::Tensor watch = empty_on_host(0, at::kByte);
+  torch::autograd::impl::set_version_counter(watch, torch::autograd::impl::version_counter(fresh));
+  return watch;
+}
+
+bool was_written(const at::Tensor& watch) {
+  return watch._version() != 0;
+}
+
+at::Tensor autocast(const at::Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  const at::DeviceType device = tensor.device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) return tensor;
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+}
+
+std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
+                                         c10::function_ref<at::Tensor(const at::Tensor&)> body) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::FuncTorchBatched);
+  const auto layer = at::functorch::maybeCurrentDynamicLayer();
+  if (!layer) return std::nullopt;
+  const auto [inner, batch_dim] = at::functorch::unwrapTensorAtLevel(tensor, layer->layerId());
+  if (!batch_dim) return body(tensor);
+  return at::functorch::makeBatched(body(inner.movedim(*batch_dim, 0)), std::optional<int64_t>(0), layer->layerId());
+}
+
+bool attention_is_fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                        const std::optional<at::Tensor>& attn_mask, double dropout_p, bool is_causal, bool enable_gqa) {
+  return at::_fused_sdp_choice(query, key, value, attn_mask, dropout_p, is_causal, std::nullopt, enable_gqa) !=
+         static_cast<int64_t>(at::SDPBackend::math);
+}
+
+at::Generator default_cpu_generator() {
+  return at::detail::getDefaultCPUGenerator();
+}
+
+#ifdef LEANOPS_WITH_CUDA
+std::pair<uint64_t, uint64_t> take_philox_offsets(at::Device device, const std::optional<at::Generator>& generator,
+                                                  uint64_t count) {
+  auto* state = at::get_generator_or_default<at::CUDAGeneratorImpl>(
+      generator, at::cuda::detail::getDefaultCUDAGenerator(device.index()));
+  const std::lock_guard<std::mutex> lock(state->mutex_);
+  return state->philox_engine_inputs(count);
+}
+
+cudnnContext* cudnn_handle() {
+  return at::native::getCudnnHandle();
+}
+#endif
+
+void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
+                   const float* b, float* c) {
+  at::native::cpublas::brgemm(m, n, k, lda, ldb, ldc, add, a, b, c, /*is_vnni=*/false);
+}
+
+void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const double* a,
+                   const double* b, double* c) {
+  const auto matrix = [](const double* data, int64_t rows, int64_t columns, int64_t stride) {
+    return at::from_blob(const_cast<double*>(data), {rows, columns}, {stride, 1}, at::kDouble);
+  };
+  at::Tensor result = matrix(c, m, n, ldc);
+  at::cpu::addmm_(result, matrix(a, m, k, lda), matrix(b, k, n, ldb), /*beta=*/add ? 1 : 0);
+}
+
+}  // namespace leanops::internals

@@ -1,0 +1,109 @@
+#pragma once
+
+// Every use of what torch does not promise to extensions goes through here, so a new torch breaks one file at most.
+
+#include <ATen/Context.h>
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
+
+#include <optional>
+#include <utility>
+
+struct cudnnContext;
+
+namespace leanops::internals {
+
+// Who is watching a call
+
+/// Checkpointing recomputes forward inside a backward pass, and restores only torch's default generators first.
+bool is_inside_backward();
+
+/// Whether the private ops are being recorded in an FX graph, as under torch.compile and AOTInductor.
+///
+/// AOTInductor's runtime (torch 2.11) garbles two kinds of argument to a custom op, and raises no error. It passes None
+/// for an empty list, so a traced call gives none. It turns a ScalarType into the next one, so a private forward op
+/// takes a dtype as an `int`.
+bool is_fx_tracing();
+
+/// The same, or new tensors are fake or functional. A user's own dispatch mode only looks on, and does not count.
+bool is_tracing();
+
+/// Whether a torch.func transform is active.
+bool is_transforming();
+
+/// Whether the tensor is only a shape, or stands for others: a Python subclass that dispatches, or a transform's.
+bool is_wrapper(const at::Tensor& tensor);
+
+/// Whether a tensor of device type CUDA is in fact on an AMD GPU.
+bool is_rocm();
+
+// Tensors
+
+/// Has memory even while a tracer copies a module, and is seen by no dispatch mode.
+at::Tensor empty_on_host(int64_t length, at::ScalarType dtype);
+
+/// How far into its storage a tensor that is not empty reaches.
+size_t bytes_reached(const at::Tensor& tensor);
+
+/// The same memory, with the bit that negates it lazily turned over.
+at::Tensor negated_view(const at::Tensor& tensor);
+
+/// Whether the tensor is a leaf of autograd, or a view of one.
+bool is_leaf_or_its_view(const at::Tensor& tensor);
+
+// Autograd
+
+bool has_tangent(const at::Tensor& tensor);
+
+/// Raises what autograd raises for a write in place that it cannot follow.
+void check_write_is_differentiable(const at::Tensor& tensor);
+
+/// Tells autograd of a write, so that an op that saved the tensor refuses its backward.
+void count_write(const at::Tensor& tensor);
+
+/// The same memory, outside autograd, and with no part in the tensor's count of writes.
+at::Tensor unchecked_alias(const at::Tensor& tensor);
+
+/// An empty tensor that holds none of a fresh tensor's memory, and tells `was_written` whether that is written later.
+at::Tensor watch_writes(const at::Tensor& fresh);
+bool was_written(const at::Tensor& watch);
+
+using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
+
+/// While it lives, this thread's products keep their operands' precision: autocast and TF32 are off.
+class ExactProducts {
+  c10::impl::ExcludeDispatchKeyGuard without_autocast_{c10::autocast_dispatch_keyset};
+  at::NoTF32Guard without_tf32_;
+};
+
+/// The tensor as autocast gives it to a matrix product.
+at::Tensor autocast(const at::Tensor& tensor);
+
+/// Calls `body` on what a tensor holds inside the innermost vmap, with the batch first, and wraps the result again.
+/// Gives nothing outside vmap.
+std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
+                                         c10::function_ref<at::Tensor(const at::Tensor&)> body);
+
+// Generators and products
+
+/// Whether torch's attention would take a fused kernel for these operands, none of which is a wrapper.
+bool attention_is_fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                        const std::optional<at::Tensor>& attn_mask, double dropout_p, bool is_causal, bool enable_gqa);
+
+at::Generator default_cpu_generator();
+
+/// The seed and Philox offset of a CUDA generator, by default the device's, which then moves on by `count`.
+std::pair<uint64_t, uint64_t> take_philox_offsets(at::Device device, const std::optional<at::Generator>& generator,
+                                                  uint64_t count);
+
+/// That of the current device and stream.
+cudnnContext* cudnn_handle();
+
+/// c = a b, or c += a b, on one CPU thread. All three are row-major, and `lda`, `ldb` and `ldc` are their row strides.
+void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
+                   const float* b, float* c);
+void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const double* a,
+                   const double* b, double* c);
+
+}  // namespace leanops::internals

@@ -1,0 +1,154 @@
+#pragma once
+
+// From tensors to kernel arguments.
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "ops/common/keys.h"
+#include "ops/common/layout.h"
+#include "ops/cuda/launch.h"
+
+namespace leanops::cuda {
+
+inline DType dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return DType::kFloat16;
+    case at::kBFloat16:
+      return DType::kBFloat16;
+    case at::kFloat:
+      return DType::kFloat32;
+    case at::kDouble:
+      return DType::kFloat64;
+    default:
+      TORCH_INTERNAL_ASSERT(false, "no kernel takes ", tensor.scalar_type());
+  }
+}
+
+/// One call on the device: it gathers the arguments, keeps their memory alive, and notes which Access they allow.
+class Call {
+ public:
+  explicit Call(const at::Tensor& any) : guard_(any.device()) {}
+
+  /// A dense tensor that is reached in packs.
+  Buffer output(const at::Tensor& tensor) {
+    if (tensor.defined()) tensor.mutable_data_ptr();  // parts a copy-on-write tensor from its twin
+    return input(tensor);
+  }
+
+  Buffer input(const at::Tensor& tensor) {
+    if (!tensor.defined()) return {};
+    mixed_ |= dtype_ && dtype_ != dtype_of(tensor);
+    dtype_ = dtype_of(tensor);
+    const Buffer buffer = elements(tensor);
+    packed_ &= is_aligned(buffer);
+    return buffer;
+  }
+
+  /// A tensor that is reached one element at a time.
+  Buffer elements(const at::Tensor& tensor) {
+    if (!tensor.defined()) return {};
+    has_double_ |= tensor.scalar_type() == at::kDouble;
+    return {const_cast<void*>(tensor.const_data_ptr()), dtype_of(tensor)};
+  }
+
+  /// A large tensor of any strides.
+  Operand operand(const at::Tensor& tensor, const MemoryOrder& order) {
+    if (!tensor.defined()) return {};
+    const Walk walk = order.walk(tensor);
+    if (walk.axes.size() > decltype(Operand::walk)::kCapacity) {
+      return operand(kept_alive_.emplace_back(order.empty(tensor.options()).copy_(tensor)), order);
+    }
+    const Operand operand = make_operand(input(tensor), walk);
+    packed_ &= operand.packed;
+    regular_ &= walk.is_dense();
+    return operand;
+  }
+
+  Operand bias(const at::Tensor& vector, const MemoryOrder& order, int64_t dim) {
+    return vector.defined() ? make_operand(elements(vector), order.walk_along(vector, dim)) : Operand{};
+  }
+
+  MaskArgs mask(const Mask& mask, const Walk& walk) {
+    MaskArgs args{};
+    args.scale = mask.drops() ? math::scale_of(mask.p) : 1;
+    args.float_scale = static_cast<float>(args.scale);
+    if (!mask.drops()) return args;
+    args.rule.threshold = math::threshold_of(mask.p);
+    args.ties = math::tie_of(args.rule) * kBothHalves;
+    args.minus_ties = (-args.ties & 0xFFFFU) * kBothHalves;
+    constexpr int kMost = decltype(args.walk)::kCapacity;
+    TORCH_CHECK_VALUE(walk.axes.size() <= kMost, "leanops: on CUDA a mask may have ", kMost,
+                      " dimensions that cannot be merged, but this one has ", walk.axes.size());
+    copy_walk(args.walk, walk);
+    const at::Tensor& key = kept_alive_.emplace_back(mask.key->contiguous());
+    if (key.is_cpu()) {
+      args.rule.key = read_key(key);
+    } else {
+      args.stored_key = static_cast<const math::Key*>(key.const_data_ptr());
+    }
+    return args;
+  }
+
+  void is_regular_if(bool regular) { regular_ &= regular; }
+
+  /// Packs start afresh every `length` positions.
+  void has_rows_of(int64_t length) { packed_ &= length % kPack == 0; }
+
+  /// Runs `launcher(Launch)`, once all arguments are gathered.
+  template <class Launcher>
+  void launch(const Launcher& launcher) {
+    const c10::DeviceIndex device = guard_.current_device().index();
+    launcher(Launch{access(), c10::cuda::getCurrentCUDAStream(device), device, *at::cuda::getDeviceProperties(device),
+                    [this](size_t bytes) {
+                      return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+                    }});
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
+
+ private:
+  static bool is_aligned(const Buffer& buffer) { return reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0; }
+
+  static WalkKind kind_of(const Walk& walk) {
+    if (walk.is_dense()) return WalkKind::kDense;
+    if (walk.axes.size() != 2) return WalkKind::kGeneral;
+    const Axis inner = walk.axes[0], outer = walk.axes[1];
+    const bool is_short =
+        std::max({inner.size * outer.size, inner.stride, outer.stride}) <= std::numeric_limits<int32_t>::max();
+    return is_short ? WalkKind::kMatrix : WalkKind::kGeneral;
+  }
+
+  template <class Fixed>
+  static void copy_walk(Fixed& to, const Walk& from) {
+    to.start = from.start;
+    to.kind = kind_of(from);
+    to.rank = static_cast<int>(from.axes.size());
+    // The outermost axis takes what is left, with no division.
+    for (int a = 0; a < to.rank; ++a)
+      to.axes[a] = {a + 1 < to.rank ? Divisor(from.axes[a].size) : Divisor(), from.axes[a].stride};
+  }
+
+  static Operand make_operand(const Buffer& buffer, const Walk& walk) {
+    Operand operand{buffer, is_aligned(buffer) && walk.has_packs_of(kPack), {}};
+    copy_walk(operand.walk, walk);
+    return operand;
+  }
+
+  Access access() const {
+    if (has_double_) return Access::kScatteredDouble;
+    if (!packed_) return Access::kScattered;
+    if (!regular_) return Access::kIrregular;
+    return mixed_ || !dtype_ ? Access::kMixed : static_cast<Access>(*dtype_);
+  }
+
+  c10::cuda::CUDAGuard guard_;
+  c10::SmallVector<at::Tensor, 3> kept_alive_;
+  c10::SmallVector<at::DataPtr, 2> scratch_;
+  std::optional<DType> dtype_;
+  bool packed_ = true, regular_ = true, mixed_ = false, has_double_ = false;
+};
+
+}  // namespace leanops::cuda

@@ -1,0 +1,49 @@
+#include "ops/scaled_dot_product_attention/args.h"
+
+#include "ops/common/checks.h"
+
+namespace leanops::ops::attention {
+
+void Args::check() const {
+  check_aligned(*this);
+  mask.check(kOp, weights_shape(), query.device());
+}
+
+Args::Result Args::allocate() const {
+  // In query's layout, heads that were split off a row join again without a copy.
+  return {value.sym_size(-1) == query.sym_size(-1)
+              ? at::empty_like(query)
+              : at::empty_symint(with_width(query, value.sym_size(-1)), query.options()),
+          at::empty_symint(statistics_shape(), query.options().dtype(compute_dtype(query)))};
+}
+
+void BackwardArgs::check() const {
+  Args::check();
+  const Leader leader(kOp, "query", query);
+  const auto check_result = [&](const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
+                                at::ScalarType dtype) {
+    check_served(kOp, name, tensor);
+    leader.check_same_device(name, tensor);
+    LEANOPS_CHECK_VALUE(tensor.sym_sizes() == shape && tensor.scalar_type() == dtype, kOp, name, " must be ", shape,
+                        " of ", dtype_name(dtype), ", but got ", tensor.sym_sizes(), " of ",
+                        dtype_name(tensor.scalar_type()));
+  };
+  const at::SymDimVector output_shape = with_width(query, value.sym_size(-1));
+  check_result("the gradient", grad, output_shape, query.scalar_type());
+  if (output) check_result("output", *output, output_shape, query.scalar_type());
+  check_result("statistics", statistics, statistics_shape(), compute_dtype(query));
+  for (const WantedAs dtype : {query_dtype, key_dtype, value_dtype}) {
+    LEANOPS_CHECK_TYPE(!dtype || dtype == query.scalar_type(), kOp, "a gradient must have its operand's dtype, ",
+                       dtype_name(query.scalar_type()));
+  }
+  check_wanted(kOp, {mask_dtype});
+  LEANOPS_CHECK_TYPE(!mask_dtype || (attn_mask && mask_dtype == attn_mask->scalar_type()), kOp,
+                     "the gradient of attn_mask needs an attn_mask of its dtype, ", dtype_name(*mask_dtype));
+}
+
+Gradients BackwardArgs::allocate() const {
+  return {gradient_like(query, query_dtype), gradient_like(key, key_dtype), gradient_like(value, value_dtype),
+          gradient_like(or_undefined(attn_mask), mask_dtype)};
+}
+
+}  // namespace leanops::ops::attention

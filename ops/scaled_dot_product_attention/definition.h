@@ -1,0 +1,15 @@
+#pragma once
+
+// What attention means, in ATen calls that hold the weights whole. Results are in the compute dtype.
+
+#include "ops/scaled_dot_product_attention/args.h"
+
+namespace leanops::ops::attention {
+
+/// The call's queries may be a block of a longer call's, from `first_query` on.
+at::Tensor attend(const Args& args, int64_t first_query = 0);
+
+/// The gradients of `attend` that are wanted.
+Gradients attend_backward(const BackwardArgs& args, int64_t first_query = 0);
+
+}  // namespace leanops::ops::attention

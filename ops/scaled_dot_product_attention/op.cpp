@@ -1,0 +1,141 @@
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <leanops/scaled_dot_product_attention.h>
+
+#include <iomanip>
+
+#include "ops/common/checks.h"
+#include "ops/common/private_op.h"
+#include "ops/common/python.h"
+#include "ops/common/torch_internals.h"
+#include "ops/scaled_dot_product_attention/definition.h"
+#include "ops/scaled_dot_product_attention/tiled.h"
+
+namespace leanops::ops::attention {
+namespace {
+
+/// A call as its author wrote it, before any key is drawn.
+struct Request {
+  Operands operands;
+  double dropout_p;
+  bool is_causal;
+  std::optional<double> scale;
+  bool enable_gqa;
+  const OptionalTensor& dropout_key;
+  const std::optional<at::Generator>& generator;
+  Window window;
+  /// Whether the tiled GPU kernel is wanted even where nothing is dropped.
+  bool prefers_tiled = false;
+};
+
+/// Under autocast torch's function runs in the lower precision, additive mask included.
+Operands autocast(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                  const OptionalTensor& attn_mask) {
+  using internals::autocast;
+  return {autocast(query), autocast(key), autocast(value), if_defined(autocast(or_undefined(attn_mask))), {}};
+}
+
+/// `mask_for` checks these too, but would call them p, key and x.
+void check_dropout(const Request& request) {
+  const double p = request.dropout_p;
+  LEANOPS_CHECK_VALUE(p >= 0 && p <= 1, kOp, "dropout_p must be between 0 and 1, but got ", std::setprecision(16), p);
+  if (!request.dropout_key) return;
+  const at::Tensor& key = *request.dropout_key;
+  LEANOPS_CHECK_TYPE(key.scalar_type() == at::kLong || key.scalar_type() == at::kUInt64, kOp,
+                     "dropout_key must be int64 or uint64, but got ", dtype_name(key.scalar_type()));
+  LEANOPS_CHECK_VALUE(key.dim() == 1 && key.sym_size(0) == 2, kOp, "dropout_key must have shape [2], but got ",
+                      key.sym_sizes());
+  if (!key.is_cpu()) Leader(kOp, "query", request.operands.query).check_same_device("dropout_key", key);
+}
+
+OptionalTensor mask_for_torch(const Operands& operands) {
+  // Only some of torch's kernels take a mask of under two dimensions.
+  const OptionalTensor attn_mask = with_rank(operands.attn_mask, 2);
+  // Only beside 16-bit queries on the CPU do torch's kernels read a float32 mask correctly.
+  const at::Tensor& query = operands.query;
+  const bool converts = attn_mask && attn_mask->is_floating_point() && (!query.is_cpu() || is_double(query));
+  return converts ? attn_mask->to(query.scalar_type()) : attn_mask;
+}
+
+bool is_zero(const c10::SymInt& size) {
+  return TORCH_GUARD_OR_FALSE(size.sym_eq(0));
+}
+
+/// Torch's function, if it can take the call at this rate and is the better choice.
+OptionalTensor by_torch(const Request& request, c10::SymIntArrayRef weights_shape, double p) {
+  const auto& [query, key, value, given_mask, padding] = request.operands;
+  // On the CPU it would store the mask, and on a GPU it divides by 1 - p.
+  if (padding || (p > 0 && (query.is_cpu() || p == 1))) return std::nullopt;
+  if ((p > 0 || request.prefers_tiled) && tiled_serves(request.operands)) return std::nullopt;
+  // Its CPU kernel takes no DTensors, and its GPU kernels would give every shard the same mask.
+  if ((p > 0 || query.is_cpu()) && python::is_distributed(query)) return std::nullopt;
+  // Where an operand is empty it may divide by zero, fail to broadcast, or give the mask no gradient.
+  if (std::any_of(weights_shape.begin(), weights_shape.end(), is_zero) || is_zero(query.sym_size(-1)) ||
+      is_zero(value.sym_size(-1))) {
+    return std::nullopt;
+  }
+  const OptionalTensor attn_mask = mask_for_torch(request.operands);
+  if (attn_mask && request.is_causal) {
+    // Only its fused kernels take the two together, and a graph does not say which kernel will run.
+    const bool is_eager = !internals::is_tracing() && !internals::is_transforming() && !internals::is_wrapper(query);
+    if (!is_eager || !internals::attention_is_fused(query, key, value, attn_mask, p, true, request.enable_gqa)) {
+      return std::nullopt;
+    }
+  }
+  return at::scaled_dot_product_attention(query, key, value, attn_mask, p, request.is_causal, request.scale,
+                                          request.enable_gqa);
+}
+
+at::Tensor answer(const Request& request) {
+  const at::SymDimVector shape = checked_weights_shape(request.operands, request.enable_gqa);
+  check_dropout(request);
+  const bool asks_for_our_mask =
+      request.dropout_key || request.generator || request.window.global_size || request.window.global_offset;
+  if (!asks_for_our_mask) {
+    if (OptionalTensor output = by_torch(request, shape, request.dropout_p)) return *std::move(output);
+  }
+  Args args{aligned(request.operands, shape),
+            mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true, request.dropout_key,
+                     request.generator, request.window),
+            request.is_causal, request.scale};
+  if (asks_for_our_mask && !args.mask.drops()) {
+    if (OptionalTensor output = by_torch(request, shape, 0)) return *std::move(output);
+  }
+  const bool gained_heads = shape.size() == 2;
+  if (gained_heads && !args.mask.index_map.empty()) args.mask.index_map.insert(args.mask.index_map.begin(), 0);
+  at::Tensor output = std::get<0>(call(args));
+  return gained_heads ? output.squeeze(0) : output;
+}
+
+at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const OptionalTensor& attn_mask, double dropout_p, bool is_causal, std::optional<double> scale,
+                     bool enable_gqa, const OptionalTensor& dropout_key, const std::optional<at::Generator>& generator,
+                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+  return answer({autocast(query, key, value, attn_mask), dropout_p, is_causal, scale, enable_gqa, dropout_key,
+                 generator, Window{{}, global_size, global_offset}});
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  define_random(library,
+                "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
+                "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, "
+                "float? scale=None, bool enable_gqa=False, Tensor? dropout_key=None, "
+                "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
+                "-> Tensor",
+                TORCH_FN(public_op));
+  define_private<Args>(library);
+  define_private<BackwardArgs>(library);
+}
+
+}  // namespace leanops::ops::attention
+
+at::Tensor leanops::scaled_dot_product_attention(const at::Tensor& query, const at::Tensor& key,
+                                                 const at::Tensor& value, const OptionalTensor& attn_mask,
+                                                 double dropout_p, bool is_causal,
+                                                 const ScaledDotProductAttentionOptions& options) {
+  static const auto op = find_op<decltype(ops::attention::public_op)>("leanops::scaled_dot_product_attention");
+  return op.call(query, key, value, if_defined(attn_mask), dropout_p, is_causal, options.scale(), options.enable_gqa(),
+                 options.dropout_key(), options.generator(), if_given(options.global_size()),
+                 if_given(options.global_offset()));
+}

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "ops/common/optional.h"
+
+namespace leanops::ops::attention {
+
+constexpr const char* kOp = "scaled_dot_product_attention";
+
+/// query is [..., heads, L, E], key [..., heads, S, E] and value [..., heads, S, Ev].
+struct Operands {
+  at::Tensor query, key, value;
+  OptionalTensor attn_mask;
+  OptionalTensor padding;  // a bool mask beside an additive one, so that neither need take on the shape of both
+};
+
+/// Checks the operands, and returns the shape of the weights: the broadcast [..., heads], then L and S.
+at::SymDimVector checked_weights_shape(const Operands& operands, bool enable_gqa);
+
+/// Views in which all have one rank, of 3 or more, and query, key and value have the weights' sizes before the
+/// heads. query has the weights' heads too. The heads of key and value each divide those, and the masks broadcast.
+Operands aligned(const Operands& operands, c10::SymIntArrayRef weights_shape);
+
+/// Checks that the operands are such as `aligned` leaves them.
+void check_aligned(const Operands& operands);
+
+/// A view with dimensions of size 1 in front, if it needs any to reach `rank`.
+OptionalTensor with_rank(OptionalTensor tensor, int64_t rank);
+
+/// The tensor's shape with another last size.
+inline at::SymDimVector with_width(const at::Tensor& tensor, const c10::SymInt& width) {
+  at::SymDimVector shape(tensor.sym_sizes());
+  shape.back() = width;
+  return shape;
+}
+
+}  // namespace leanops::ops::attention

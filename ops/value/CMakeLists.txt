@@ -1,0 +1,3 @@
+leanops_add_sources(
+  SOURCES op.cpp cpu.cpp json.cpp ../../autograd/value.cpp
+  CUDA cuda.cpp)
