@@ -451,9 +451,13 @@ TEST_P(EveryMask, SettlesATieOnTheHighHalfByTheLowHalf) {
   }
 }
 
-TEST_P(EveryMask, EqualsTheOneFromCurand) {
-  if (const char* reason = reason_to_skip(at::kCUDA)) GTEST_SKIP() << reason;
+LEANOPS_TEST_TABLE(EveryMask, kMaskSources);
+
 #ifdef LEANOPS_WITH_CUDA
+/// cuRAND needs a GPU, whichever device makes our mask. Without one this suite has no cases.
+using EveryMaskBesideAGpu = EveryMask;
+
+TEST_P(EveryMaskBesideAGpu, EqualsTheOneFromCurand) {
   constexpr int64_t kCount = 20000;
   for (const KnownDraw& known : kKnownDraws) {
     const std::vector<uint32_t> draws = curand_draws(known.seed, known.offset, known.index, kCount);
@@ -461,10 +465,16 @@ TEST_P(EveryMask, EqualsTheOneFromCurand) {
     const at::Tensor want = at::tensor(Sizes(draws.begin(), draws.end())) >= std::llround(kP * 0x1p32);
     EXPECT_TRUE(same(kept(known, known.index, kCount, kP), want)) << "from index " << known.index;
   }
-#endif
 }
 
-LEANOPS_TEST_TABLE(EveryMask, kMaskSources);
+std::vector<MaskSource> sources_beside_a_gpu() {
+  if (reason_to_skip(at::kCUDA)) return {};
+  return {std::begin(kMaskSources), std::end(kMaskSources)};
+}
+
+LEANOPS_TEST_TABLE(EveryMaskBesideAGpu, sources_beside_a_gpu());
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(EveryMaskBesideAGpu);
+#endif
 
 }  // namespace
 }  // namespace leanops::test

@@ -52,10 +52,15 @@ class TableTest : public testing::TestWithParam<std::tuple<Row, at::DeviceType>>
   const at::Device device = std::get<1>(this->GetParam());
 };
 
+template <class Row>
+std::string name_of_case(const testing::TestParamInfo<std::tuple<Row, at::DeviceType>>& test) {
+  return c10::str(std::get<0>(test.param).name, "_", std::get<1>(test.param));
+}
+
 #define LEANOPS_TEST_TABLE(Suite, rows)                                                                       \
   INSTANTIATE_TEST_SUITE_P(                                                                                   \
       , Suite, testing::Combine(testing::ValuesIn(rows), testing::ValuesIn(leanops::test::usable_devices())), \
-      [](const auto& test) { return c10::str(std::get<0>(test.param).name, "_", std::get<1>(test.param)); })
+      [](const auto& test) { return leanops::test::name_of_case(test); })
 
 /// Whether `call` throws an `Error` whose message has `text` in it.
 template <class Error, class Call>

@@ -1,14 +1,16 @@
 """Recomputation gets the masks that forward had. test_compile.py does the same for compiled checkpoints."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import leanops
 from agreement import assert_identical, leaves, random_like
-from op_table import KEYED, each
+from op_table import KEYED, ONE_OF_EACH, each
 from subjects import CALLS, seeded
 
 
@@ -36,12 +38,18 @@ def twice_and_squared(row):
     return lambda *inputs: tuple(a * b for a, b in zip(row(*inputs), row(*inputs), strict=True))
 
 
-def train(call, inputs):
+def train(call, inputs, watched=None):
     """Reentrant checkpointing refuses `torch.autograd.grad`. A draw comes between the two passes, and one after."""
+
+    def mode_of(name):
+        return FlopCounterMode(display=False) if name == watched else contextlib.nullcontext()
+
     inputs, device = leaves(inputs), inputs[0].device
-    outputs = seeded(call, *inputs)
+    with mode_of("forward"):
+        outputs = seeded(call, *inputs)
     between = leanops.new_key(device)
-    torch.autograd.backward(outputs, random_like(outputs))
+    with mode_of("backward"):
+        torch.autograd.backward(outputs, random_like(outputs))
     return outputs, [tensor.grad for tensor in inputs], between, leanops.new_key(device)
 
 
@@ -50,6 +58,14 @@ def train(call, inputs):
 def test_checkpoint_changes_no_bit(row, device, form):
     call, inputs = twice_and_squared(row), row.sample(device=device)
     assert_identical(train(functools.partial(checkpoint, call, **FORMS[form]), inputs), train(call, inputs))
+
+
+@pytest.mark.parametrize("form", ["reentrant", "non_reentrant"])
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+@each([row for row in ONE_OF_EACH if row.drops])
+def test_a_dispatch_mode_may_watch_one_pass_alone(row, device, form, watched):
+    call, inputs = twice_and_squared(row), row.sample(device=device)
+    assert_identical(train(functools.partial(checkpoint, call, **FORMS[form]), inputs, watched), train(call, inputs))
 
 
 @every_form

@@ -199,8 +199,5 @@ def test_reduce_overhead_draws_a_fresh_mask_each_step(with_host_keys):
     for seed in range(5):
         expected = model.step(model, seed=seed)
         torch.compiler.cudagraph_mark_step_begin()
-        actual = model.step(graphed, seed=seed)
-        # Host keys split the graph. On a busy GPU, the step that records it can give later parts other masks.
-        if not (with_host_keys and seed == 1):
-            assert_close(actual, expected)
+        assert_close(model.step(graphed, seed=seed), expected)
     assert with_host_keys or torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips

@@ -6,7 +6,7 @@ import torch
 import leanops
 from agreement import assert_identical, random_like, step
 from module_table import MODULES, batch
-from op_table import KEYED, each
+from op_table import KEYED, P, each
 from subjects import WITHOUT_CUDNN, is_portable, seeded
 
 pytestmark = pytest.mark.cuda
@@ -56,6 +56,41 @@ def test_replays_of_forward_and_backward_equal_eager_steps(row):
     assert torch.equal(expected[0][0], expected[1][0]) != row.drops
     assert_identical(seeded(in_turn, replay, replay, replay), expected)
     assert_identical(seeded(in_turn, replay, eager, replay), expected)
+
+
+def test_a_first_replay_that_overtakes_the_capturing_stream_draws_eagers_mask():
+    """Capture queues a write of 0 to the graph's offset on its own stream. Here that lands in the midst of a replay."""
+    cycles = 40_000_000  # about 20 ms
+    x, side, pool = torch.ones(4096, device="cuda"), torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+
+    def record(delay):
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(delay)
+            graph.capture_begin(pool)
+            torch.cuda._sleep(3 * delay)
+            y = leanops.dropout(x, P)
+            graph.capture_end()
+        return graph, y
+
+    def after_one_draw(call):
+        torch.manual_seed(3)
+        leanops.dropout(x, P)
+        return call()
+
+    def record_and_replay():
+        graph, y = record(cycles)
+        graph.replay()
+        torch.cuda.synchronize()
+        return y
+
+    expected = after_one_draw(lambda: leanops.dropout(x, P))
+    # Loading a kernel or allocating would wait for the GPU, and hide the race. While this graph lives, the generator
+    # keeps its offset's memory, and the pool has blocks to spare.
+    warm, _ = record(1)
+    warm.replay()
+    assert_identical(after_one_draw(record_and_replay), expected)
 
 
 @each(KEYED)

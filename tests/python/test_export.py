@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import leanops
 from agreement import assert_identical
 from module_table import SHAPE, batch
-from op_table import RANDOM, ROWS, each
+from op_table import RANDOM, ROWS, each, named
 from subjects import SPREAD, STATELESS_MODULES, SideBySide, seeded
 
 
@@ -100,3 +100,21 @@ def test_a_model_in_eval_becomes_standard_onnx_ops_that_onnx_runtime_runs(tmp_pa
 def test_onnx_refuses_a_model_that_still_drops():
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"call model.eval\(\) before torch.onnx.export"):
         torch.onnx.export(leanops.nn.Dropout(), (batch(),), verbose=False)
+
+
+@each(named("bias", "fused", "gelu", "layer_norm", "rms_norm", "attention"))
+def test_a_traced_graph_refuses_a_first_input_of_another_width(row, device):
+    row = row.keyed(leanops.new_key(device))
+    first, *others = row.sample(device=device)
+    graph = make_fx(lambda *inputs: row(*inputs))(first, *others)
+    for width in (8, 4096):
+        with pytest.raises(ValueError, match=rf"^leanops\.{row.op}: .*{width}"):
+            graph(first.new_ones(*first.shape[:-1], width), *others)
+
+
+def test_an_exported_program_refuses_a_weight_of_another_width():
+    inputs = torch.randn(2, 4, 64).unbind()
+    program = torch.export.export(leanops.nn.BiasDropoutAddNorm(64, 0.1), inputs).run_decompositions().module()
+    program.norm_weight = torch.nn.Parameter(torch.ones(8))
+    with pytest.raises(ValueError, match="norm_weight has 8 elements, but x has 64"):
+        program(*inputs)

@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import leanops
 from agreement import assert_identical, gradients, random_like, step
 from op_table import KEYED, RANDOM, ROWS, each, named
 from programs import run_python
 from random_state import generator_states, set_generator_states, untouched_generators
+from subjects import seeded_step
 
 
 @each(KEYED)
@@ -73,6 +75,30 @@ masks = [drop(x).bool().tolist() for drop in (leanops.dropout, leanops.cudnn_dro
     here = {}
     exec(program, here)
     assert run_python("-c", program + "print(masks)").splitlines()[-1] == str(here["masks"])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("new_key", ["leanops.new_key", "torch.ops.leanops.new_key"])
+def test_the_first_key_follows_a_seed_that_was_set_before_cuda_started(new_key):
+    program = f"""
+import torch, leanops
+torch.manual_seed(3)
+assert not torch.cuda.is_initialized()
+print([{new_key}(torch.device("cuda")).tolist() for _ in range(2)])
+"""
+    torch.cuda.init()
+    torch.manual_seed(3)
+    expected = [leanops.new_key("cuda").tolist() for _ in range(2)]
+    assert str(expected) in run_python("-c", program).splitlines()
+
+
+@each(RANDOM)
+def test_a_dispatch_mode_changes_no_key(row, device):
+    inputs = row.sample(device=device)
+    expected = seeded_step(row, inputs)
+    with FlopCounterMode(display=False):
+        actual = seeded_step(row, inputs)
+    assert_identical(actual, expected)
 
 
 @each(RANDOM)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import leanops
 from agreement import assert_agrees, assert_identical, assert_rounds_from, random_like, step
@@ -120,6 +121,63 @@ def test_every_half_precision_number_is_activated_to_within_its_rounding(activat
     smallest = max(stored.tiny * stored.eps, 1e-9)
     exact = EXACT_ACTIVATIONS[activation](z.double())
     torch.testing.assert_close(actual.double(), exact, rtol=0.55 * stored.eps, atol=smallest)
+
+
+def by_definition(call, inputs, upstream):
+    """As `step`, but under torch.func, where an op runs as its definition."""
+    outputs, backward = torch.func.vjp(call, *inputs)
+    return (*outputs, *backward(tuple(upstream)))
+
+
+each_way = pytest.mark.parametrize("way", [step, by_definition], ids=["kernel", "definition"])
+
+
+@pytest.mark.parametrize(
+    ("activation", "way"),
+    [*((name, step) for name in ACTIVATIONS), *((name, by_definition) for name in ["none", "relu", "gelu", "silu"])],
+)
+@each_dtype
+def test_every_finite_size_gives_an_activations_true_slope(activation, dtype, way, device):
+    stored = torch.finfo(dtype)
+    powers = torch.linspace(math.log2(stored.tiny), math.log2(stored.max), 8192, dtype=torch.float64)
+    z = powers.exp2().clamp(max=stored.max).to(device, dtype)
+    z = torch.cat([z, -z])
+    _, slope = way(lambda z: (leanops.bias_dropout_add(z, activation=activation),), [z], [torch.ones_like(z)])
+    # Beyond 50 every slope is flat to float64's last place, and torch's own formulas overflow in the end.
+    near = z.double().clamp(-50, 50)
+    _, exact = step(lambda z: (ACTIVATIONS[activation](z),), [near], [torch.ones_like(near)])
+    assert_rounds_from(slope, exact, "the slope", compute=torch.promote_types(dtype, torch.float32))
+
+
+@pytest.mark.parametrize("ulps", [0, 1], ids=["constant", "nearly_constant"])
+@each_dtype
+@each_way
+def test_a_flat_row_at_a_tiny_eps_is_normed_no_worse_than_by_torch(ulps, dtype, way, device):
+    stored = torch.finfo(dtype)
+    sizes = [1e-20, 1e-3, 0.1, 1, -1234.567, 6e4, 1e9, 1e15]
+    levels = torch.tensor([[size] for size in sizes if abs(size) < stored.max], dtype=torch.float64)
+    for width, eps in itertools.product([1, 3, 100, 768, 4099], [1e-12, 1e-20]):
+        # Which method comes closer on one short row is chance, so each level has many, and its worst counts.
+        shape = (max(768 // width, 4), len(levels), width)
+        x = (levels * (1 + ulps * stored.eps * torch.randint(-1, 2, shape))).flatten(0, 1).to(device, dtype)
+        weight, upstream = torch.ones_like(x[0]), random_like([x])
+
+        def stock(x, eps=eps):
+            return (F.layer_norm(x, x.shape[1:], eps=eps),)
+
+        ours = way(lambda x, w=weight, e=eps: leanops.bias_dropout_add_norm(x, None, None, w, eps=e)[:1], [x], upstream)
+        # Moving a row changes neither result, and this move is exact.
+        exact = step(stock, [x.double() - x[:, :1].double()], [upstream[0].double()])
+        for what, our, their, right in zip(
+            ["normed", "gradient"], ours, step(stock, [x], upstream), exact, strict=True
+        ):
+            # Where the true result overflows, so may ours.
+            error, stock_error, size = (
+                part.abs().nan_to_num(math.inf, math.inf).view(shape).amax((0, 2))
+                for part in (our - right, their - right, right)
+            )
+            allowed = 8 * stored.eps * size + stored.tiny + (2 * stock_error if ulps else 0)
+            assert ((error <= allowed) | (size > stored.max)).all(), (what, width, eps, error, allowed)
 
 
 @pytest.mark.parametrize("width", [7, 768, 1001, 8192, 20000])

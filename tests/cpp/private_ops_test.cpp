@@ -1,0 +1,386 @@
+// A graph can hand a private op anything, so each must refuse what its kernel could not take. The sanitizers run this.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn.h>
+#include <leanops/cudnn_dropout_state.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <random>
+#include <set>
+
+#include "tests/cpp/support.h"
+
+namespace leanops::test {
+namespace {
+
+using Sizes = std::vector<int64_t>;
+using Values = std::vector<c10::IValue>;
+/// By the names in the schema. One that is left out is None.
+using Arguments = std::map<std::string, c10::IValue>;
+
+constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
+
+const std::set<std::string> kLeftOut = {
+    "_draw_key",               // reads only the device of its one argument
+    "_value_from_json",        // takes only text
+    "_value_to_json",          // takes a tensor of any shape
+    "_attention_for_convert",  // a composite, with the checks of the public op
+    "_attention_is_tiled",     // a predicate, which reads no element
+};
+
+c10::OperatorHandle find(const std::string& op) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(("leanops::" + op).c_str(), "");
+}
+
+Values call(const std::string& op, Arguments arguments) {
+  const c10::OperatorHandle handle = find(op);
+  Values stack;
+  for (const c10::Argument& argument : handle.schema().arguments()) stack.push_back(arguments[argument.name()]);
+  handle.callBoxed(stack);
+  return stack;
+}
+
+// Valid calls
+
+at::Tensor normal(at::Device device, at::IntArrayRef size) {
+  return at::randn(size).to(device);
+}
+
+at::Tensor key_on(at::Device device) {
+  return at::ones({2}, at::kLong).to(device);
+}
+
+/// `more` wins where both have a name.
+Arguments with(Arguments arguments, Arguments more) {
+  more.merge(arguments);
+  return more;
+}
+
+/// What the ops on rows share. Each op takes the names that it knows.
+Arguments rows(at::Device device) {
+  Arguments arguments{{"key", key_on(device)},
+                      {"p", 0.3},
+                      {"index_map", Sizes{105, 21, 1, 0}},
+                      {"size", Sizes{3, 5, 21}},
+                      {"dim", 2},
+                      {"cublas", false},
+                      {"activation", 2},
+                      {"centred", true},
+                      {"eps", 1e-5},
+                      {"out_dtype_id", at::kFloat},
+                      {"statistics", normal(device, {2, 15})}};
+  for (const char* name : {"x", "residual", "total", "grad", "grad_normed", "grad_total"}) {
+    arguments[name] = normal(device, {3, 5, 21});
+  }
+  for (const char* name : {"bias", "norm_weight", "norm_bias"}) arguments[name] = normal(device, {21});
+  for (const char* name : {"x_dtype", "bias_dtype", "residual_dtype", "norm_weight_dtype", "norm_bias_dtype"}) {
+    arguments[name] = at::kFloat;
+  }
+  return arguments;
+}
+
+Arguments rows_by_cublas(at::Device device) {
+  return with(rows(device), {{"cublas", true}});
+}
+
+Arguments value(at::Device device) {
+  return {{"data", normal(device, {5})}, {"batch_shape", Sizes{3, 4}}, {"dtype_id", at::kHalf}};
+}
+
+template <at::ScalarType kDtype, bool kPadded>
+Arguments attention(at::Device device) {
+  const auto heads = [&](int64_t rows, int64_t columns) { return normal(device, {3, 4, rows, columns}).to(kDtype); };
+  Arguments arguments{{"query", heads(5, 64)},
+                      {"key", heads(7, 64)},
+                      {"value", heads(7, 64)},
+                      {"attn_mask", heads(5, 7)},
+                      {"dropout_key", key_on(device)},
+                      {"p", 0.3},
+                      {"index_map", Sizes{140, 35, 7, 1, 0}},
+                      {"is_causal", false},
+                      {"scale", 0.5},
+                      {"grad", heads(5, 64)}};
+  if (kPadded) arguments["padding"] = heads(5, 7).gt(-1);
+  for (const char* name : {"query_dtype", "key_dtype", "value_dtype", "mask_dtype"}) arguments[name] = kDtype;
+  const Values results = call("_scaled_dot_product_attention", arguments);
+  return with(arguments, {{"output", results[0]}, {"statistics", results[1]}});
+}
+
+Arguments cudnn(at::Device device) {
+  Arguments arguments = with(rows(device), {{"seed", at::ones({}, at::kLong)},
+                                            {"state", c10::make_intrusive<CudnnDropoutState>(1)},
+                                            {"stride", Sizes{105, 21, 1}},
+                                            {"mask", key_on(device)}});
+  if (device.is_cuda()) arguments["mask"] = call("_cudnn_dropout_with_seed", arguments)[1];
+  return arguments;
+}
+
+struct Sample : Named {
+  const char* op;
+  Arguments (*arguments)(at::Device);
+  /// How the labels start of those changes that can leave the call valid.
+  std::vector<std::string> free;
+  bool needs_cuda = false;
+};
+
+std::vector<Sample> samples() {
+  const std::vector<std::string> any_x{"x shape", "x precision", "x device"};
+  const std::vector<std::string> dropout{"x shape dim", "x precision", "x device meta"};
+  const std::vector<std::string> bias_add{"x shape dim 0", "x shape dim 1", "x precision", "bias precision"};
+  const std::vector<std::string> bias_add_backward{"grad shape", "grad precision", "grad device"};
+  const std::vector<std::string> forward{"value shape dim 3", "attn_mask missing", "padding missing"};
+  const std::vector<std::string> backward{"output missing", "padding missing"};
+  const char *attend = "_scaled_dot_product_attention", *attend_backward = "_scaled_dot_product_attention_backward";
+  return {
+      {{"dropout"}, "_dropout", rows, dropout},
+      {{"dropout_in_place"}, "_dropout_", rows, dropout},
+      {{"dropout_mask"}, "_dropout_mask", rows, {"key shape rank more", "key device"}},
+      {{"bias_add"}, "_bias_add", rows, bias_add},
+      {{"bias_add_cublas"}, "_bias_add", rows_by_cublas, bias_add},
+      {{"bias_add_backward"}, "_bias_add_backward", rows, bias_add_backward},
+      {{"bias_add_cublas_backward"}, "_bias_add_backward", rows_by_cublas, bias_add_backward},
+      {{"fused"},
+       "_bias_dropout_add",
+       rows,
+       {"x precision", "bias precision", "bias missing", "residual precision", "residual missing"}},
+      {{"fused_backward"},
+       "_bias_dropout_add_backward",
+       rows,
+       {"grad precision", "x precision", "bias precision", "bias missing"}},
+      {{"norm"},
+       "_bias_dropout_add_norm",
+       rows,
+       {"x precision", "bias precision", "bias missing", "residual precision", "residual missing",
+        "norm_weight precision", "norm_bias precision", "norm_bias missing"}},
+      {{"norm_backward"},
+       "_bias_dropout_add_norm_backward",
+       rows,
+       {"grad_normed precision half", "grad_total precision half", "grad_total missing", "total precision half",
+        "norm_weight precision half", "statistics precision double", "statistics shape dim 0 shorter"}},
+      {{"value"}, "_value", value, {"data shape", "data precision", "data device"}},
+      {{"attention"}, attend, attention<at::kFloat, false>, forward},
+      {{"attention_padded"}, attend, attention<at::kBFloat16, true>, forward},
+      {{"attention_backward"}, attend_backward, attention<at::kFloat, false>, backward},
+      {{"attention_padded_backward"}, attend_backward, attention<at::kBFloat16, true>, backward},
+      {{"cudnn_replay"}, "_cudnn_dropout_replay", cudnn, {"x shape dim 0", "x precision"}, true},
+      {{"cudnn_with_seed"}, "_cudnn_dropout_with_seed", cudnn, any_x, true},
+      {{"cudnn_with_state"}, "_cudnn_dropout_with_state", cudnn, any_x, true},
+  };
+}
+
+// Changes to one argument
+
+struct Change {
+  std::string argument, label;
+  c10::IValue value;
+};
+
+at::Tensor resized(const at::Tensor& tensor, at::IntArrayRef size) {
+  return at::ones(size, tensor.options());
+}
+
+/// The same shape over memory that really is this short.
+at::Tensor with_storage_of(const at::Tensor& tensor, size_t bytes) {
+  at::Tensor copy = tensor.clone();
+  copy.storage().set_data_ptr_noswap(copy.storage().allocator()->allocate(bytes));
+  copy.storage().set_nbytes(bytes);
+  return copy;
+}
+
+std::map<std::string, c10::IValue> tensor_changes(const at::Tensor& tensor, bool is_optional) {
+  Sizes more = tensor.sizes().vec();
+  more.insert(more.begin(), 2);
+  std::map<std::string, c10::IValue> changes{
+      {"dtype int32", tensor.to(at::kInt)},
+      {"dtype complex", tensor.to(at::kComplexFloat)},
+      {"precision half", tensor.to(at::kHalf)},
+      {"precision double", tensor.to(at::kDouble)},
+      {"device meta", tensor.to(at::kMeta)},
+      {"storage freed", with_storage_of(tensor, 0)},
+      {"storage short", with_storage_of(tensor, tensor.nbytes() - 1)},
+      {"shape rank more", resized(tensor, more)},
+      {"shape emptied", resized(tensor, {0})},
+  };
+  if (is_optional) changes["missing"] = {};
+  // A key on the CPU serves any device.
+  if (tensor.is_cuda() && tensor.scalar_type() != at::kLong) changes["device cpu"] = tensor.cpu();
+  if (tensor.dim() > 0) changes["shape rank less"] = resized(tensor, tensor.sizes().slice(1));
+  // Room to spare in cuDNN's reserve space is no mismatch, and how much it needs is for cuDNN to say.
+  if (tensor.scalar_type() == at::kByte) {
+    changes.erase("shape emptied");
+    return changes;
+  }
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    for (const int step : {-1, 1}) {
+      Sizes size = tensor.sizes().vec();
+      size[dim] += step;
+      changes[c10::str("shape dim ", dim, step < 0 ? " shorter" : " longer")] = resized(tensor, size);
+    }
+  }
+  return changes;
+}
+
+Values bad_lists(const Sizes& good) {
+  Values lists{Sizes(good.size() + 1, 1), Sizes(good.begin() + 1, good.end()), Sizes(good.size(), kHuge)};
+  for (size_t position = 0; position < good.size(); ++position) {
+    Sizes list = good;
+    list[position] = -1;
+    lists.emplace_back(list);
+  }
+  return lists;
+}
+
+/// For an argument that is no tensor.
+Values bad_values(const c10::Argument& argument, const c10::IValue& good) {
+  const std::string& name = argument.name();
+  if (good.isBool() || name == "scale" || name == "state") return {};
+  if (name == "p") return {-0.1, 1.5, std::nan("")};
+  if (name == "eps") return {-1.0, HUGE_VAL, std::nan("")};
+  if (name == "dim") return {-1, 3, kHuge};
+  // The last would pass if it were narrowed before it was checked.
+  if (name == "activation") return {-1, 99, 256 + good.toInt()};
+  if (name.find("dtype_id") != std::string::npos) return {-1, at::kLong, at::kComplexFloat, 99, 256 + good.toInt()};
+  if (name.find("dtype") != std::string::npos) return {-1, at::kLong, at::kComplexFloat, 99};
+  if (name == "batch_shape") return {Sizes{3, -1}, Sizes(64, 1)};
+  if (name == "index_map" || name == "size" || name == "stride") return bad_lists(good.toIntVector());
+  ADD_FAILURE() << "bad_values knows no argument named " << name;
+  return {};
+}
+
+/// Values that may or may not suit the other arguments.
+Values other_values(const c10::Argument& argument, const c10::IValue& good) {
+  const std::string& name = argument.name();
+  Values values;
+  if (good.isBool()) values = {!good.toBool()};
+  if (good.isDouble()) values = {0.0, 1.0};
+  if (good.isInt()) values = {0, 1, 4, at::kHalf, at::kDouble, at::kBFloat16};
+  if (good.isIntList()) {
+    const size_t length = good.toIntVector().size();
+    values = {Sizes{}, Sizes(length, 0), Sizes(length, 1), Sizes(length, name == "index_map" ? kHuge / 256 : 3)};
+  }
+  if (good.isTensor() && good.toTensor().dim() > 0) {
+    const at::Tensor& tensor = good.toTensor();
+    values = {tensor.transpose(0, -1).contiguous().transpose(0, -1), tensor.narrow(-1, 0, 1).clone().expand_as(tensor),
+              resized(tensor, Sizes(tensor.dim(), 1)), resized(tensor, {})};
+  }
+  if (argument.type()->cast<c10::OptionalType>()) values.emplace_back();
+  return values;
+}
+
+class EveryPrivateOp : public TableTest<Sample> {
+ protected:
+  void SetUp() override {
+    TableTest::SetUp();
+    valid = row.arguments(device);
+  }
+
+  std::vector<Change> mismatches() const {
+    std::vector<Change> changes;
+    for (const c10::Argument& argument : schema) {
+      const std::string& name = argument.name();
+      const auto given = valid.find(name);
+      if (given == valid.end()) continue;
+      if (given->second.isTensor()) {
+        const bool is_optional = argument.type()->cast<c10::OptionalType>() != nullptr;
+        for (const auto& [label, value] : tensor_changes(given->second.toTensor(), is_optional)) {
+          changes.push_back({name, c10::str(name, " ", label), value});
+        }
+      } else {
+        for (const c10::IValue& value : bad_values(argument, given->second)) {
+          changes.push_back({name, c10::str(name, " = ", value), value});
+        }
+      }
+    }
+    return changes;
+  }
+
+  /// The error's message, or nothing if the call succeeded.
+  std::string refusal_of(const Arguments& arguments) const {
+    try {
+      call(row.op, arguments);
+    } catch (const c10::Error& error) {
+      return error.msg();
+    }
+    return "";
+  }
+
+  const std::vector<c10::Argument> schema = find(row.op).schema().arguments();
+  Arguments valid;
+};
+
+TEST_P(EveryPrivateOp, RefusesEachMismatchByName) {
+  ASSERT_EQ(refusal_of(valid), "");
+  for (const Change& change : mismatches()) {
+    const std::string refusal = refusal_of(with(valid, {{change.argument, change.value}}));
+    const auto covers = [&](const std::string& start) { return change.label.rfind(start, 0) == 0; };
+    if (std::any_of(row.free.begin(), row.free.end(), covers)) continue;
+    EXPECT_EQ(refusal.rfind("leanops.", 0), 0) << change.label << ": " << (refusal.empty() ? "accepted" : refusal);
+  }
+}
+
+/// Gives one length another value wherever it occurs, which mostly keeps a call valid.
+void change_length(Arguments& arguments, int64_t from, int64_t to) {
+  for (auto& [name, value] : arguments) {
+    if (!value.isTensor()) continue;
+    Sizes size = value.toTensor().sizes().vec();
+    std::replace(size.begin(), size.end(), from, to);
+    if (value.toTensor().sizes() != size) value = resized(value.toTensor(), size);
+  }
+}
+
+TEST_P(EveryPrivateOp, RunsOrRefusesWhateverChangesTogether) {
+  std::vector<Change> bad = mismatches(), other;
+  for (const c10::Argument& argument : schema) {
+    for (const c10::IValue& value : other_values(argument, valid[argument.name()])) {
+      other.push_back({argument.name(), "", value});
+    }
+  }
+  std::mt19937 random(1);
+  const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
+  constexpr int kCalls = 400;
+  int ran = 0;
+  for (int turn = 0; turn < kCalls; ++turn) {
+    Arguments arguments = valid;
+    for (int count = 0; count < 1 + turn % 4; ++count) {
+      const Change change = pick(random() % 4 == 0 ? bad : other);
+      arguments[change.argument] = change.value;
+    }
+    if (random() % 2 == 0) {
+      const int64_t from = pick(Sizes{3, 4, 5, 7, 21, 64});
+      change_length(arguments, from, pick(Sizes{0, 1, 2, 33}));
+    }
+    ran += refusal_of(arguments).empty();
+  }
+  // Otherwise it tried only the checks, or only the kernel.
+  EXPECT_GT(ran, 0);
+  EXPECT_LT(ran, kCalls);
+}
+
+std::vector<EveryPrivateOp::ParamType> samples_on_their_devices() {
+  std::vector<EveryPrivateOp::ParamType> cases;
+  for (const Sample& sample : samples()) {
+    for (const at::DeviceType device : usable_devices()) {
+      if (!sample.needs_cuda || device == at::kCUDA) cases.emplace_back(sample, device);
+    }
+  }
+  return cases;
+}
+
+INSTANTIATE_TEST_SUITE_P(, EveryPrivateOp, testing::ValuesIn(samples_on_their_devices()), name_of_case<Sample>);
+
+TEST(PrivateOps, EachHasASample) {
+  std::set<std::string> known = kLeftOut;
+  for (const Sample& sample : samples()) known.insert(sample.op);
+  const std::string_view prefix = "leanops::";
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (op.name.rfind(c10::str(prefix, "_"), 0) != 0) continue;
+    EXPECT_TRUE(known.count(op.name.substr(prefix.size()))) << op.name << " needs a row in samples()";
+  }
+}
+
+}  // namespace
+}  // namespace leanops::test
