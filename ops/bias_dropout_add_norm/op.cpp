@@ -5,6 +5,7 @@
 #include "ops/bias_dropout_add_norm/args.h"
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
+#include "ops/common/python.h"
 
 namespace leanops::ops::bias_dropout_add_norm {
 namespace {
@@ -66,9 +67,10 @@ void BackwardArgs::check() const {
   leader.check_same_device("statistics", statistics);
   LEANOPS_CHECK_TYPE(is_double(statistics) || statistics.scalar_type() == least, kOp, "statistics must be ",
                      dtype_name(least), ", but got ", dtype_name(statistics.scalar_type()));
-  LEANOPS_CHECK_VALUE(
-      statistics.dim() == 2 && (centred() || statistics.sym_size(0) == 1) && statistics.sym_size(1) == row_count(total),
-      kOp, "statistics must be [1 or 2, ", row_count(total), "], but got ", statistics.sym_sizes());
+  // A DTensor's statistics are those of its local rows, and are checked when the op reaches those.
+  LEANOPS_CHECK_VALUE(statistics.dim() == 2 && (centred() || statistics.sym_size(0) == 1) &&
+                          (python::is_distributed(total) || statistics.sym_size(1) == row_count(total)),
+                      kOp, "statistics must be [1 or 2, ", row_count(total), "], but got ", statistics.sym_sizes());
 }
 
 Gradients BackwardArgs::allocate() const {

@@ -11,9 +11,10 @@ std::string qualified_name(const char* schema) {
 }
 
 void check_storage(const char* op, const char* schema, size_t position, const at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.numel() == 0) return;
-  const size_t needed = internals::bytes_reached(tensor);
-  const size_t held = tensor.has_storage() && tensor.storage().data() ? tensor.storage().nbytes() : 0;
+  const at::Tensor* holder = internals::holder_of_memory(tensor);
+  if (!holder || holder->numel() == 0) return;
+  const size_t needed = internals::bytes_reached(*holder);
+  const size_t held = holder->storage().data() ? holder->storage().nbytes() : 0;
   LEANOPS_CHECK_VALUE(needed <= held, op, torch::schema(schema).arguments()[position].name(), " needs ", needed,
                       " bytes, but its storage has ", held, "; was it freed, as offloading and FSDP free parameters?");
 }

@@ -98,13 +98,7 @@ typename Args::Result by_shapes(const Args& args) {
 }
 
 template <class Args>
-typename Args::Result by_definition(const Args& args) {
-  args.check();
-  return args.definition();
-}
-
-template <class Args>
-void check_for_kernel(const Args& args) {
+void check_with_storage(const Args& args) {
   args.check();
   for_each_tensor(args, [](const at::Tensor& tensor, size_t position) {
     check_storage(Args::kOp, Args::kSchema, position, tensor);
@@ -112,11 +106,17 @@ void check_for_kernel(const Args& args) {
 }
 
 template <class Args>
+typename Args::Result by_definition(const Args& args) {
+  check_with_storage(args);
+  return args.definition();
+}
+
+template <class Args>
 using OutputsOf = decltype(std::declval<Args>().allocate());
 
 template <class Args, void (*kFill)(const Args&, const OutputsOf<Args>&)>
 typename Args::Result by_kernel(const Args& args) {
-  check_for_kernel(args);
+  check_with_storage(args);
   OutputsOf<Args> outputs = args.allocate();
   if (!args.is_empty()) kFill(args, outputs);
   return result_of<Args>(std::move(outputs));

@@ -6,6 +6,7 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/functorch/PlumbingHelper.h>
+#include <ATen/functorch/TensorWrapper.h>
 #include <ATen/native/CPUBlas.h>
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
@@ -56,6 +57,17 @@ bool is_rocm() {
 
 at::Tensor empty_on_host(int64_t length, at::ScalarType dtype) {
   return at::detail::empty_cpu({length}, dtype);
+}
+
+const at::Tensor* holder_of_memory(const at::Tensor& tensor) {  // NOLINT(misc-no-recursion): once for each transform
+  if (!tensor.defined()) return nullptr;
+  if (!is_wrapper(tensor)) {
+    return (tensor.is_cpu() || tensor.is_cuda()) && tensor.has_storage() && !tensor._is_zerotensor() ? &tensor
+                                                                                                     : nullptr;
+  }
+  if (const auto* wrapper = at::functorch::maybeGetTensorWrapper(tensor)) return holder_of_memory(wrapper->value());
+  if (const auto* batched = at::functorch::maybeGetBatchedImpl(tensor)) return holder_of_memory(batched->value());
+  return nullptr;
 }
 
 size_t bytes_reached(const at::Tensor& tensor) {

@@ -43,6 +43,10 @@ bool is_rocm();
 /// Has memory even while a tracer copies a module, and is seen by no dispatch mode.
 at::Tensor empty_on_host(int64_t length, at::ScalarType dtype);
 
+/// The tensor itself, or the one that torch.func has wrapped in it. Null if that is undefined, or keeps its values in
+/// no storage of its own.
+const at::Tensor* holder_of_memory(const at::Tensor& tensor);
+
 /// How far into its storage a tensor that is not empty reaches.
 size_t bytes_reached(const at::Tensor& tensor);
 

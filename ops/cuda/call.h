@@ -72,24 +72,29 @@ class Call {
     return vector.defined() ? make_operand(elements(vector), order.walk_along(vector, dim)) : Operand{};
   }
 
-  MaskArgs mask(const Mask& mask, const Walk& walk) {
-    MaskArgs args{};
-    args.scale = mask.drops() ? math::scale_of(mask.p) : 1;
-    args.float_scale = static_cast<float>(args.scale);
+  KeyArgs key(const Mask& mask) {
+    KeyArgs args{};
     if (!mask.drops()) return args;
     args.rule.threshold = math::threshold_of(mask.p);
     args.ties = math::tie_of(args.rule) * kBothHalves;
     args.minus_ties = (-args.ties & 0xFFFFU) * kBothHalves;
+    const at::Tensor& words = kept_alive_.emplace_back(mask.key->contiguous());
+    if (words.is_cpu()) {
+      args.rule.key = read_key(words);
+    } else {
+      args.stored_key = static_cast<const math::Key*>(words.const_data_ptr());
+    }
+    return args;
+  }
+
+  MaskArgs mask(const Mask& mask, const Walk& walk) {
+    const double scale = mask.drops() ? math::scale_of(mask.p) : 1;
+    MaskArgs args{key(mask), scale, static_cast<float>(scale), {}};
+    if (!mask.drops()) return args;
     constexpr int kMost = decltype(args.walk)::kCapacity;
     TORCH_CHECK_VALUE(walk.axes.size() <= kMost, "leanops: on CUDA a mask may have ", kMost,
                       " dimensions that cannot be merged, but this one has ", walk.axes.size());
     copy_walk(args.walk, walk);
-    const at::Tensor& key = kept_alive_.emplace_back(mask.key->contiguous());
-    if (key.is_cpu()) {
-      args.rule.key = read_key(key);
-    } else {
-      args.stored_key = static_cast<const math::Key*>(key.const_data_ptr());
-    }
     return args;
   }
 

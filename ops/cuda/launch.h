@@ -77,13 +77,16 @@ struct Operand {
 
 constexpr uint32_t kBothHalves = 0x00010001;
 
-struct MaskArgs {
+struct KeyArgs {
   const math::Key* stored_key;  // on the device; if null, the key is the rule's
   math::MaskRule rule;
   uint32_t ties, minus_ties;  // math::tie_of and its negative, in both halves of a word
-  double scale;               // 1 if nothing is dropped
-  float float_scale;          // converting in a kernel is slow on GPUs with few double units
-  FixedWalk<25> walk;         // as many axes as torch's own CUDA kernels take
+};
+
+struct MaskArgs : KeyArgs {
+  double scale;        // 1 if nothing is dropped
+  float float_scale;   // converting in a kernel is slow on GPUs with few double units
+  FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
 };
 
 /// How a kernel reaches its operands. The first four need no index arithmetic.

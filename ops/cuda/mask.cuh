@@ -7,7 +7,7 @@
 namespace leanops::cuda {
 
 /// Read afresh at each use: from a key that it may hold, the compiler keeps twenty round keys in registers.
-LEANOPS_INLINE math::Key key_of(const MaskArgs& mask, int64_t which = 0) {
+LEANOPS_INLINE math::Key key_of(const KeyArgs& mask, int64_t which = 0) {
   math::Key key = mask.rule.key;
   if (mask.stored_key) {
     asm volatile("ld.global.u64 %0, [%2]; ld.global.u64 %1, [%2+8];"

@@ -55,6 +55,16 @@ struct Pack {
   T lanes[kPack];
 };
 
+LEANOPS_INLINE double power_of_two(double a) {
+  return ::exp2(a);
+}
+
+// exp2f is this instruction too, plus three that keep denormal results.
+LEANOPS_INLINE float power_of_two(float a) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
+  return a;
+}
+
 /// With `kHalfOutput`, exp and division take the bare hardware approximations. Their error of a few float ulps is
 /// thousands of times below the rounding to 16 bits.
 template <Access kAccess>
@@ -92,14 +102,6 @@ struct PackMath {
   }
 
  private:
-  static LEANOPS_INLINE double power_of_two(double a) { return ::exp2(a); }
-
-  // exp2f is this instruction too, plus three that keep denormal results.
-  static LEANOPS_INLINE float power_of_two(float a) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(a));
-    return a;
-  }
-
   static LEANOPS_INLINE float reciprocal(float a) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a));
     return a;

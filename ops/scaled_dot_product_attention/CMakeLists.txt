@@ -2,4 +2,6 @@ leanops_add_sources(
   SOURCES op.cpp args.cpp blockwise.cpp definition.cpp operands.cpp cpu.cpp
           ../../autograd/scaled_dot_product_attention.cpp
   CPU_KERNELS cpu/kernels.cpp
-  CUDA cuda.cpp)
+  CUDA cuda.cpp
+  CUDA_KERNELS cuda/make_words.cu cuda/pack_mask.cu
+  HOPPER_KERNELS cuda/forward.cu cuda/grad_bias.cu cuda/grad_keys.cu cuda/grad_query.cu)

@@ -1,6 +1,7 @@
 #include "ops/scaled_dot_product_attention/args.h"
 
 #include "ops/common/checks.h"
+#include "ops/common/python.h"
 
 namespace leanops::ops::attention {
 
@@ -31,7 +32,8 @@ void BackwardArgs::check() const {
   const at::SymDimVector output_shape = with_width(query, value.sym_size(-1));
   check_result("the gradient", grad, output_shape, query.scalar_type());
   if (output) check_result("output", *output, output_shape, query.scalar_type());
-  check_result("statistics", statistics, statistics_shape(), compute_dtype(query));
+  // A DTensor's statistics are those of its local heads, and are checked when the op reaches those.
+  if (!python::is_distributed(query)) check_result("statistics", statistics, statistics_shape(), compute_dtype(query));
   for (const WantedAs dtype : {query_dtype, key_dtype, value_dtype}) {
     LEANOPS_CHECK_TYPE(!dtype || dtype == query.scalar_type(), kOp, "a gradient must have its operand's dtype, ",
                        dtype_name(query.scalar_type()));

@@ -9,8 +9,11 @@
 namespace leanops::ops::attention {
 namespace {
 
-/// A block's weights and widened operands take this much: enough to fill a GPU. Backward holds five times as much.
-constexpr int64_t kBlockBytes = int64_t{128} << 20;
+/// A block's weights and widened operands take this much: enough to fill a GPU, or a CPU's cache. Backward holds five
+/// times as much.
+int64_t most_bytes_on(at::Device device) {
+  return int64_t{device.is_cpu() ? 1 : 128} << 20;
+}
 
 /// A box of the weights, with all the keys that its queries can see.
 class Block {
@@ -24,7 +27,8 @@ class Block {
     const int64_t length = size_[dim], step = step_along(dim);
     for (Block part = *this; part.start_[dim] < length; part.start_[dim] += step) {
       part.size_[dim] = std::min(step, length - part.start_[dim]);
-      dim == queries_dim() || part.bytes() <= kBlockBytes ? body(part) : part.cut(dim + 1, body);
+      dim == queries_dim() || part.bytes() <= most_bytes_on(args_.query.device()) ? body(part)
+                                                                                  : part.cut(dim + 1, body);
     }
   }
 
@@ -69,7 +73,7 @@ class Block {
   int64_t step_along(int64_t dim) const {
     // Fewer queries take no fewer keys.
     const int64_t each = bytes(/*with_keys=*/dim != queries_dim()) / std::max<int64_t>(size_[dim], 1);
-    const int64_t step = std::max<int64_t>(kBlockBytes / std::max<int64_t>(each, 1), 1);
+    const int64_t step = std::max<int64_t>(most_bytes_on(args_.query.device()) / std::max<int64_t>(each, 1), 1);
     const int64_t heads = args_.query.size(-3);
     if (dim != queries_dim() - 1 || step >= heads) return step;
     // Whole groups of heads, or else one head at a time.

@@ -1,11 +1,110 @@
 #include "ops/common/private_op.h"
 #include "ops/scaled_dot_product_attention/blockwise.h"
+#include "ops/scaled_dot_product_attention/cuda/problem.h"
+#include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
+namespace {
+
+namespace tiled = cuda::attention;
+using cuda::divide_up;
+
+/// Besides `tiled_serves`, the few layouts and sizes that are left to the blockwise path. It has the same mask.
+bool runs_tiled(const Args& args) {
+  const at::Tensor &query = args.query, &key = args.key;
+  if (!tiled_serves(args) || query.numel() == 0 || args.value.numel() == 0) return false;
+  const int64_t queries = query.size(-2), keys = key.size(-2), heads = query.numel() / (queries * query.size(-1));
+  constexpr int64_t kMost = int64_t{1} << 30;
+  const bool is_countable = queries < kMost && keys < kMost &&
+                            heads * divide_up(queries, tiled::kTile) < kMost / divide_up(keys, tiled::kTile);
+  const bool indexes_keys_in_order = args.mask.index_map.empty() || keys == 1 || args.mask.index_map.end()[-2] == 1;
+  return is_countable && indexes_keys_in_order && key.size(-3) == args.value.size(-3) &&
+         tiled::LeadingDims(query).are_few();
+}
+
+void on_cuda(const Args& args, const Args::Result& out) {
+  if (!runs_tiled(args)) return blockwise_forward(args, out);
+  tiled::ProblemMaker maker(args);
+  tiled::Problem problem{};
+  maker.describe(problem);
+  problem.output = maker.output(std::get<0>(out));
+  problem.statistics = std::get<1>(out).mutable_data_ptr<float>();
+  maker.launch(problem, [&](const cuda::Launch& launch) { tiled::launch_forward(problem, launch); });
+}
+
+void write_bias_gradient(const at::Tensor& gradient, const tiled::BackwardProblem& problem,
+                         const tiled::LeadingDims& dims, const cuda::Launch& launch) {
+  tiled::BiasSums sums{};
+  dims.sizes_of(gradient, sums.leading);
+  sums.sums_rows = gradient.size(-2) != problem.queries;
+  sums.sums_columns = gradient.size(-1) != problem.keys;
+  sums.rows = sums.sums_rows ? tiled::kTile : problem.queries;
+  sums.columns = sums.sums_columns ? tiled::kTile : problem.keys;
+  // A small bias is summed in parts, to fill the GPU.
+  constexpr int64_t kBlocksPerMultiprocessor = 6, kFewestVisits = 4;
+  const auto tiles_of = [](int64_t rows, int64_t columns) {
+    return divide_up(rows, tiled::kTile) * divide_up(columns, tiled::kTile);
+  };
+  const int64_t matrices = int64_t{sums.leading[0]} * sums.leading[1] * sums.leading[2];
+  const int64_t blocks = matrices * tiles_of(sums.rows, sums.columns);
+  const int64_t visits = problem.heads() * tiles_of(problem.queries, problem.keys) / blocks;
+  sums.parts = static_cast<int>(std::clamp<int64_t>(
+      launch.device.multiProcessorCount * kBlocksPerMultiprocessor / blocks, 1, divide_up(visits, kFewestVisits)));
+
+  const bool is_direct = sums.parts == 1 && !sums.sums_rows && !sums.sums_columns && gradient.is_contiguous();
+  at::DimVector shape(gradient.sizes().slice(0, gradient.dim() - 2));
+  shape.insert(shape.begin(), sums.parts);
+  shape.append({sums.rows, sums.columns});
+  const at::Tensor parts = is_direct ? gradient : at::empty(shape, gradient.options().dtype(at::kFloat));
+  sums.buffer = {parts.mutable_data_ptr(), cuda::dtype_of(parts)};
+  tiled::launch_grad_bias(problem, sums, launch);
+  if (!is_direct) gradient.copy_(parts.numel() == gradient.numel() ? parts[0] : parts.sum_to_size(gradient.sizes()));
+}
+
+at::Tensor output_again(const Args& args) {
+  const Args::Result out = args.allocate();
+  on_cuda(args, out);
+  return std::get<0>(out);
+}
+
+void backward_on_cuda(const BackwardArgs& args, const Gradients& out) {
+  if (!runs_tiled(args)) return blockwise_backward(args, out);
+  const at::Tensor output = args.output ? *args.output : output_again(args), statistics = args.statistics.contiguous();
+  tiled::ProblemMaker maker(args);
+  tiled::BackwardProblem problem{};
+  maker.describe(problem);
+  problem.output = maker.input(output);
+  problem.statistics = const_cast<float*>(statistics.const_data_ptr<float>());
+  problem.grad = maker.input(args.grad);
+  problem.grad_query = maker.output(out.query);
+  problem.grad_key = maker.output(out.key);
+  problem.grad_value = maker.output(out.value);
+  maker.launch(problem, [&](const cuda::Launch& launch) {
+    const int64_t tiles = problem.heads() * divide_up(problem.queries, tiled::kTile);
+    problem.terms = static_cast<tiled::QueryTerms*>(launch.scratch(tiles * sizeof(tiled::QueryTerms)));
+    tiled::launch_grad_query(problem, launch);
+    if (out.key.defined() || out.value.defined()) tiled::launch_grad_keys(problem, launch);
+    if (out.attn_mask.defined()) write_bias_gradient(out.attn_mask, problem, maker.dims(), launch);
+  });
+}
+
+}  // namespace
+
+bool has_tiled_kernels(at::Device device) {
+  const c10::DeviceIndex index = device.index();
+  if (index < 0 || index >= c10::cuda::device_count()) return false;  // A fake tensor may be on any.
+  enum Answer : uint8_t { kNotAsked, kNo, kYes };
+  static std::atomic<Answer> answers[INT8_MAX + 1];
+  if (answers[index] == kNotAsked) {
+    const c10::cuda::CUDAGuard guard(device);
+    answers[index] = tiled::kernels_are_built() ? kYes : kNo;
+  }
+  return answers[index] == kYes;
+}
 
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {
-  implement<Args, blockwise_forward>(library);
-  implement<BackwardArgs, blockwise_backward>(library);
+  implement<Args, on_cuda>(library);
+  implement<BackwardArgs, backward_on_cuda>(library);
 }
 
 }  // namespace leanops::ops::attention

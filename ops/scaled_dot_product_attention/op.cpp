@@ -114,6 +114,22 @@ at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::T
                  generator, Window{{}, global_size, global_offset}});
 }
 
+/// The public op as converted models want it. On the tiled kernels it stays there without dropout, since torch would
+/// pick cuDNN, which plans for each new length. There it also takes a bool `padding` beside an additive `attn_mask`.
+at::Tensor for_converted_models(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                const OptionalTensor& attn_mask, const OptionalTensor& padding, double dropout_p,
+                                bool is_causal, std::optional<double> scale, const OptionalTensor& dropout_key,
+                                at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+  Operands operands = autocast(query, key, value, attn_mask);
+  operands.padding = padding;
+  return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
+                 Window{{}, global_size, global_offset}, /*prefers_tiled=*/true});
+}
+
+bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
+  return query.dim() > 0 && value.dim() > 0 && tiled_serves({query, {}, value, {}, {}});
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
@@ -124,6 +140,12 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
                 "-> Tensor",
                 TORCH_FN(public_op));
+  define_random(library,
+                "_attention_for_convert(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? padding, "
+                "float dropout_p, bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, "
+                "SymInt[]? global_offset) -> Tensor",
+                TORCH_FN(for_converted_models));
+  library.def("_attention_is_tiled(Tensor query, Tensor value) -> bool", TORCH_FN(is_tiled));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
 }

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "ops/common/checks.h"
+#include "ops/common/private_op.h"
 #include "ops/value/args.h"
 
 namespace leanops {
@@ -23,6 +24,7 @@ using Json = nlohmann::json;
 using Shape = std::vector<int64_t>;
 
 constexpr const char* kReader = "nn.Value.from_json";
+constexpr const char* kWriterSchema = "_value_to_json(Tensor data, bool frozen) -> str";
 constexpr const char* kWriter = "nn.Value.to_json";
 constexpr int kFormat = 1;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -213,6 +215,7 @@ std::string value_to_json(const at::Tensor& data, bool frozen) {
   LEANOPS_CHECK_VALUE(!data.is_meta(), kWriter, "value is on the meta device, so it has no numbers");
   LEANOPS_CHECK_VALUE(data.sizes().size() <= ops::value::kMaxDims, kWriter, "value may have ", ops::value::kMaxDims,
                       " dimensions, but has ", data.dim());
+  check_storage(kWriter, kWriterSchema, 0, data);
   // A double holds every number of the other three dtypes, so reading one back rounds nothing.
   const at::Tensor exact = at::empty(data.sizes(), at::kDouble).copy_(data.detach());
   std::string numbers;
@@ -237,7 +240,7 @@ std::tuple<at::Tensor, bool> value_from_json(const std::string& text) {
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  library.def("_value_to_json(Tensor data, bool frozen) -> str", TORCH_FN(value_to_json));
+  library.def(kWriterSchema, TORCH_FN(value_to_json));
   library.def("_value_from_json(str text) -> (Tensor, bool)", TORCH_FN(value_from_json));
 }
 

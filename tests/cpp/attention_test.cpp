@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
 #include <leanops/dropout_mask.h>
 #include <leanops/new_key.h>
 #include <leanops/scaled_dot_product_attention.h>
@@ -34,7 +35,9 @@ std::vector<Sample> samples() {
           {{"PartTiles"}, 193, 131, 5, 19, kHeads, false, {kHeads, 193, 131}},
           {{"CausalWithMoreKeys"}, 195, 270, 3, 3, kHeads, true, {kBatch, 1, 1, 270}},
           {{"CausalWithMoreQueries"}, 200, 21, 9, 1, kHeads, true, {200, 1}},
-          {{"Grouped"}, 7, 9, 33, 8, 1, false, {7, 9}}};
+          {{"Grouped"}, 7, 9, 33, 8, 1, false, {7, 9}},
+          {{"Tiled"}, 131, 200, 40, 64, kHeads, false, {kHeads, 131, 200}},
+          {{"TiledWideCausalGrouped"}, 200, 133, 128, 72, 1, true, {kBatch, 1, 1, 133}}};
 }
 
 at::Tensor definition(const Tensors& in, const at::Tensor& kept, bool is_causal) {
@@ -47,6 +50,17 @@ Tensors with_gradients(const at::Tensor& output, const Tensors& inputs, const at
   Tensors results = torch::autograd::grad({output}, inputs, {upstream.to(output.options())});
   results.push_back(output);
   return results;
+}
+
+/// Tensor cores round the weights on the way, so their error is bounded over the whole rather than for each element.
+bool is_near(const at::Tensor& actual, const at::Tensor& exact, double tolerance, const Tensors& inputs) {
+  const at::Tensor wide = actual.to(at::kCPU, at::kDouble);
+  const bool is_tiled =
+      actual.is_cuda() && actual.itemsize() == 2 && (inputs[0].size(-1) | inputs[2].size(-1)) % 8 == 0;
+  if (!is_tiled) return wide.allclose(exact, tolerance, tolerance);
+  // The gradient of a bias that is the same everywhere is 0, a sum of as many errors as the query has elements.
+  const double size = exact.numel() == 1 ? std::sqrt(inputs[0].numel()) : exact.norm().item<double>();
+  return (wide - exact).norm().item<double>() <= tolerance * size;
 }
 
 using Attention = TableTest<Sample>;
@@ -71,8 +85,33 @@ TEST_P(Attention, MatchesItsDefinitionInEachDtype) {
     const Tensors actual = with_gradients(output, inputs, upstream);
     const Tensors expected = with_gradients(definition(wide, kept, row.is_causal), wide, upstream);
     for (size_t i = 0; i < actual.size(); ++i) {
-      EXPECT_TRUE(actual[i].to(at::kCPU, at::kDouble).allclose(expected[i], tolerance, tolerance))
-          << "result " << i << " in " << dtype;
+      EXPECT_TRUE(is_near(actual[i], expected[i], tolerance, inputs)) << "result " << i << " in " << dtype;
+    }
+  }
+}
+
+TEST_P(Attention, MatchesItsDefinitionUnderABoolMaskOrNone) {
+  const at::Tensor key = new_key();
+  const at::Tensor kept = dropout_mask({kBatch, kHeads, row.queries, row.keys}, kP, key);
+  for (const int64_t seen_keys : {row.keys, (row.keys + 2) / 3}) {
+    const at::Tensor bias = at::zeros({row.queries, row.keys}, at::kDouble);
+    bias.slice(1, seen_keys).fill_(-INFINITY);
+    Tensors inputs, wide;
+    for (const auto& [length, width] :
+         {std::pair{row.queries, row.width}, {row.keys, row.width}, {row.keys, row.value_width}}) {
+      inputs.push_back(at::randn({kBatch, kHeads, length, width}).to(device, at::kBFloat16).requires_grad_());
+      wide.push_back(inputs.back().detach().to(at::kCPU, at::kDouble).requires_grad_());
+    }
+    const at::Tensor upstream = at::randn({kBatch, kHeads, row.queries, row.value_width}).to(at::kBFloat16);
+    const at::Tensor output = leanops::scaled_dot_product_attention(
+        inputs[0], inputs[1], inputs[2], seen_keys < row.keys ? bias.eq(0).to(device) : at::Tensor(), kP, row.is_causal,
+        Options().scale(kScale).dropout_key(key));
+    const Tensors actual = with_gradients(output, inputs, upstream);
+    const Tensors expected =
+        with_gradients(definition({wide[0], wide[1], wide[2], bias}, kept, row.is_causal), wide, upstream);
+    for (size_t i = 0; i < actual.size(); ++i) {
+      EXPECT_TRUE(is_near(actual[i], expected[i], 8e-3, inputs))
+          << "result " << i << " with " << seen_keys << " keys seen";
     }
   }
 }

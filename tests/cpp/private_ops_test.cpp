@@ -166,7 +166,7 @@ std::vector<Sample> samples() {
       {{"attention_padded"}, attend, attention<at::kBFloat16, true>, forward},
       {{"attention_backward"}, attend_backward, attention<at::kFloat, false>, backward},
       {{"attention_padded_backward"}, attend_backward, attention<at::kBFloat16, true>, backward},
-      {{"cudnn_replay"}, "_cudnn_dropout_replay", cudnn, {"x shape dim 0", "x precision"}, true},
+      {{"cudnn_replay"}, "_cudnn_dropout_replay", cudnn, {"x shape dim 0", "x precision"}},
       {{"cudnn_with_seed"}, "_cudnn_dropout_with_seed", cudnn, any_x, true},
       {{"cudnn_with_state"}, "_cudnn_dropout_with_state", cudnn, any_x, true},
   };

@@ -1,6 +1,7 @@
 """Holds an op's outputs and gradients to its float64 reference, or to another call's bits."""
 
 import contextlib
+import functools
 import math
 
 import torch
@@ -64,6 +65,35 @@ def assert_rounds_from(actual, exact, what="the result", *, compute=torch.float3
         )
 
 
+def is_tiled_attention(query, value):
+    """Whether attention on these runs on tensor cores, which round the weights to 16 bits on the way."""
+    widths_fit = all(0 < width <= 128 and width % 8 == 0 for width in (query.size(-1), value.size(-1)))
+    return query.is_cuda and query.element_size() == 2 and widths_fit and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def assert_rows_round_from(actual, exact, what="the result", *, dtype=None, roundings=4, terms=1):
+    """For results of products: no row is further off than a few roundings of its own size and a typical row's.
+
+    A row may cancel, so a typical element counts as at least a small part of a sum of `terms` values near 1.
+    """
+    assert actual.shape == exact.shape, what
+    if exact.numel() == 0:
+        return
+    exact, rounding = torch.atleast_1d(exact.detach()), torch.finfo(dtype or actual.dtype).eps / 2
+    size = exact.norm(dim=-1)
+    typical = size.square().mean().sqrt().clamp(min=math.sqrt(exact.size(-1) * terms) / 4)
+    worst = ((actual.detach() - exact).norm(dim=-1) / (rounding * (size + typical))).max()
+    assert worst <= roundings, f"{what}, {actual.dtype} {list(actual.shape)}, is off by {worst:.1f} roundings"
+
+
+def rounding_check(op, inputs):
+    """The check above that suits the op on these inputs. It takes `actual`, `exact`, `what` and `terms`."""
+    if op == "scaled_dot_product_attention" and is_tiled_attention(inputs[0], inputs[2]):
+        return functools.partial(assert_rows_round_from, dtype=inputs[0].dtype)
+    all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
+    return functools.partial(assert_rounds_from, compute=torch.float64 if all_double else torch.float32)
+
+
 def assert_agrees(row, inputs, *, upstream=lambda grads: grads, needed=None, case=""):
     """Checks a row's outputs and gradients, and returns the outputs.
 
@@ -73,8 +103,7 @@ def assert_agrees(row, inputs, *, upstream=lambda grads: grads, needed=None, cas
     needed = [name for name in row.inputs if needed is None or name in needed]
     inputs = [tensor.detach().requires_grad_(name in needed) for name, tensor in zip(row.inputs, inputs, strict=True)]
     wide = [tensor.detach().double().requires_grad_(tensor.requires_grad) for tensor in inputs]
-    all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
-    compute = torch.float64 if all_double else torch.float32
+    check = rounding_check(row.op, inputs)
 
     with fresh_memory_as_nan():
         outputs = row(*inputs)
@@ -89,11 +118,11 @@ def assert_agrees(row, inputs, *, upstream=lambda grads: grads, needed=None, cas
     expected = gradients(expected_outputs, wide, wide_grads)
 
     for position, (output, exact) in enumerate(zip(outputs, expected_outputs, strict=True)):
-        assert_rounds_from(output, exact, f"{case} output {position}", compute=compute)
+        check(output, exact, f"{case} output {position}")
     for name, grad, exact in zip(needed, actual, expected, strict=True):
         what = f"{case} gradient of {name}"
         assert (grad is None) == (exact is None), what
         if exact is not None:
             terms = outputs[0].numel() / max(exact.numel(), 1)
-            assert_rounds_from(grad, exact, what, compute=compute, terms=terms)
+            check(grad, exact, what, terms=terms)
     return outputs

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 
 import leanops
 import numpy_mask
+from agreement import is_tiled_attention
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 # Away from 0.5, where 1 / p and 1 / (1 - p) agree.
@@ -204,7 +205,9 @@ def _bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias=None, *, no
     return normed if norm_bias is None else normed + norm_bias, total
 
 
-def stock_attention(query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False, drop, **_):
+def stock_attention(
+    query, key, value, attn_mask=None, *, is_causal=False, scale=None, enable_gqa=False, drop, stored=None, **_
+):
     if enable_gqa:
         key, value = (tensor.repeat_interleave(query.size(-3) // tensor.size(-3), -3) for tensor in (key, value))
     scores = query @ key.mT * (max(query.size(-1), 1) ** -0.5 if scale is None else scale)
@@ -213,7 +216,12 @@ def stock_attention(query, key, value, attn_mask=None, *, is_causal=False, scale
     if is_causal:
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
     sees = (scores != -torch.inf).any(-1, keepdim=True)
-    return drop(scores.where(sees, 0).softmax(-1) * sees) @ value
+    scores = scores.where(sees, 0)
+    if stored is None or not is_tiled_attention(stored[0].new_empty(query.shape[-1:]), stored[0]):
+        return drop(scores.softmax(-1) * sees) @ value
+    # Like torch's flash kernel, ours takes the mean of the weights' gradient from the output as it was rounded.
+    weights = (scores - scores.logsumexp(-1, keepdim=True).detach()).exp()
+    return (drop(weights) @ value - (weights.sum(-1, keepdim=True) - 1) * stored[0].detach()) * sees
 
 
 _SHAPES = {"x": whole, "bias": along(-1), "residual": whole, "norm_weight": along(-1), "norm_bias": along(-1)}

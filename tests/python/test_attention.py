@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import leanops
-from agreement import assert_identical, assert_rounds_from, fresh_memory_as_nan, leaves, random_like, step
+from agreement import assert_identical, fresh_memory_as_nan, leaves, random_like, rounding_check, step
 from layouts import LAYOUTS
 from leanops.distributed import shard_batch
 from op_table import KEY, P, each_dtype, reference_mask, stock_attention
@@ -34,16 +34,16 @@ def assert_matches_float64(inputs, p=P, upstream=lambda grad: grad, **options):
         return weights * reference_mask(weights.shape, p, torch.tensor(KEY)).to(weights.device) / (1 - p)
 
     def definition(*wide):
-        return (stock_attention(*wide, **options, drop=drop),)
+        return (stock_attention(*wide, **options, drop=drop, stored=actual),)
 
     with fresh_memory_as_nan():
         grads = [upstream(*random_like(ours(p, **options)(*inputs)))]
         actual = step(ours(p, **options), inputs, grads)
     expected = step(definition, [tensor.double() for tensor in inputs], [grads[0].double()])
-    compute = torch.promote_types(inputs[0].dtype, torch.float32)
+    check = rounding_check("scaled_dot_product_attention", inputs[:3])
     for name, result, exact in zip(["output", "query", "key", "value", "attn_mask"], actual, expected, strict=False):
         terms = max(actual[0].numel() / max(exact.numel(), 1), 1)
-        assert_rounds_from(result, exact, f"{name} of {[x.shape for x in inputs]}", compute=compute, terms=terms)
+        check(result, exact, f"{name} of {[x.shape for x in inputs]}", terms=terms)
     return actual
 
 
@@ -238,8 +238,9 @@ def test_without_dropout_a_float32_mask_serves_queries_of_any_dtype(dtype, devic
 
 
 @pytest.mark.cuda
-def test_a_gpu_without_a_key_runs_torchs_kernel():
-    inputs, outputs = normal(*[(2, 3, 64, 32)] * 3, device="cuda", dtype=torch.bfloat16), []
+@pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 32), (torch.bfloat16, 136), (torch.float16, 20)], ids=str)
+def test_a_gpu_without_a_key_runs_torchs_kernel_where_the_tiled_ones_do_not_serve(dtype, width):
+    inputs, outputs = normal(*[(2, 3, 64, width)] * 3, device="cuda", dtype=dtype), []
     for function in (attention, F.scaled_dot_product_attention):
         torch.manual_seed(1)
         outputs.append(function(*inputs, dropout_p=P))

@@ -107,6 +107,8 @@ LOPSIDED = {
     "one_key_of_width_one": (1, 1, 400_000, 1, 1),
     "width_one": (1, 1, 1000, 1000, 1),
     "wide_heads": (4, 4, 2, 2, 2048),
+    "wide_heads_with_a_tile_of_keys": (4, 4, 2, 128, 2048),
+    "heads_too_wide_for_tiles": (8, 8, 2, 2, 100_000),
     "many_heads": (20_000, 20_000, 2, 2, 4),
     "one_shared_key_head": (16, 1, 1, 5_000, 32),
 }

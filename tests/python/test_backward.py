@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leanops
-from agreement import assert_agrees, assert_identical, gradients, leaves, random_like
+from agreement import assert_agrees, assert_identical, gradients, is_tiled_attention, leaves, random_like
 from op_table import MAIN, PREDICTABLE, ROWS, each, each_dtype, named
 
 NORMS = [row for row in ROWS if row.op == "bias_dropout_add_norm"]
@@ -33,6 +33,8 @@ def test_backward_keeps_the_key_and_only_what_its_maths_needs(row, dtype, device
     outputs, saved = forward_and_saved(row, inputs)
     tensors = dict(zip(row.inputs, inputs, strict=True)) | dict(enumerate(outputs))
     needed = {tensors[name].data_ptr() for name in row.saves if name in tensors}
+    if row.op == "scaled_dot_product_attention" and is_tiled_attention(inputs[0], inputs[2]):
+        needed.add(outputs[0].data_ptr())
     others = [tensor for tensor in saved if tensor.data_ptr() not in needed]
     statistics = row.statistics * inputs[0].shape[:-1].numel() * max(dtype.itemsize, 4)
     assert sum(tensor.untyped_storage().nbytes() for tensor in others) == KEY_BYTES * row.drops + statistics

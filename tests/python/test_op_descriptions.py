@@ -14,7 +14,7 @@ from leanops._ops import OPS
 from ranks import on_ranks
 
 # They take part in no computation that could be split.
-UNDESCRIBED = {"_draw_key", "_value_from_json", "_value_to_json"}
+UNDESCRIBED = {"_attention_for_convert", "_attention_is_tiled", "_draw_key", "_value_from_json", "_value_to_json"}
 FUNCTIONS_OF_0_1 = [
     *("bias_add", "bias_dropout_add", "bias_dropout_add_norm", "cudnn_dropout", "dropout", "dropout_"),
     *("dropout_mask", "new_key", "scaled_dot_product_attention", "value"),

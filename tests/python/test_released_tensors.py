@@ -92,3 +92,21 @@ def test_inputs_that_are_freed_and_gathered_again_give_the_right_gradients(row, 
         tensor.untyped_storage().resize_(kept.nbytes)
         tensor.data.copy_(kept)
     assert_identical(gradients(outputs, inputs, upstream), expected)
+
+
+@each(named("gelu", "layer_norm"))
+def test_a_definition_refuses_a_freed_parameter(row, device):
+    row, inputs = row.keyed(), row.sample(device=device, requires_grad=True)
+    outputs = row(*inputs)
+    free(inputs[list(row.inputs).index("norm_weight" if "norm_weight" in row.inputs else "bias")])
+    with pytest.raises(ValueError, match=FREED):
+        torch.autograd.grad(outputs, inputs, random_like(outputs), create_graph=True)
+    with pytest.raises(ValueError, match=FREED):
+        torch.func.vjp(row, *inputs)
+
+
+def test_a_freed_value_is_not_written_as_json(device):
+    module = leanops.nn.Value(torch.ones(64, device=device))
+    free(module.value)
+    with pytest.raises(ValueError, match=r"^leanops\..* needs 256 bytes"):
+        module.to_json()

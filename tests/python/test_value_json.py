@@ -91,7 +91,7 @@ def test_precision_is_read_in_any_letter_case(name):
 
 
 BAD_TEXTS = [
-    ("", "not valid JSON.*end of input"),
+    ("", "not valid JSON.*(end of input|empty input)"),
     ('{"value": [1,\n 2', "not valid JSON.*line 2"),
     ('{"value": [1, 2,]}', "not valid JSON.*column 17"),
     ('{"value": 1} {"value": 2}', "not valid JSON"),

@@ -11,10 +11,10 @@ namespace CPU_CAPABILITY {
 namespace {
 
 bool tiles_serve(const attention::Args& args) {
-  // Each thread holds some thousand rows of a head, which for wider ones would outweigh short operands.
-  constexpr int64_t kWidest = 2048;
-  return args.query.numel() > 0 && args.value.numel() > 0 && !args.padding &&
-         std::max(args.query.size(-1), args.value.size(-1)) <= kWidest;
+  if (args.query.numel() == 0 || args.value.numel() == 0 || args.padding) return false;
+  // Each thread holds some thousand rows of a head, which if those are very wide would outweigh short operands.
+  const int64_t width = std::max(args.query.size(-1), args.value.size(-1));
+  return width <= std::max<int64_t>(512, 16 * std::min(args.query.size(-2), args.key.size(-2)));
 }
 
 }  // namespace

@@ -46,8 +46,9 @@ def register() -> None:
 
 
 def _attend_lower_right(bias: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> object:
-    ours = any(options.get(name) is not None for name in _OUR_MASK)
-    if query.is_cuda and not ours and 0 <= options.get("dropout_p", 0.0) < 1:
+    p, asks_for_our_mask = options.get("dropout_p", 0.0), any(options.get(name) is not None for name in _OUR_MASK)
+    may_be_tiled = query.element_size() == 2 or torch.is_autocast_enabled("cuda")
+    if query.is_cuda and not asks_for_our_mask and (p == 0 or (0 < p < 1 and not may_be_tiled)):
         # The op would hand this call to torch anyway, whose GPU kernels need no mask for it.
         stock_options = {name: option for name, option in options.items() if name not in _OUR_MASK}
         return F.scaled_dot_product_attention(query, key, value, bias, **stock_options)

@@ -101,6 +101,9 @@ class Attention(FusedAttention, Sublayer):
             if key.size(2) > length:  # The rest of a static cache is still empty.
                 key, value = key[:, :, :length], value[:, :, :length]
         if position_bias is not None:
+            if (mask is None or mask.dtype == torch.bool) and self._is_tiled(query, value):
+                bias = position_bias[..., : key.size(2)]
+                return self._attend_tiled(query, key, value, bias, mask, causal, self.scaling).flatten(2)
             if causal:
                 mask, causal = torch.ones(length, key.size(2), dtype=torch.bool, device=key.device).tril(), False
             mask = _biased(mask, position_bias[..., : key.size(2)], key.dtype)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-import torch
 from torch import Generator, Tensor
 
 from leanops._ops.description import Arguments, Broadcast, Elements, Key, Local, Op, Result
@@ -31,8 +30,9 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`. Backward keeps neither weights nor mask.
 
-    A drop-in for torch's function of this name, which it calls at `dropout_p = 0`, and on a GPU unless it is given a
-    key, generator or window.
+    A drop-in for torch's function of this name, which it calls at `dropout_p = 0`. On a GPU it also does so, with
+    torch's mask, where the tiled kernels do not serve (float32, wide heads, GPUs before Ampere) and it is given no key,
+    generator or window.
 
     Args:
         query: `[..., heads, L, E]`, in float32, float64, float16 or bfloat16.

@@ -46,7 +46,9 @@ def _dispatcher(description: Op) -> Callable[..., object]:
     rule_for = functools.cache(functools.partial(_Rule, description))
 
     def dispatch(cls: type, op: Any, types: object, args: Sequence[object], kwargs: object) -> object:
-        return follow(rule_for(op), args)
+        rule = rule_for(op)
+        # The dispatcher leaves out the last arguments if they have their defaults.
+        return follow(rule, (*args, *rule.defaults[len(args) :]))
 
     return dispatch
 
@@ -57,6 +59,7 @@ class _Rule:
     def __init__(self, description: Op, op: Any) -> None:
         self._description, self._roles = description, description.roles
         self._names = [argument.name for argument in dtensor.schema_of(op).arguments]
+        self.defaults = [argument.default_value for argument in dtensor.schema_of(op).arguments]
         self._is_backward = op.name().endswith("_backward")
         self.owner = description.name
         keys = [name for name, role in self._roles.items() if isinstance(role, Key) and name not in description.leaders]

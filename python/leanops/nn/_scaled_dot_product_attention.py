@@ -11,8 +11,8 @@ class ScaledDotProductAttention(KeyedModule):
 
     Args:
         p: The probability of dropping an attention weight, in [0, 1].
-        portable: Draw keys on the CPU, so that one seed gives the same masks on every device. On a GPU that takes a
-            slower path than torch's fused kernels.
+        portable: Draw keys on the CPU, so that one seed gives the same masks on every device. In float32 on a GPU,
+            that takes a slower path than torch's fused kernels.
     """
 
     def __init__(self, p: float = 0.0, *, portable: bool = False) -> None:

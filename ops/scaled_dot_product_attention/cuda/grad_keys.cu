@@ -1,0 +1,101 @@
+// The gradients of key and value. A group keeps a tile of keys, and the queries of every head that shares them stream
+// past.
+
+#include "ops/scaled_dot_product_attention/cuda/sweep.cuh"
+
+namespace leanops::cuda::attention {
+namespace {
+
+#ifndef K1
+#define K1 1, 3
+#define K2 1, 2
+#endif
+template <class P>
+constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({K1}, {1, 2}) : Shape::choose({K2}, {1, 1});
+
+/// The extra bytes are two stages of terms.
+template <class P>
+using KeySweep = Sweep<P, kShape<P>.groups, Rows::kKeys, 2, 2 * sizeof(QueryTerms)>;
+
+/// Of the query in element i's column.
+LEANOPS_INLINE float term_at(const float (&terms)[kTile], int i) {
+  const float2 pair = reinterpret_cast<const float2*>(terms)[column_of(i) / 2 + lane() % 4];
+  return i % 2 ? pair.y : pair.x;
+}
+
+/// Adds what one head of queries gives.
+template <class P>
+LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P::kPanels],
+                             const BackwardProblem& problem, const KeySweep<P>& sweep, const Head& head) {
+  using T = typename P::T;
+  const HeadOperands operands(problem, head);
+  const QueryTerms* all_terms = problem.terms + head.number(problem.leading) * tiles_in(problem.queries);
+  auto* staged_terms = reinterpret_cast<QueryTerms*>(sweep.extra());
+  const auto start_terms = [&](int tile, int stage) {
+    if (threadIdx.x >= sizeof(QueryTerms) / 16) return;
+    start_copy(address_of(staged_terms + stage) + threadIdx.x * 16,
+               reinterpret_cast<const uint4*>(all_terms + tile) + threadIdx.x, 16);
+  };
+  const auto add = [&](const Step& step) {
+    Held scores, grads;
+    start_scores<T, P::kPanels>(scores, address_of(sweep.own(0)), step.first);
+    start_scores<T, P::kPanels>(grads, address_of(sweep.own(1)), step.second);
+    finish_products(scores, grads);
+    sweep.score(scores, head, step);
+    const auto kept = sweep.kept(step);
+    const QueryTerms& terms = staged_terms[step.stage];
+    HeldPairs weights, grad_scores;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const float weight = P::weight(scores[i], term_at(terms.statistic, i), P::factor(problem),
+                                     P::kBiased ? term_at(terms.correction, i) : 0);
+      scores[i] = kept[i] ? weight : 0;
+      grads[i] = score_gradient(weight, scores[i], grads[i], term_at(terms.mean, i));
+      if (i % 2 == 0) continue;
+      weights[i / 2] = narrowed<T>(scores[i - 1], scores[i]);
+      grad_scores[i / 2] = narrowed<T>(grads[i - 1], grads[i]);
+    }
+    start_adding<T>(grad_value, weights, step.second);
+    start_adding<T>(grad_key, grad_scores, step.first);
+    finish_products(grad_value, grad_key);
+  };
+  sweep.run(head, operands.query(), operands.like_output(problem.grad), start_terms, [] {}, add);
+}
+
+template <class P>
+LEANOPS_INLINE void grad_keys(const BackwardProblem& problem) {
+  const KeySweep<P> sweep(problem, problem.keys);
+  const Head first = Head::numbered(sweep.head_number() * problem.heads_per_key, problem.leading);
+  const HeadOperands operands(problem, first);
+  sweep.start_own(0, operands.key());
+  sweep.start_own(1, operands.value());
+  Held grad_key[P::kPanels]{}, grad_value[P::kPanels]{};
+#pragma unroll 1
+  for (int sharer = 0; sharer < problem.heads_per_key; ++sharer) {
+    add_head<P>(grad_key, grad_value, problem, sweep, first.with_head(first.at[2] + sharer));
+  }
+  const auto store = [&](const Matrix& to, const Held(&sums)[P::kPanels], float factor, int spare) {
+    store_tile<typename P::T>(to, sweep.first_row(), sums, {factor, factor}, sweep.own(spare));
+  };
+  if (problem.grad_key.data)
+    store(operands.like_key(problem.grad_key), grad_key, problem.scale * problem.dropout.scale, 0);
+  if (problem.grad_value.data) store(operands.like_value(problem.grad_value), grad_value, problem.dropout.scale, 1);
+}
+
+template <class P>
+__global__ void __launch_bounds__(kShape<P>.groups* kGroupThreads, kShape<P>.blocks)
+    grad_keys_kernel(const __grid_constant__ BackwardProblem problem) {
+  LEANOPS_FROM_AMPERE(grad_keys<P>(problem));
+}
+
+}  // namespace
+
+void launch_grad_keys(const BackwardProblem& problem, const Launch& launch) {
+  with_plan(problem, [&](auto plan) {
+    using P = decltype(plan);
+    launch_over<grad_keys_kernel<P>>(problem.heads() / problem.heads_per_key, problem.keys, problem,
+                                     KeySweep<P>::layout_for, launch);
+  });
+}
+
+}  // namespace leanops::cuda::attention

@@ -1,0 +1,106 @@
+#include "ops/scaled_dot_product_attention/cuda/sweep.cuh"
+
+namespace leanops::cuda::attention {
+namespace {
+
+#ifndef Q1
+#define Q1 1, 4
+#define Q2 1, 2
+#endif
+template <class P>
+constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({Q1}, {1, 3}) : Shape::choose({Q2}, {1, 1});
+
+template <class P>
+using QuerySweep = Sweep<P, kShape<P>.groups, Rows::kQueries, 2>;
+
+/// The product of a row of each. Four threads share the work, and each gets the result.
+template <class P>
+LEANOPS_INLINE float row_product(const Matrix& a, const Matrix& b, int row) {
+  using A = Packed<std::is_same_v<typename P::T, __half> ? Access::kFloat16 : Access::kBFloat16>;
+  float sum = 0;
+#pragma unroll
+  for (int done = 0; done < P::kPanels * kTile; done += 4 * kPack) {
+    const int column = done + lane() % 4 * kPack;
+    if (row >= a.rows || column >= a.columns) continue;
+    const auto pack_of = [&](const Matrix& matrix) {
+      return read<A>({matrix.data, {}}, int64_t{row} * matrix.stride + column, kPack);
+    };
+    sum += pack_of(a).dot(pack_of(b));
+  }
+  return row_sum(sum);
+}
+
+template <class P>
+LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
+  using T = typename P::T;
+  const QuerySweep<P> sweep(problem, problem.queries);
+  const int64_t head_number = sweep.head_number();
+  const Head head = Head::numbered(head_number, problem.leading);
+  const HeadOperands operands(problem, head);
+  const Matrix grad = operands.like_output(problem.grad);
+  sweep.start_own(0, operands.query());
+  sweep.start_own(1, grad);
+  const float factor = P::factor(problem);
+  float statistic[2], mean[2], total[2] = {0, 0};
+  Held sums[P::kPanels]{};
+  const auto read_terms = [&] {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = sweep.first_row() + own_row(half);
+      statistic[half] = query < problem.queries ? problem.statistics[head_number * problem.queries + query] : 0;
+      mean[half] = row_product<P>(grad, operands.like_output(problem.output), query) * problem.dropout.inverse_scale;
+    }
+  };
+  const auto add = [&](const Step& step) {
+    Held scores, grads;
+    start_scores<T, P::kPanels>(scores, address_of(sweep.own(0)), step.first);
+    start_scores<T, P::kPanels>(grads, address_of(sweep.own(1)), step.second);
+    const auto kept = sweep.kept(step);
+    finish_products(scores, grads);
+    sweep.score(scores, head, step);
+    const auto gradient = [&](int i) {
+      const float weight = P::weight(scores[i], statistic[half_of(i)], factor);
+      if (P::kBiased) total[half_of(i)] += weight;
+      return score_gradient(weight, kept[i] ? weight : 0, grads[i], mean[half_of(i)]);
+    };
+    HeldPairs grad_scores;
+#pragma unroll
+    for (int i = 0; i < kHeld; i += 2) grad_scores[i / 2] = narrowed<T>(gradient(i), gradient(i + 1));
+    start_adding<T>(sums, grad_scores, step.first);
+    finish_products(sums);
+  };
+  sweep.run(head, operands.key(), operands.value(), [](int, int) {}, read_terms, add);
+
+  if (sweep.first_row() >= problem.queries) return;
+  QueryTerms& terms = problem.terms[head_number * tiles_in(problem.queries) + sweep.own_tile()];
+  float factors[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    // In a row that a bias fills with -1e9, the statistic has no digits left for the sum, so it is taken again.
+    const float sum = P::kBiased ? row_sum(total[half]) : 0, correction = sum == 0 ? 1 : __fdividef(1, sum);
+    factors[half] = problem.scale * problem.dropout.scale * correction;
+    if (lane() % 4 != 0) continue;
+    terms.statistic[own_row(half)] = statistic[half];
+    terms.mean[own_row(half)] = mean[half];
+    terms.correction[own_row(half)] = __log2f(correction);
+  }
+  if (!problem.grad_query.data) return;
+  store_tile<T>(operands.like_query(problem.grad_query), sweep.first_row(), sums, factors, sweep.own(0));
+}
+
+template <class P>
+__global__ void __launch_bounds__(kShape<P>.groups* kGroupThreads, kShape<P>.blocks)
+    grad_query_kernel(const __grid_constant__ BackwardProblem problem) {
+  LEANOPS_FROM_AMPERE(grad_query<P>(problem));
+}
+
+}  // namespace
+
+void launch_grad_query(const BackwardProblem& problem, const Launch& launch) {
+  with_plan(problem, [&](auto plan) {
+    using P = decltype(plan);
+    launch_over<grad_query_kernel<P>>(problem.heads(), problem.queries, problem, QuerySweep<P>::layout_for, launch);
+  });
+}
+
+}  // namespace leanops::cuda::attention

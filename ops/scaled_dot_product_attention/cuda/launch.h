@@ -1,0 +1,118 @@
+#pragma once
+
+// Attention on tensor cores, after Dao, "FlashAttention-2" (2023). The weights are cut into tiles of 64 x 64, and a
+// *group* of four warps takes one row or column of tiles. Backward has a kernel for each gradient that it must sum in
+// another direction, so nothing is added by atomics.
+
+#include "ops/cuda/launch.h"
+
+namespace leanops::cuda::attention {
+
+constexpr int kTile = 64;
+constexpr int kWidest = 2 * kTile;
+
+/// The dimensions before the last two: two of the batch, then the heads.
+constexpr int kLeading = 3;
+
+/// In elements, and 0 along a dimension that broadcasts.
+struct Strides {
+  int64_t leading[kLeading], row, column;
+};
+
+/// Rows are whole, aligned packs, under 2^31 elements apart, except in a mask.
+struct Matrices {
+  void* data;
+  Strides strides;
+};
+
+enum class Cover : uint8_t { kHidden, kPartial, kWhole };
+
+/// A tile of a bool mask. Bit j of `by_query[i]`, and bit i of `by_key[j]`, say whether query i sees key j.
+struct TileBits {
+  uint64_t by_query[kTile], by_key[kTile];
+};
+
+/// A bool mask, packed. Its strides count tiles. Without `covers` every key is seen.
+struct Sight {
+  Cover* covers;
+  TileBits* bits;
+  Strides strides;
+};
+
+/// An additive mask, if it has data.
+struct Bias : Matrices {
+  DType dtype;
+  bool is_staged;  // it is laid out as the operands are, and goes through shared memory as they do
+};
+
+/// The dropout mask of a tile. Word i is for query i and the first 32 keys, and word 64 + i for the rest. Bit j of its
+/// low half says whether key 2j of those is kept, and of its high half, key 2j + 1: a Philox block holds its draws in
+/// such pairs, as the products do weights.
+struct alignas(16) TileWords {
+  uint32_t all[2 * kTile];
+};
+
+struct Dropout : KeyArgs {
+  TileWords* stored;  // [heads][tiles of queries][tiles of keys]; if null, each kernel makes its own
+  bool drops;
+  bool is_skewed;  // rows may start inside a Philox block
+  Strides index;
+  int64_t first_index;
+  float scale, inverse_scale;
+};
+
+struct Problem {
+  DType dtype;
+  int leading[kLeading];
+  int queries, keys, width, value_width;
+  int heads_per_key;
+  bool is_causal;
+  float scale;
+  Matrices query, key, value, output;
+  /// For each query, the logarithm of the sum of the exponentials of its scores, in the units of `Scoring`.
+  float* statistics;
+  Bias bias;
+  Sight sight;
+  Dropout dropout;
+
+  int64_t heads() const { return int64_t{leading[0]} * leading[1] * leading[2]; }
+};
+
+/// What the kernel for query's gradient leaves for the other two, for a tile of queries.
+struct QueryTerms {
+  float statistic[kTile];
+  float mean[kTile];        // of the gradient of the weights, under those weights, without dropout's scale
+  float correction[kTile];  // to the exponent, for what the statistic lost beside a huge bias
+};
+
+struct BackwardProblem : Problem {
+  Matrices grad, grad_query, grad_key, grad_value;  // a gradient without data is not wanted
+  QueryTerms* terms;                                // [heads][tiles of queries]
+};
+
+/// The gradient of the bias, as `parts` contiguous sums of shape [leading..., rows, columns]. A bias with one row or
+/// column gets a tile's worth, which are still to be added up.
+struct BiasSums {
+  Buffer buffer;
+  int parts, leading[kLeading], rows, columns;
+  bool sums_rows, sums_columns;
+};
+
+/// Whether the kernels were built for the current device. It must be Ampere or later.
+bool kernels_are_built();
+
+/// `leading`, `rows` and `columns` are the mask's own sizes.
+void launch_pack_mask(const Matrices& mask, const int (&leading)[kLeading], int rows, int columns, const Sight& packed,
+                      const Launch& launch);
+
+/// Fills `dropout.stored`, but for hidden tiles.
+void launch_make_words(const Problem& problem, const Launch& launch);
+
+void launch_forward(const Problem& problem, const Launch& launch);
+
+/// Always comes first, since it also writes the terms.
+void launch_grad_query(const BackwardProblem& problem, const Launch& launch);
+void launch_grad_keys(const BackwardProblem& problem, const Launch& launch);
+void launch_grad_bias(const BackwardProblem& problem, const BiasSums& sums, const Launch& launch);
+
+}  // namespace leanops::cuda::attention

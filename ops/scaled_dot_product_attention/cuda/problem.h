@@ -1,0 +1,181 @@
+#pragma once
+
+// From a call's tensors to the tiled kernels' arguments.
+
+#include <ATen/ops/empty.h>
+
+#include "ops/cuda/call.h"
+#include "ops/scaled_dot_product_attention/args.h"
+#include "ops/scaled_dot_product_attention/cuda/launch.h"
+
+namespace leanops::cuda::attention {
+
+/// Which of the call's dimensions the kernels see as leading: those of the batch that are not 1, then the heads.
+class LeadingDims {
+ public:
+  explicit LeadingDims(const at::Tensor& query) {
+    int next = kLeading;
+    for (int64_t dim = query.dim() - 3; dim >= 0; --dim) {
+      if (next < kLeading && query.size(dim) == 1) continue;
+      if (--next >= 0) dims_[next] = dim;
+    }
+    are_few_ = next >= 0;
+  }
+
+  bool are_few() const { return are_few_; }
+
+  void sizes_of(const at::Tensor& tensor, int (&sizes)[kLeading]) const {
+    for (int d = 0; d < kLeading; ++d) sizes[d] = dims_[d] < 0 ? 1 : static_cast<int>(tensor.size(dims_[d]));
+  }
+
+  Strides strides_of(at::IntArrayRef sizes, at::IntArrayRef strides) const {
+    const auto along = [&](int64_t dim) { return dim < 0 || sizes[dim] == 1 ? 0 : strides[dim]; };
+    const auto rank = static_cast<int64_t>(sizes.size());
+    return {{along(dims_[0]), along(dims_[1]), along(dims_[2])}, along(rank - 2), along(rank - 1)};
+  }
+
+  Matrices matrices_of(const at::Tensor& tensor) const {
+    if (!tensor.defined()) return {};
+    return {const_cast<void*>(tensor.const_data_ptr()), strides_of(tensor.sizes(), tensor.strides())};
+  }
+
+ private:
+  int64_t dims_[kLeading] = {-1, -1, -1};
+  bool are_few_;
+};
+
+/// Whether every step but along a row is whole packs.
+inline bool steps_by_packs(const Strides& strides) {
+  return (strides.leading[0] | strides.leading[1] | strides.leading[2] | strides.row) % kPack == 0;
+}
+
+/// Gathers the arguments of one pass, and keeps alive the copies that it had to make.
+class ProblemMaker {
+ public:
+  explicit ProblemMaker(const ops::attention::Args& args) : args_(args), call_(args.query), dims_(args.query) {}
+
+  const LeadingDims& dims() const { return dims_; }
+
+  /// All but the output, the statistics and the sight.
+  void describe(Problem& problem) {
+    const at::Tensor &query = args_.query, &key = args_.key;
+    problem.dtype = dtype_of(query);
+    dims_.sizes_of(query, problem.leading);
+    problem.queries = static_cast<int>(query.size(-2));
+    problem.keys = static_cast<int>(key.size(-2));
+    problem.width = static_cast<int>(query.size(-1));
+    problem.value_width = static_cast<int>(args_.value.size(-1));
+    problem.heads_per_key = static_cast<int>(query.size(-3) / key.size(-3));
+    problem.is_causal = args_.is_causal;
+    problem.scale = static_cast<float>(args_.scale());
+    problem.query = input(query);
+    problem.key = input(key);
+    problem.value = input(args_.value);
+    if (args_.attn_mask && args_.attn_mask->is_floating_point()) problem.bias = bias(without_repeats(*args_.attn_mask));
+    problem.dropout = dropout();
+  }
+
+  Matrices input(const at::Tensor& tensor) {
+    if (const Matrices given = dims_.matrices_of(tensor); is_packed(given)) return given;
+    return dims_.matrices_of(copies_.emplace_back(packed_like(tensor).copy_(tensor)));
+  }
+
+  /// If the kernels cannot write it as it lies, they write a stand-in that `launch` copies over.
+  Matrices output(const at::Tensor& tensor) {
+    if (const Matrices given = dims_.matrices_of(tensor); !given.data || is_packed(given)) return given;
+    return dims_.matrices_of(stand_ins_.emplace_back(tensor, packed_like(tensor)).second);
+  }
+
+  /// Gives `problem` its bool mask and its stored words, if it has them, and runs `launcher(Launch)`.
+  template <class Launcher>
+  void launch(Problem& problem, const Launcher& launcher) {
+    const OptionalTensor& mask = problem.bias.data ? args_.padding : args_.attn_mask;
+    call_.launch([&](const Launch& launch) {
+      if (mask) problem.sight = packed(without_repeats(*mask), launch);
+      if (const int64_t bytes = bytes_of_stored_words(problem)) {
+        problem.dropout.stored = static_cast<TileWords*>(launch.scratch(bytes));
+        launch_make_words(problem, launch);
+      }
+      launcher(launch);
+    });
+    for (const auto& [tensor, stand_in] : stand_ins_) tensor.copy_(stand_in);
+  }
+
+ private:
+  static bool is_packed(const Matrices& matrices) {
+    return reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0 && matrices.strides.column == 1 &&
+           matrices.strides.row <= INT32_MAX && steps_by_packs(matrices.strides);
+  }
+
+  /// A kernel of its own makes the dropout mask in two thirds of the time, and backward then makes it only once. That
+  /// is not worth a launch for a small call, and must not outweigh query, key and value: memory stays linear.
+  static int64_t bytes_of_stored_words(const Problem& problem) {
+    constexpr int64_t kFewestTiles = 2048;
+    const int64_t tiles = problem.heads() * divide_up(problem.queries, kTile) * divide_up(problem.keys, kTile);
+    const int64_t bytes = tiles * static_cast<int64_t>(sizeof(TileWords));
+    const int64_t elements =
+        int64_t{problem.queries} * problem.width + int64_t{problem.keys} * (problem.width + problem.value_width);
+    return problem.dropout.drops && tiles >= kFewestTiles && bytes <= 2 * problem.heads() * elements ? bytes : 0;
+  }
+
+  static at::Tensor packed_like(const at::Tensor& tensor) {
+    at::DimVector padded(tensor.sizes());
+    padded.back() = divide_up(padded.back(), kPack) * kPack;
+    const at::Tensor rows = at::empty(padded, tensor.options());
+    return padded.back() == tensor.size(-1) ? rows : rows.narrow(-1, 0, tensor.size(-1));
+  }
+
+  /// Undoes `expand`.
+  static at::Tensor without_repeats(at::Tensor mask) {
+    for (int64_t dim = 0; dim < mask.dim(); ++dim) {
+      if (mask.stride(dim) == 0 && mask.size(dim) > 1) mask = mask.narrow(dim, 0, 1);
+    }
+    return mask;
+  }
+
+  Bias bias(const at::Tensor& mask) {
+    // A float32 bias is read where it lies, more slowly, and loses no digit.
+    const bool is_staged = mask.scalar_type() == args_.query.scalar_type() && mask.size(-1) > 1;
+    return {is_staged ? input(mask) : dims_.matrices_of(mask), dtype_of(mask), is_staged};
+  }
+
+  Sight packed(const at::Tensor& mask, const Launch& launch) const {
+    int leading[kLeading];
+    dims_.sizes_of(mask, leading);
+    int64_t tiles = 1;
+    const auto step_over = [&](int64_t count) { return count == 1 ? 0 : std::exchange(tiles, tiles * count); };
+    Sight sight{};
+    sight.strides.column = step_over(divide_up(mask.size(-1), kTile));
+    sight.strides.row = step_over(divide_up(mask.size(-2), kTile));
+    for (int d = kLeading - 1; d >= 0; --d) sight.strides.leading[d] = step_over(leading[d]);
+    sight.bits = static_cast<TileBits*>(launch.scratch(tiles * (sizeof(TileBits) + sizeof(Cover))));
+    sight.covers = reinterpret_cast<Cover*>(sight.bits + tiles);
+    launch_pack_mask(dims_.matrices_of(mask), leading, static_cast<int>(mask.size(-2)), static_cast<int>(mask.size(-1)),
+                     sight, launch);
+    return sight;
+  }
+
+  Dropout dropout() {
+    const Mask& mask = args_.mask;
+    const at::SymDimVector shape = args_.weights_shape();
+    const std::vector<c10::SymInt> spelled = spelled_out(mask.index_map, shape);
+    const at::IntArrayRef index_map = C10_AS_INTARRAYREF_SLOW(spelled);
+    const Strides index = dims_.strides_of(C10_AS_INTARRAYREF_SLOW(shape), index_map);
+    return {call_.key(mask),
+            nullptr,
+            mask.drops(),
+            !steps_by_packs(index) || index_map.back() % kPack != 0,
+            index,
+            index_map.back(),
+            static_cast<float>(math::scale_of(mask.p)),
+            static_cast<float>(1 - mask.p)};
+  }
+
+  const ops::attention::Args& args_;
+  Call call_;
+  LeadingDims dims_;
+  c10::SmallVector<at::Tensor, 2> copies_;
+  c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 1> stand_ins_;
+};
+
+}  // namespace leanops::cuda::attention

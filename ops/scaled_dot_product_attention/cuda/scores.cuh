@@ -1,0 +1,85 @@
+#pragma once
+
+// From the products of queries and keys to weights: the scale and the bias.
+
+#include "ops/cuda/access.cuh"
+#include "ops/scaled_dot_product_attention/cuda/sight.cuh"
+
+namespace leanops::cuda::attention {
+
+/// Calls `use(i, bias)` for each of the thread's elements, straight from device memory. Outside the weights it is 0.
+template <class T, Rows kRows, class Use>
+LEANOPS_INLINE void read_bias(const Problem& problem, const Head& head, Tile tile, const Use& use) {
+  const Bias& bias = problem.bias;
+  constexpr bool kByQuery = kRows == Rows::kQueries;
+  const int row = (kByQuery ? tile.query : tile.key) * kTile + own_row(0);
+  const int column = (kByQuery ? tile.key : tile.query) * kTile + lane() % 4 * 2;
+  const int rows_left = (kByQuery ? problem.queries : problem.keys) - row;
+  const int columns_left = (kByQuery ? problem.keys : problem.queries) - column;
+  const int64_t down = kByQuery ? bias.strides.row : bias.strides.column,
+                across = kByQuery ? bias.strides.column : bias.strides.row;
+  const auto read_as = [&](const auto* elements) {
+    elements += head.offset(bias.strides) + row * down + column * across;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const bool is_inside = 8 * half_of(i) < rows_left && column_of(i) < columns_left;
+      use(i, is_inside ? static_cast<float>(elements[8 * half_of(i) * down + column_of(i) * across]) : 0.0F);
+    }
+  };
+  bias.dtype == DType::kFloat32 ? read_as(static_cast<const float*>(bias.data))
+                                : read_as(static_cast<const T*>(bias.data));
+}
+
+/// With no bias and a positive scale, a score is the bare product, and the scale joins the exponent's factor.
+template <class T, bool kBiased>
+struct Scoring {
+  /// A weight is 2 to the power of this times its score, but for its row's sum.
+  static LEANOPS_INLINE float factor(const Problem& problem) {
+    return static_cast<float>(math::kLog2E) * (kBiased ? 1 : problem.scale);
+  }
+
+  /// Subtracting first keeps the largest weight exact, and a bias near float32's lowest from overflowing.
+  static LEANOPS_INLINE float weight(float score, float shift, float factor, float correction = 0) {
+    return power_of_two(kBiased ? fmaf(score - shift, factor, correction) : (score - shift) * factor);
+  }
+
+  /// The group starts loading a tile of the bias into this panel, if it goes through shared memory.
+  static LEANOPS_INLINE void start_bias(uint32_t panel, const Problem& problem, const Head& head, Tile tile) {
+    if (!kBiased || !problem.bias.is_staged) return;
+    TileSource<1, kGroupThreads, false>({problem.bias, head, problem.queries, problem.keys}, tile.key * kTile)
+        .start(panel, tile.query * kTile);
+  }
+
+  /// Turns products into scores.
+  template <Rows kRows>
+  static LEANOPS_INLINE void add_bias(Held& scores, uint32_t panel, const Problem& problem, const Head& head,
+                                      Tile tile) {
+    if (!kBiased) return;
+    const auto add = [&](int i, float bias) { scores[i] = fmaf(scores[i], problem.scale, bias); };
+    if (problem.bias.is_staged) {
+#pragma unroll
+      for (int part = 0; part < kHeld / 8; ++part) {
+        uint32_t pairs[4];
+        if (kRows == Rows::kQueries) {
+          load_matrices<true, false>(pairs, panel, warp() * kWarpRows, 2 * part);
+        } else {
+          load_matrices<false, true>(pairs, panel, 16 * part, 2 * warp());
+        }
+#pragma unroll
+        for (int j = 0; j < 8; ++j) add(8 * part + j, widened<T>(pairs[j / 2], j % 2));
+      }
+    } else if (problem.bias.data) {
+      read_bias<T, kRows>(problem, head, tile, add);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kHeld; ++i) add(i, 0);
+    }
+  }
+};
+
+/// The gradient of a score, but for dropout's scale. `kept` is the weight or 0, and `grad` is that of `kept`.
+LEANOPS_INLINE float score_gradient(float weight, float kept, float grad, float mean) {
+  return fmaf(kept, grad, -weight * mean);
+}
+
+}  // namespace leanops::cuda::attention

@@ -1,0 +1,94 @@
+#pragma once
+
+// Which keys a query sees, by the causal mask, the bool mask and the end of the keys.
+
+#include "ops/scaled_dot_product_attention/cuda/tiles.cuh"
+
+namespace leanops::cuda::attention {
+
+constexpr float kHidden = -INFINITY;
+
+/// What a tile's rows are in registers. Only the kernel for the gradients of key and value has them as keys.
+enum class Rows : bool { kQueries, kKeys };
+
+/// A tile of one head's weights, counted in tiles.
+struct Tile {
+  int query, key;
+};
+
+LEANOPS_INLINE int tiles_in(int length) {
+  return (length + kTile - 1) / kTile;
+}
+
+/// From the tile of the rows, and the position along the other dimension.
+template <Rows kRows>
+LEANOPS_INLINE Tile tile_at(int own, int position) {
+  return kRows == Rows::kQueries ? Tile{own, position} : Tile{position, own};
+}
+
+LEANOPS_INLINE int64_t place_in(const Sight& sight, const Head& head, Tile tile) {
+  return head.offset(sight.strides) + tile.query * sight.strides.row + tile.key * sight.strides.column;
+}
+
+/// The cover of each tile in one row of them, or column. Rows past the last are never stored, and queries past the last
+/// have no gradient, so neither makes a tile partial.
+template <Rows kRows>
+class Line {
+ public:
+  LEANOPS_INLINE Line(const Problem& problem, const Head& head, int own)
+      : sight_(problem.sight), covers_(sight_.covers + place_in(sight_, head, tile_at<kRows>(own, 0))) {
+    if (kRows == Rows::kQueries) {
+      const int last = tiles_in(problem.keys) - 1;
+      const bool meets_diagonal = problem.is_causal && own <= last;
+      cut_ = meets_diagonal ? own : last + (problem.keys % kTile == 0);
+      bound_ = own * kTile >= problem.queries ? -1 : meets_diagonal ? own : last;
+    } else {
+      cut_ = problem.is_causal ? own : -1;
+      bound_ = own * kTile >= problem.keys ? INT_MAX : cut_;
+    }
+  }
+
+  /// `position` must lie within the weights.
+  LEANOPS_INLINE Cover operator[](int position) const {
+    if (kRows == Rows::kQueries ? position > bound_ : position < bound_) return Cover::kHidden;
+    const Cover uncut = position == cut_ ? Cover::kPartial : Cover::kWhole;
+    if (!sight_.covers) return uncut;
+    const Cover masked =
+        covers_[position * static_cast<int>(kRows == Rows::kQueries ? sight_.strides.column : sight_.strides.row)];
+    return masked == Cover::kWhole ? uncut : masked;
+  }
+
+ private:
+  const Sight& sight_;
+  const Cover* covers_;
+  int cut_;    // the tile that the diagonal or the end of the keys runs through
+  int bound_;  // the last tile of keys that is not hidden, or the first of queries
+};
+
+/// A bit for each column that a row of the tile sees.
+template <Rows kRows>
+LEANOPS_INLINE uint64_t seen_in_row(const Problem& problem, const Head& head, Tile tile, int row) {
+  constexpr uint64_t kAll = ~uint64_t{0};
+  constexpr bool kByQuery = kRows == Rows::kQueries;
+  uint64_t seen = kAll;
+  if (problem.sight.covers) {
+    const TileBits& bits = problem.sight.bits[place_in(problem.sight, head, tile)];
+    seen = kByQuery ? bits.by_query[row] : bits.by_key[row];
+  }
+  if (problem.is_causal && tile.key == tile.query) seen &= kByQuery ? kAll >> (kTile - 1 - row) : kAll << row;
+  return kByQuery ? seen & kAll >> max((tile.key + 1) * kTile - problem.keys, 0) : seen;
+}
+
+/// For a partial tile.
+template <Rows kRows>
+LEANOPS_INLINE void hide_unseen(Held& scores, const Problem& problem, const Head& head, Tile tile) {
+  const uint64_t seen[2] = {seen_in_row<kRows>(problem, head, tile, own_row(0)) >> lane() % 4 * 2,
+                            seen_in_row<kRows>(problem, head, tile, own_row(1)) >> lane() % 4 * 2};
+#pragma unroll
+  for (int i = 0; i < kHeld; ++i) {
+    const auto word = static_cast<uint32_t>(seen[half_of(i)] >> column_of(i) / 32 * 32);
+    scores[i] = word & 1U << column_of(i) % 32 ? scores[i] : kHidden;
+  }
+}
+
+}  // namespace leanops::cuda::attention

@@ -1,0 +1,119 @@
+#pragma once
+
+// The way through the weights that three kernels share. Each group of a block keeps one row of tiles, or one column.
+// The operands of the other dimension stream past them in two stages, so one tile loads while another is worked on.
+
+#include "ops/scaled_dot_product_attention/cuda/dropout.cuh"
+#include "ops/scaled_dot_product_attention/cuda/plans.cuh"
+#include "ops/scaled_dot_product_attention/cuda/products.cuh"
+
+namespace leanops::cuda::attention {
+
+/// A tile whose operands are in shared memory.
+struct Step {
+  Tile tile;
+  bool is_partial;
+  int stage;
+  uint32_t first, second;  // the key and value, or the query and the gradient of the output
+};
+
+/// Each group keeps `kOwnTiles` of operands. `kExtraBytes` are the kernel's to use.
+template <class P, int kGroups, Rows kRows, int kOwnTiles, int kExtraBytes = 0>
+class Sweep {
+ public:
+  static constexpr Layout layout_for(int groups) { return {P::kTileBytes, groups, kOwnTiles, kExtraBytes}; }
+
+  /// The block takes some of the tiles along `length`.
+  LEANOPS_INLINE Sweep(const Problem& problem, int length) : problem_(problem), group_(group<kGroups>()) {
+    const uint32_t blocks = (tiles_in(length) + kGroups - 1) / kGroups;
+    number_ = blockIdx.x / blocks;
+    // Under a causal mask the last queries and the first keys have most to do, so they start first.
+    const uint32_t block = blockIdx.x - number_ * blocks;
+    first_tile_ = (kByQuery ? blocks - 1 - block : block) * kGroups;
+  }
+
+  /// Of the block's head, among those of the operands that it keeps.
+  LEANOPS_INLINE uint32_t head_number() const { return number_; }
+  LEANOPS_INLINE int own_tile() const { return first_tile_ + group_; }
+  LEANOPS_INLINE int first_row() const { return own_tile() * kTile; }
+  LEANOPS_INLINE char* own(int which) const { return shared_memory() + layout().own(group_, which); }
+  LEANOPS_INLINE char* extra() const { return shared_memory() + layout().extra(); }
+
+  LEANOPS_INLINE void start_own(int which, const Matrix& from) const {
+    const Source source(from);
+#pragma unroll
+    for (int g = 0; g < kGroups; ++g) source.start(at(layout().own(g, which)), (first_tile_ + g) * kTile);
+  }
+
+  /// Calls `body(step)` on each tile of this head that the group sees. `start_extra(tile, stage)` may load more for a
+  /// step, and `before()` runs once the first loads are on their way. Afterwards all of shared memory is free.
+  template <class StartExtra, class Before, class Body>
+  LEANOPS_INLINE void run(const Head& head, const Matrix& first, const Matrix& second, const StartExtra& start_extra,
+                          const Before& before, const Body& body) const {
+    const Source firsts(first), seconds(second);
+    const Line<kRows> line(problem_, head, own_tile());
+    const WordSource<kRows> words(problem_, head, own_tile());
+    const int begin = kByQuery || !problem_.is_causal ? 0 : first_tile_;
+    const int end = min(tiles_in(first.rows), kByQuery && problem_.is_causal ? first_tile_ + kGroups : INT_MAX);
+    const auto is_hidden_from_all = [&](int position) {
+      bool is_hidden = true;
+#pragma unroll
+      for (int g = 0; g < kGroups; ++g)
+        is_hidden &= Line<kRows>(problem_, head, first_tile_ + g)[position] == Cover::kHidden;
+      return is_hidden;
+    };
+
+    // The first turn only starts loads.
+    Step step{};
+    bool is_seen = false;
+    for (int next = begin, stage = 0, turn = 0;; ++next, stage ^= 1, turn = 1) {
+      while (problem_.sight.covers && next < end && is_hidden_from_all(next)) ++next;
+      const Cover cover = next < end ? line[next] : Cover::kHidden;
+      if (turn > 0) finish_loads();
+      const Step following{tile_at(own_tile(), next), cover == Cover::kPartial, stage, at(layout().streamed(stage, 0)),
+                           at(layout().streamed(stage, 1))};
+      if (next < end) {
+        firsts.start(following.first, next * kTile);
+        seconds.start(following.second, next * kTile);
+        start_extra(next, stage);
+        if (cover != Cover::kHidden) {
+          P::start_bias(bias_in(stage), problem_, head, following.tile);
+          words.start(words_in(stage), next);
+        }
+      }
+      if (turn == 0) before();
+      if (is_seen) body(step);
+      if (next >= end) break;
+      step = following;
+      is_seen = cover != Cover::kHidden;
+    }
+    finish_loads();
+  }
+
+  /// Turns the step's products into scores.
+  LEANOPS_INLINE void score(Held& scores, const Head& head, const Step& step) const {
+    P::template add_bias<kRows>(scores, bias_in(step.stage), problem_, head, step.tile);
+    if (step.is_partial) hide_unseen<kRows>(scores, problem_, head, step.tile);
+  }
+
+  LEANOPS_INLINE Kept<kRows> kept(const Step& step) const { return Kept<kRows>(words_in(step.stage)); }
+
+ private:
+  using Source = TileSource<P::kPanels, kGroups * kGroupThreads>;
+  static constexpr bool kByQuery = kRows == Rows::kQueries;
+
+  static constexpr LEANOPS_INLINE Layout layout() { return layout_for(kGroups); }
+  static LEANOPS_INLINE uint32_t at(int offset) { return address_of(shared_memory()) + offset; }
+  static LEANOPS_INLINE Tile tile_at(int own, int position) { return attention::tile_at<kRows>(own, position); }
+
+  LEANOPS_INLINE uint32_t bias_in(int stage) const { return at(layout().bias(stage, group_)); }
+  LEANOPS_INLINE TileWords& words_in(int stage) const {
+    return *reinterpret_cast<TileWords*>(shared_memory() + layout().words(stage, group_));
+  }
+
+  const Problem& problem_;
+  uint32_t number_;
+  int first_tile_, group_;
+};
+
+}  // namespace leanops::cuda::attention
