@@ -7,11 +7,16 @@ import torch
 from leanops._loader import BUILD, LIBRARY
 
 
+def _target_name(target: str) -> str:
+    """CMake's "90" is machine code and PTX, "90-real" the first and "90-virtual" the second."""
+    number, _, kind = target.partition("-")
+    return {"real": f"sm_{number}", "virtual": f"compute_{number}"}.get(kind, f"sm_{number}+PTX")
+
+
 def _back_ends() -> str:
     if BUILD["no_cuda_reason"]:
         return f"CPU only, because {BUILD['no_cuda_reason']}"
-    targets = BUILD["gpu_targets"].split(";")
-    names = [f"sm_{target.removesuffix('-real')}" + ("" if target.endswith("-real") else "+PTX") for target in targets]
+    names = map(_target_name, BUILD["gpu_targets"].split(";"))
     return f"CPU, CUDA {BUILD['cuda']} ({', '.join(names)}), cuBLAS, cuDNN {torch.backends.cudnn.version()}"
 
 
