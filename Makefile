@@ -72,7 +72,7 @@ emulator:
 # give the same code more data.
 test-emulated: emulator build
 	OMP_NUM_THREADS=1 qemu-x86_64 -cpu Nehalem build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1 \
-		--gtest_filter='-*_cuda:*Curand*:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*'
+		--gtest_filter='-*_cuda:*Curand*:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*:*Tiled*:*ManyHeads*'
 
 test-pip: build
 	"$(PYTHON)" -m pytest tests/consumer/test_pip.py $(ARGS)

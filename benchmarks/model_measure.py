@@ -118,6 +118,8 @@ class Runner:
 
     def rest(self) -> None:
         """Gives up nearly all memory until the next turn. The matrices are random, so they need not be kept."""
+        if self._resting:
+            return
         self._wait()
         self._resting = [(tensor, tensor.untyped_storage().nbytes()) for tensor in self._held() if tensor.dim() > 1]
         for tensor, _ in self._resting:

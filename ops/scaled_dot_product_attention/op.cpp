@@ -7,6 +7,7 @@
 #include "ops/common/private_op.h"
 #include "ops/common/python.h"
 #include "ops/common/torch_internals.h"
+#include "ops/dropout/args.h"
 #include "ops/scaled_dot_product_attention/definition.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
@@ -103,6 +104,11 @@ at::Tensor answer(const Request& request) {
   const bool gained_heads = shape.size() == 2;
   if (gained_heads && !args.mask.index_map.empty()) args.mask.index_map.insert(args.mask.index_map.begin(), 0);
   at::Tensor output = std::get<0>(call(args));
+  // A compiled graph saves the output without our watch, yet after a keyed call the caller may edit it. It gets a copy,
+  // from an op that the compiler cannot see through.
+  if (asks_for_our_mask && internals::is_tracing() && tiled_serves(args) && !python::is_distributed(output)) {
+    output = call(dropout::Args{output, {}});
+  }
   return gained_heads ? output.squeeze(0) : output;
 }
 
@@ -145,7 +151,8 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "float dropout_p, bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, "
                 "SymInt[]? global_offset) -> Tensor",
                 TORCH_FN(for_converted_models));
-  library.def("_attention_is_tiled(Tensor query, Tensor value) -> bool", TORCH_FN(is_tiled));
+  define_composite(library, torch::schema("_attention_is_tiled(Tensor query, Tensor value) -> bool"),
+                   TORCH_FN(is_tiled));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
 }

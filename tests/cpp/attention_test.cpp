@@ -131,6 +131,33 @@ TEST_P(Attention, AWindowDropsWhatTheWholeDrops) {
 
 LEANOPS_TEST_TABLE(Attention, samples());
 
+using AttentionOfManyHeads = TableTest<Sample>;
+
+// On a GPU the whole has its mask made by a kernel of its own, and one row of the batch does not.
+TEST_P(AttentionOfManyHeads, GivesARowOfTheBatchWhatItsWindowGets) {
+  const int64_t batch = device.is_cuda() ? 128 : 2;
+  const Options whole = Options().dropout_key(new_key());
+  Tensors inputs, last_rows;
+  for (const int64_t length : {row.queries, row.keys, row.keys}) {
+    inputs.push_back(at::randn({batch, kHeads, length, row.width}).to(device, at::kBFloat16).requires_grad_());
+    last_rows.push_back(inputs.back().detach().slice(0, -1).requires_grad_());
+  }
+  const at::Tensor upstream = at::randn_like(inputs[0]);
+  const auto step = [&](const Tensors& in, const Options& options) {
+    const at::Tensor output =
+        leanops::scaled_dot_product_attention(in[0], in[1], in[2], {}, kP, row.is_causal, options);
+    return with_gradients(output, in, upstream.slice(0, -output.size(0)));
+  };
+  const Tensors all = step(inputs, whole);
+  const Tensors last =
+      step(last_rows,
+           Options(whole).global_size({batch, kHeads, row.queries, row.keys}).global_offset({batch - 1, 0, 0, 0}));
+  for (size_t i = 0; i < all.size(); ++i) EXPECT_TRUE(all[i].slice(0, -1).equal(last[i])) << "result " << i;
+}
+
+LEANOPS_TEST_TABLE(AttentionOfManyHeads,
+                   (std::vector<Sample>{{{"Full"}, 131, 200, 16, 16}, {{"Causal"}, 200, 133, 72, 72, kHeads, true}}));
+
 TEST(AttentionErrors, AnUndefinedOperandIsNamed) {
   const at::Tensor x = at::ones({2, 3});
   EXPECT_TRUE(refuses<c10::ValueError>([&] { leanops::scaled_dot_product_attention({}, x, x); }, "query is an undef"));

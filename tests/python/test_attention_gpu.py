@@ -258,7 +258,13 @@ def test_batch_dimensions_broadcast(batches):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_tensor_may_have_any_layout(layout):
     inputs = [LAYOUTS[layout](x) for x in normal(*[(2, 3, 72, 16)] * 3, (2, 3, 72, 72))]
-    assert_matches(inputs, upstream=LAYOUTS[layout])
+    grad = LAYOUTS[layout](*normal((2, 3, 72, 16)))
+    with fresh_memory_as_nan():
+        actual = step(ours(), inputs, [grad])
+    assert_identical(actual, step(ours(), [x.contiguous() for x in inputs], [grad.contiguous()]))
+    # There each row of a gradient is one number, so its roundings do not average out as the bound assumes.
+    if layout != "one_column_repeated":
+        assert_matches(inputs, upstream=LAYOUTS[layout])
 
 
 def test_views_of_one_packed_projection_take_one_launch_and_no_copy():
@@ -324,6 +330,25 @@ def test_the_output_may_be_edited_in_place(wrapper):
     expected = step(scaled, inputs)
     assert_identical(step(WRAPPERS[wrapper](scaled), inputs), expected)
     assert_identical(step(WRAPPERS[wrapper](scaled_in_place), inputs), expected)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_output_of_a_compiled_call_with_a_key_may_be_edited_in_place(backend):
+    inputs, key = operands(70, 90, 32), torch.tensor(KEY, device="cuda")
+
+    def attend(*x):
+        return attention(*x, dropout_p=P, dropout_key=key)
+
+    torch.compiler.reset()
+    graph = torch.compile(attend, fullgraph=True, backend=backend)
+    assert_identical(step(lambda *x: (graph(*x).mul_(3),), inputs), step(lambda *x: (attend(*x) * 3,), inputs))
+
+
+def test_an_ensemble_of_converted_layers_runs_under_vmap():
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, batch_first=True, device="cuda", dtype=torch.bfloat16).eval()
+    (x,) = normal((3, 2, 20, 32))
+    expected = torch.stack([layer(sample) for sample in x])
+    torch.testing.assert_close(torch.vmap(leanops.convert(layer))(x), expected, rtol=0.03, atol=0.06)
 
 
 def test_backward_runs_forward_again_only_after_an_edit():
@@ -466,7 +491,7 @@ def test_shards_of_a_converted_model_match_one_process_with_no_flag(name):
     torch.testing.assert_close(model_step(model, 70, slice(2, 4))[0], whole[2:], rtol=0.05, atol=0.05)
 
 
-@pytest.mark.parametrize(("length", "training"), itertools.product([61, 192], [True, False]))
+@pytest.mark.parametrize(("length", "training"), list(itertools.product([61, 192], [True, False])))
 def test_a_converted_t5_survives_offloading_and_low_scores(length, training):
     model = leanops.convert(small_model("t5").to("cuda", torch.bfloat16)).train(training)
     model.encoder.block[0].layer[0].SelfAttention.relative_attention_bias.requires_grad_(False).weight.sub_(120)

@@ -106,6 +106,18 @@ def test_a_parameter_gradient_counts_the_last_rows(row, shape):
     assert_rounds_from(actual, exact, terms=max(shape[1], 4 * WINDOW))
 
 
+def test_attention_reaches_the_last_heads():
+    x, key = normal((2**32 // (4 * 130 * 128) + 2, 4, 130, 128)), torch.tensor(KEY)
+
+    def attend(**window):
+        return lambda *qkv: (leanops.scaled_dot_product_attention(*qkv, dropout_p=P, dropout_key=key, **window),)
+
+    whole = step(attend(), [x] * 3, [x])
+    for rows in windows(x.shape):
+        small = attend(global_size=(*x.shape[:3], 130), global_offset=(rows.start, 0, 0, 0))
+        assert_identical([result[rows] for result in whole], step(small, [x[rows]] * 3, [x[rows]]))
+
+
 def test_a_value_fills_a_batch_past_32_bits():
     data = normal(1001)
     y = leanops.value(data, [2**32 // 1001 + 2])

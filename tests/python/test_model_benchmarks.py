@@ -67,6 +67,7 @@ def test_a_model_has_its_published_size(name, millions):
 def test_a_step_trains_the_model_even_after_a_rest(runner, name, device):
     contender = runner(tiny(name, device), "ours")
     contender.rest()
+    contender.rest()
     matrices = [parameter for parameter in contender.model.parameters() if parameter.dim() > 1]
     assert not any(matrix.untyped_storage().nbytes() for matrix in matrices)
     contender.turn()
@@ -205,6 +206,7 @@ def test_results_in_format_1_still_render(tmp_path):
 
 
 def test_contenders_are_timed_in_their_own_processes_and_reported(device, tmp_path):
+    earlier_children = set(multiprocessing.active_children())
     (result,) = measure_steps([tiny("model/bert", device)], replace(OPTIONS, profiled=["ours"]))
     assert result.unavailable == {}
     for measure in ("wall", "peak", "first step"):
@@ -216,7 +218,7 @@ def test_contenders_are_timed_in_their_own_processes_and_reported(device, tmp_pa
     report(Run.load(path), path)
     assert (tmp_path / "results.md").read_text(encoding="utf-8") == markdown(run)
     assert (tmp_path / "results_models.png").read_bytes().startswith(b"\x89PNG")
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= earlier_children
 
 
 class Scripted:
@@ -287,13 +289,14 @@ def test_a_peer_that_raises_dies_or_hangs_is_unavailable(tmp_path):
 
 
 def test_other_jobs_stop_during_a_turn_and_end_with_the_run(tmp_path):
+    earlier_children = set(multiprocessing.active_children())
     run = scripted_run(tmp_path, [["compile"], ["eager"], ["eager"], ["eager"]])
     assert len(list(itertools.islice(run, 3))) == 3
     run.close()
     order = events(tmp_path, "tick", "turn", "turned")
     assert {after for before, after in itertools.pairwise(order) if before == "turn"} == {"turned"}
     assert "tick" in order[order.index("turned") :]
-    assert not multiprocessing.active_children()
+    assert set(multiprocessing.active_children()) <= earlier_children
     (child,) = events(tmp_path, "child")
     command = Path(f"/proc/{child.split()[1]}/cmdline")
     assert not command.exists() or not command.read_bytes()

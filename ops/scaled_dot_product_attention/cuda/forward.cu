@@ -3,12 +3,9 @@
 namespace leanops::cuda::attention {
 namespace {
 
-#ifndef F1
-#define F1 1, 4
-#define F2 2, 2
-#endif
 template <class P>
-constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({F1}, {1, 4}) : Shape::choose({F2}, {1, 2});
+constexpr Shape kShape =
+    P::kPanels == 1 ? Shape::choose(P::kBiased ? Shape{2, 2} : Shape{1, 4}, {1, 4}) : Shape::choose({2, 2}, {1, 2});
 
 template <class P>
 using ForwardSweep = Sweep<P, kShape<P>.groups, Rows::kQueries, 1>;

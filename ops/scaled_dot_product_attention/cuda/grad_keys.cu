@@ -6,12 +6,8 @@
 namespace leanops::cuda::attention {
 namespace {
 
-#ifndef K1
-#define K1 1, 3
-#define K2 1, 2
-#endif
 template <class P>
-constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({K1}, {1, 2}) : Shape::choose({K2}, {1, 1});
+constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({1, 3}, {1, 2}) : Shape::choose({1, 2}, {1, 1});
 
 /// The extra bytes are two stages of terms.
 template <class P>
@@ -23,9 +19,9 @@ LEANOPS_INLINE float term_at(const float (&terms)[kTile], int i) {
   return i % 2 ? pair.y : pair.x;
 }
 
-/// Adds what one head of queries gives.
+/// Adds what one head of queries gives. `saw_nan` says whether one of this lane's queries has NaN for weights.
 template <class P>
-LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P::kPanels],
+LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P::kPanels], bool& saw_nan,
                              const BackwardProblem& problem, const KeySweep<P>& sweep, const Head& head) {
   using T = typename P::T;
   const HeadOperands operands(problem, head);
@@ -44,6 +40,8 @@ LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P:
     sweep.score(scores, head, step);
     const auto kept = sweep.kept(step);
     const QueryTerms& terms = staged_terms[step.stage];
+    const float2 statistics = reinterpret_cast<const float2*>(terms.statistic)[lane()];
+    saw_nan |= isnan(statistics.x) || isnan(statistics.y);
     HeldPairs weights, grad_scores;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
@@ -70,16 +68,19 @@ LEANOPS_INLINE void grad_keys(const BackwardProblem& problem) {
   sweep.start_own(0, operands.key());
   sweep.start_own(1, operands.value());
   Held grad_key[P::kPanels]{}, grad_value[P::kPanels]{};
+  bool saw_nan = false;
 #pragma unroll 1
   for (int sharer = 0; sharer < problem.heads_per_key; ++sharer) {
-    add_head<P>(grad_key, grad_value, problem, sweep, first.with_head(first.at[2] + sharer));
+    add_head<P>(grad_key, grad_value, saw_nan, problem, sweep, first.with_head(first.at[2] + sharer));
   }
   const auto store = [&](const Matrix& to, const Held(&sums)[P::kPanels], float factor, int spare) {
     store_tile<typename P::T>(to, sweep.first_row(), sums, {factor, factor}, sweep.own(spare));
   };
   if (problem.grad_key.data)
     store(operands.like_key(problem.grad_key), grad_key, problem.scale * problem.dropout.scale, 0);
-  if (problem.grad_value.data) store(operands.like_value(problem.grad_value), grad_value, problem.dropout.scale, 1);
+  // A dropped NaN stays NaN, as in torch. Multiplying every weight by its mask would cost more than this.
+  const float value_factor = __any_sync(~0U, saw_nan) ? NAN : problem.dropout.scale;
+  if (problem.grad_value.data) store(operands.like_value(problem.grad_value), grad_value, value_factor, 1);
 }
 
 template <class P>

@@ -3,12 +3,9 @@
 namespace leanops::cuda::attention {
 namespace {
 
-#ifndef Q1
-#define Q1 1, 4
-#define Q2 1, 2
-#endif
 template <class P>
-constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({Q1}, {1, 3}) : Shape::choose({Q2}, {1, 1});
+constexpr Shape kShape =
+    P::kPanels == 1 ? Shape::choose({1, P::kBiased ? 3 : 4}, {1, 3}) : Shape::choose({1, 2}, {1, 1});
 
 template <class P>
 using QuerySweep = Sweep<P, kShape<P>.groups, Rows::kQueries, 2>;

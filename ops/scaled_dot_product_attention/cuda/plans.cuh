@@ -33,9 +33,7 @@ void with_plan(const Problem& problem, const Body& body) {
       return with_panels(element, std::integral_constant<int, 1>{});
     with_panels(element, std::integral_constant<int, 2>{});
   };
-#ifndef TUNE
   if (problem.dtype == DType::kFloat16) return with_element(__half{});
-#endif
   with_element(__nv_bfloat16{});
 }
 

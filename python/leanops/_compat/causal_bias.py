@@ -45,10 +45,17 @@ def register() -> None:
     CausalBias.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment, method-assign]
 
 
+def _may_be_tiled(query: Tensor, value: Tensor) -> bool:
+    narrowed = torch.is_autocast_enabled("cuda") and query.dtype == torch.float32
+    if torch.compiler.is_compiling():  # Dynamo cannot trace an op that returns a bool.
+        return narrowed or query.element_size() == 2
+    like_query = query.new_empty((0, *query.shape[-1:]), dtype=torch.bfloat16) if narrowed else query
+    return bool(ops._attention_is_tiled.default(like_query, value))
+
+
 def _attend_lower_right(bias: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> object:
     p, asks_for_our_mask = options.get("dropout_p", 0.0), any(options.get(name) is not None for name in _OUR_MASK)
-    may_be_tiled = query.element_size() == 2 or torch.is_autocast_enabled("cuda")
-    if query.is_cuda and not asks_for_our_mask and (p == 0 or (0 < p < 1 and not may_be_tiled)):
+    if query.is_cuda and not asks_for_our_mask and (p == 0 or (0 < p < 1 and not _may_be_tiled(query, value))):
         # The op would hand this call to torch anyway, whose GPU kernels need no mask for it.
         stock_options = {name: option for name, option in options.items() if name not in _OUR_MASK}
         return F.scaled_dot_product_attention(query, key, value, bias, **stock_options)
