@@ -13,7 +13,7 @@ namespace leanops {
 using OptionalTensor = std::optional<at::Tensor>;
 
 inline const at::Tensor& or_undefined(const at::Tensor& tensor) {
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): used within one expression.
 }
 
 inline const at::Tensor& or_undefined(const OptionalTensor& tensor) {

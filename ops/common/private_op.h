@@ -27,8 +27,10 @@ void check_storage(const char* op, const char* schema, size_t position, const at
 template <class Field>
 struct Passed {
   using Type = std::conditional_t<std::is_trivially_copyable_v<Field>, Field, const Field&>;
+  // NOLINTBEGIN(bugprone-return-const-ref-from-parameter): each is used within one expression.
   static Type stored(Type value) { return value; }
   static Type passed(Type field) { return field; }
+  // NOLINTEND(bugprone-return-const-ref-from-parameter)
 };
 
 template <>
@@ -83,9 +85,9 @@ void register_at(torch::Library& library, std::optional<c10::DispatchKey> key = 
 }
 
 template <class Args, class Outputs>
-typename Args::Result result_of(Outputs outputs) {
-  if constexpr (std::is_same_v<Outputs, typename Args::Result>) {
-    return outputs;
+typename Args::Result result_of(Outputs&& outputs) {
+  if constexpr (std::is_same_v<std::decay_t<Outputs>, typename Args::Result>) {
+    return std::forward<Outputs>(outputs);
   } else {
     return outputs.result();
   }

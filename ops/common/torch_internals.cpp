@@ -14,6 +14,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/version.h>
 
 #ifdef LEANOPS_WITH_CUDA
 #include <ATen/cuda/CUDAGeneratorImpl.h>
@@ -126,10 +127,12 @@ std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
   return at::functorch::makeBatched(body(inner.movedim(*batch_dim, 0)), std::optional<int64_t>(0), layer->layerId());
 }
 
-bool attention_is_fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                        const std::optional<at::Tensor>& attn_mask, double dropout_p, bool is_causal, bool enable_gqa) {
-  return at::_fused_sdp_choice(query, key, value, attn_mask, dropout_p, is_causal, std::nullopt, enable_gqa) !=
-         static_cast<int64_t>(at::SDPBackend::math);
+bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const at::Tensor& attn_mask, double dropout_p, bool enable_gqa) {
+  // 2.16 refuses the pair whatever the kernel, and no version in between has been tried.
+  constexpr bool kMayJoin = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 11;
+  return kMayJoin && at::_fused_sdp_choice(query, key, value, attn_mask, dropout_p, /*is_causal=*/true, std::nullopt,
+                                           enable_gqa) != static_cast<int64_t>(at::SDPBackend::math);
 }
 
 at::Generator default_cpu_generator() {

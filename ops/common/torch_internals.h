@@ -91,9 +91,9 @@ std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
 
 // Generators and products
 
-/// Whether torch's attention would take a fused kernel for these operands, none of which is a wrapper.
-bool attention_is_fused(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                        const std::optional<at::Tensor>& attn_mask, double dropout_p, bool is_causal, bool enable_gqa);
+/// Whether torch's attention takes this mask beside `is_causal`. None of the operands is a wrapper.
+bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                           const at::Tensor& attn_mask, double dropout_p, bool enable_gqa);
 
 at::Generator default_cpu_generator();
 

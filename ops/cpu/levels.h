@@ -14,7 +14,7 @@ enum class Level : uint8_t { DEFAULT, AVX2, AVX512 };
 Level best_level();
 
 template <Level kAt, class Job, class Outputs>
-void run_at(const Job& job, const Outputs& outputs);
+void run_at(const Job&, const Outputs&);
 
 template <class Job, class Outputs>
 void run(const Job& job, const Outputs& outputs) {

@@ -20,7 +20,7 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
 
 /// In the compute dtype, with a head for each of query's.
 at::Tensor widened(const at::Tensor& operand, const at::Tensor& query) {
-  const at::Tensor wide = operand.to(compute_dtype(query));
+  at::Tensor wide = operand.to(compute_dtype(query));
   const c10::SymInt heads = query.sym_size(-3), own = operand.sym_size(-3);
   if (own == heads) return wide;
   at::SymDimVector groups(operand.sym_sizes());
@@ -42,10 +42,8 @@ at::Tensor scaled_query(const Args& args) {
 at::Tensor weights_of(const Args& args, const at::Tensor& query, const at::Tensor& key, int64_t first_query) {
   at::Tensor scores = product(query, key.mT());
   if (args.is_causal) {
-    const at::Tensor later =
-        at::ones_symint({scores.sym_size(-2), scores.sym_size(-1)}, at::device(scores.device()).dtype(at::kBool))
-            .triu(first_query + 1);
-    scores = scores.masked_fill(later, kHidden);
+    scores =
+        scores.masked_fill(later_keys(scores.sym_size(-2), scores.sym_size(-1), scores.device(), first_query), kHidden);
   }
   if (!args.attn_mask && !args.padding) return scores.softmax(-1);
   for (const OptionalTensor& mask : {args.attn_mask, args.padding}) {
@@ -62,6 +60,10 @@ at::Tensor dropped(const at::Tensor& weights, const Mask& mask) {
 }
 
 }  // namespace
+
+at::Tensor later_keys(const c10::SymInt& queries, const c10::SymInt& keys, at::Device device, int64_t first_query) {
+  return at::ones_symint({queries, keys}, at::device(device).dtype(at::kBool)).triu(first_query + 1);
+}
 
 at::Tensor attend(const Args& args, int64_t first_query) {
   const at::Tensor weights = weights_of(args, scaled_query(args), widened(args.key, args.query), first_query);

@@ -1,6 +1,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <leanops/scaled_dot_product_attention.h>
 
+#include <cmath>
 #include <iomanip>
 
 #include "ops/common/checks.h"
@@ -57,6 +58,11 @@ OptionalTensor mask_for_torch(const Operands& operands) {
   return converts ? attn_mask->to(query.scalar_type()) : attn_mask;
 }
 
+at::Tensor with_later_keys_hidden(const at::Tensor& attn_mask, const at::Tensor& query, const at::Tensor& key) {
+  const at::Tensor later = later_keys(query.sym_size(-2), key.sym_size(-2), query.device());
+  return attn_mask.is_floating_point() ? attn_mask.masked_fill(later, -INFINITY) : attn_mask.masked_fill(later, false);
+}
+
 bool is_zero(const c10::SymInt& size) {
   return TORCH_GUARD_OR_FALSE(size.sym_eq(0));
 }
@@ -74,15 +80,20 @@ OptionalTensor by_torch(const Request& request, c10::SymIntArrayRef weights_shap
       is_zero(value.sym_size(-1))) {
     return std::nullopt;
   }
-  const OptionalTensor attn_mask = mask_for_torch(request.operands);
-  if (attn_mask && request.is_causal) {
-    // Only its fused kernels take the two together, and a graph does not say which kernel will run.
-    const bool is_eager = !internals::is_tracing() && !internals::is_transforming() && !internals::is_wrapper(query);
-    if (!is_eager || !internals::attention_is_fused(query, key, value, attn_mask, p, true, request.enable_gqa)) {
-      return std::nullopt;
-    }
+  OptionalTensor attn_mask = mask_for_torch(request.operands);
+  bool is_causal = request.is_causal;
+  // Only its fused kernels take the two together, and a graph does not say which kernel will run.
+  const auto takes_both = [&] {
+    const Operands& in = request.operands;
+    return !internals::is_tracing() && !internals::is_transforming() && !internals::is_wrapper(in.query) &&
+           internals::attention_joins_masks(in.query, in.key, in.value, *attn_mask, p, request.enable_gqa);
+  };
+  if (attn_mask && is_causal && !takes_both()) {
+    if (query.is_cpu() || tiled_serves(request.operands) || python::is_distributed(query)) return std::nullopt;
+    attn_mask = with_later_keys_hidden(*attn_mask, query, key);
+    is_causal = false;
   }
-  return at::scaled_dot_product_attention(query, key, value, attn_mask, p, request.is_causal, request.scale,
+  return at::scaled_dot_product_attention(query, key, value, attn_mask, p, is_causal, request.scale,
                                           request.enable_gqa);
 }
 

@@ -339,7 +339,7 @@ TEST_P(EveryPrivateOp, RunsOrRefusesWhateverChangesTogether) {
       other.push_back({argument.name(), "", value});
     }
   }
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
   constexpr int kCalls = 400;
   int ran = 0;

@@ -66,6 +66,8 @@ def results_of(function, inputs, **options):
 
 def torchs(query, key, value, attn_mask=None, *, is_causal, enable_gqa):
     """Its unfused kernel, which takes most shapes, but needs a causal mask folded into the other."""
+    if enable_gqa and min(query.dim(), key.dim(), value.dim()) < 3:
+        raise IndexError("There are no heads to group. torch 2.16 notices only if no operand is empty.")
     if is_causal and attn_mask is not None:
         sees = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
         attn_mask = attn_mask & sees if attn_mask.dtype == torch.bool else attn_mask.where(sees, -torch.inf)
@@ -88,6 +90,18 @@ def test_every_edge_shape_that_torch_takes_gives_torchs_result(device):
             actual = results_of(attention, inputs, **options, **dropout)
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4, msg=lambda text, case=case: case + text)
     assert compared > calls / 2
+
+
+@pytest.mark.parametrize("fill", [False, -torch.inf])
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_mask_joins_is_causal_where_torch_takes_only_one(fill, backend, device):
+    inputs = [torch.randn(2, 3, length, 8, device=device) for length in (7, 9, 9)]
+    seen = torch.arange(9, device=device) < torch.tensor([9, 4], device=device).view(2, 1, 1, 1)
+    options = {"attn_mask": seen if fill is False else torch.where(seen, 0.0, fill), "is_causal": True}
+    torch.compiler.reset()
+    with sdpa_kernel(SDPBackend.MATH):
+        actual = results_of(torch.compile(attention, backend=backend) if backend else attention, inputs, **options)
+    torch.testing.assert_close(actual, results_of(torchs, inputs, **options, enable_gqa=False), rtol=1e-4, atol=1e-4)
 
 
 def peak_bytes(call):

@@ -242,7 +242,8 @@ inline bool splitting_pays(const Tiling& tiling, int64_t tasks) {
   constexpr double kByQueries = 0.65, kByKeys = 0.9;  // of a whole head's time
   const int64_t threads = at::get_num_threads();
   const auto turns = [&](int64_t all, int64_t parts) {
-    return static_cast<double>(divide_up(all * parts, threads)) / static_cast<double>(all * parts) * tiling.heads;
+    return static_cast<double>(divide_up(all * parts, threads)) / static_cast<double>(all * parts) *
+           static_cast<double>(tiling.heads);
   };
   return kByQueries * turns(tiling.heads, tiling.query_blocks()) + kByKeys * turns(tasks, tiling.key_blocks()) <
          turns(tasks, 1);
