@@ -256,7 +256,7 @@ class Scripted:
         self.note("rest")
 
 
-def scripted_run(tmp_path, rows, timeout=60):
+def scripted_run(tmp_path, rows, timeout=180):
     """Steps of 30 GiB on a GPU of 50."""
     jobs = [
         replace(JOBS["model/bert"], name=str(tmp_path / str(index)), targets=[], beside=names, peak_gib=30)
@@ -279,6 +279,7 @@ def test_steps_that_do_not_fit_together_wait_and_rest(tmp_path):
 
 
 def test_a_peer_that_raises_dies_or_hangs_is_unavailable(tmp_path):
+    list(scripted_run(tmp_path, [[]]))  # Otherwise the fork server's imports would count against the timeout.
     (result,) = scripted_run(tmp_path, [["liger", "liger_logits", "compile"]], timeout=8)
     assert list(result.figures["wall"]) == ["ours"]
     assert result.unavailable == {

@@ -7,6 +7,7 @@
 // Before Ampere the kernels are empty, and are never launched.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #define LEANOPS_FROM_AMPERE(...)
+#pragma nv_diag_suppress declared_but_not_referenced
 #else
 #define LEANOPS_FROM_AMPERE(...) __VA_ARGS__
 #endif
