@@ -5,4 +5,5 @@ leanops_add_unit(
   cudnn_dropout.cpp
   dropout.cpp
   scaled_dot_product_attention.cpp
+  transformer_layers.cpp
   value.cpp)

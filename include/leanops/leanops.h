@@ -8,6 +8,7 @@
 #include <leanops/cudnn_dropout.h>
 #include <leanops/dropout.h>
 #include <leanops/dropout_mask.h>
+#include <leanops/linear.h>
 #include <leanops/new_key.h>
 #include <leanops/nn/bias.h>
 #include <leanops/nn/bias_dropout_add.h>
@@ -15,6 +16,8 @@
 #include <leanops/nn/cudnn_dropout.h>
 #include <leanops/nn/dropout.h>
 #include <leanops/nn/scaled_dot_product_attention.h>
+#include <leanops/nn/transformer_layers.h>
 #include <leanops/nn/value.h>
+#include <leanops/norm.h>
 #include <leanops/scaled_dot_product_attention.h>
 #include <leanops/value.h>

@@ -15,6 +15,10 @@ add_link_options(LINKER:--as-needed)
 add_executable(call_dropout call_dropout.cpp)
 target_link_libraries(call_dropout PRIVATE leanops::leanops)
 
+# It is slow to compile, so one test builds it, for one installation.
+add_executable(call_layers EXCLUDE_FROM_ALL call_layers.cpp)
+target_link_libraries(call_layers PRIVATE leanops::leanops)
+
 # The next three programs use no symbol of ours, so only our target keeps the library in them.
 add_executable(run_package run_package.cpp)
 target_link_libraries(run_package PRIVATE leanops::leanops)

@@ -99,6 +99,32 @@ def test_a_model_saved_in_python_gives_the_same_bits_in_cpp(app, program, device
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("app", ["plain_libtorch"], indirect=True)
+def test_the_cpp_transformer_layers_give_the_bits_of_converted_ones(app, device, tmp_path):
+    run("cmake", "--build", app, "--target", "call_layers", CCACHE_BASEDIR=ROOT)
+    layers = {"encoder": torch.nn.TransformerEncoderLayer(16, 2), "decoder": torch.nn.TransformerDecoderLayer(16, 2)}
+    model = torch.nn.ModuleDict(layers).to(device)
+    leanops.convert(model)
+    inputs = {
+        "src": torch.randn(5, 3, 16),
+        "tgt": torch.randn(7, 3, 16),
+        "upstream": torch.randn(7, 3, 16),
+        "tgt_mask": torch.full((7, 7), -torch.inf).triu(1),
+        "padding": torch.arange(5) >= torch.tensor([[5], [4], [2]]),
+    }
+    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    parameters = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    torch.save((SEED, parameters, inputs), tmp_path / "call.pt")
+    run(app / "call_layers", tmp_path / "call.pt", tmp_path / "result.pt")
+
+    torch.manual_seed(SEED)
+    memory = model["encoder"](inputs["src"], src_key_padding_mask=inputs["padding"])
+    y = model["decoder"](inputs["tgt"], memory, inputs["tgt_mask"], memory_key_padding_mask=inputs["padding"])
+    expected = (y, *torch.autograd.grad(y, list(model.parameters()), inputs["upstream"]))
+    torch.testing.assert_close(torch.load(tmp_path / "result.pt"), expected, rtol=0, atol=0)
+
+
 @functools.cache
 def aotinductor_package(device, folder):
     model = SideBySide(SPREAD, device=device)
