@@ -53,4 +53,8 @@ if(LEANOPS_BUILD_TESTS)
   add_subdirectory(tests/cpp)
 endif()
 
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(benchmarks/cpp)
+endif()
+
 include(cmake/install.cmake)

@@ -32,11 +32,11 @@ CPP_TESTS := tests/cpp/leanops_tests
 
 # Only the goals that build the C++ tests need GoogleTest. Tests that are built stay configured, or they would be
 # compiled again.
-WITH_TESTS := $(if $(filter-out library demo bench format clean,$(or $(MAKECMDGOALS),build)),ON,OFF)
+WITH_TESTS := $(if $(filter-out library demo bench bench-cpp format clean,$(or $(MAKECMDGOALS),build)),ON,OFF)
 KEEP_TESTS := $(if $(wildcard build/$(PRESET)/$(CPP_TESTS)),ON,$(WITH_TESTS))
 
 .PHONY: build library configure tools emulator test test-emulated test-pip test-consumer
-.PHONY: sanitize demo bench lint format clean
+.PHONY: sanitize demo bench bench-cpp lint format clean
 .NOTPARALLEL:
 
 build library: configure
@@ -93,6 +93,10 @@ demo: library
 
 bench: library
 	"$(PYTHON)" -m benchmarks $(ARGS)
+
+bench-cpp: configure
+	cmake --build build/$(PRESET) --target leanops_benchmark
+	build/$(PRESET)/benchmarks/cpp/leanops_benchmark $(ARGS)
 
 # Nearly all of clang-tidy's time goes into torch's headers, which joined sources read far fewer times.
 lint: tools
