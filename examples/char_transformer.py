@@ -7,12 +7,29 @@ from torch import Tensor, nn
 import leanops
 
 
+class LeanLinear(nn.Linear):
+    """`nn.Linear` as one autograd node, with autocast's casts inside it."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Returns the product, with the bias if there is one."""
+        return leanops.linear(x, self.weight, self.bias)
+
+
+class LeanNorm(nn.LayerNorm):
+    """`nn.LayerNorm` over the last dimension."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Returns the normed input."""
+        return leanops.norm(x, self.weight, self.bias, eps=self.eps)
+
+
+# `leanops.linear` can drop too. The next two leave that to modules, which `shard_batch` and `portable` can reach.
 class LeanExpand(nn.Module):
     """A matrix product, then bias, GELU and dropout in one pass."""
 
     def __init__(self, inputs: int, outputs: int, p: float) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, outputs, bias=False)
+        self.linear = LeanLinear(inputs, outputs, bias=False)
         self.rest = leanops.nn.BiasDropoutAdd(outputs, p, activation="gelu")
 
     def forward(self, x: Tensor) -> Tensor:
@@ -26,7 +43,7 @@ class LeanJoin(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, p: float) -> None:
         super().__init__()
-        self.linear = nn.Linear(inputs, outputs, bias=False)
+        self.linear = LeanLinear(inputs, outputs, bias=False)
         self.rest = leanops.nn.BiasDropoutAddNorm(outputs, p)
 
     def forward(self, x: Tensor, stream: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,9 +100,9 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int, p: float, lean: bool) -> None:
         super().__init__()
-        expand, join = (LeanExpand, LeanJoin) if lean else (stock_expand, StockJoin)
+        linear, expand, join = (LeanLinear, LeanExpand, LeanJoin) if lean else (nn.Linear, stock_expand, StockJoin)
         self.heads = heads
-        self.query_key_value = nn.Linear(width, 3 * width, bias=False)
+        self.query_key_value = linear(width, 3 * width, bias=False)
         self.attend = leanops.nn.ScaledDotProductAttention(p) if lean else StockAttention(p)
         self.join_attention = join(width, width, p)
         self.expand = expand(width, 4 * width, p)
@@ -126,10 +143,9 @@ class CharTransformer(nn.Module):
         positions = 0.1 * torch.randn(context, width)
         self.positions = leanops.nn.Value(positions, frozen=False) if lean else StockValue(positions)
         self.dropout = leanops.nn.Dropout(p) if lean else nn.Dropout(p)
-        self.first_norm = nn.LayerNorm(width)
+        self.first_norm = LeanNorm(width) if lean else nn.LayerNorm(width)
         self.blocks = nn.ModuleList(Block(width, heads, p, lean) for _ in range(depth))
-        head = nn.Linear(width, vocabulary, bias=not lean)
-        self.head = nn.Sequential(head, leanops.nn.Bias(vocabulary)) if lean else head
+        self.head = LeanLinear(width, vocabulary) if lean else nn.Linear(width, vocabulary)
         for module in self.modules():
             if hasattr(module, "portable"):
                 module.portable = portable  # type: ignore[assignment]
