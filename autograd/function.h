@@ -27,7 +27,7 @@ typename Args::Result call_below_autograd(const Args& args) {
   return call(args);
 }
 
-/// The first `kOutputs` of the op's results have gradients.
+/// The first `kOutputs` of the op's results have gradients. Any but the first may be undefined.
 template <class Self, class OpArgs, size_t kOutputs = 1>
 struct Function : torch::autograd::Function<Self> {
   using Args = OpArgs;
@@ -40,47 +40,61 @@ struct Function : torch::autograd::Function<Self> {
     for_each_tensor(args, [&](const at::Tensor& tensor, size_t /*position*/) {
       const bool is_input = tensor.defined() && tensor.requires_grad();
       if (is_input) inputs.push_back(tensor);
-      dtypes += is_input ? static_cast<char>(kFirstDtype + static_cast<int>(tensor.scalar_type())) : kNoInput;
+      dtypes += is_input ? static_cast<char>(kFirstDtype + static_cast<int>(tensor.scalar_type())) : kAbsent;
     });
     // The other results leave by a pointer, because compiled autograd refuses `mark_non_differentiable`.
     Result result;
     variable_list outputs = Self::apply(at::TensorList(inputs), &args, &dtypes, &result);
-    for (size_t i = 0; i < kOutputs; ++i) output(result, i) = std::move(outputs[i]);
+    for (size_t i = 0, next = 0; i < kOutputs; ++i) {
+      if (output(result, i).defined()) output(result, i) = std::move(outputs[next++]);
+    }
     return result;
   }
 
+  static Result run(const Args& args) { return call_below_autograd(args); }
+
   static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/, const Args* args,
                                std::string* dtypes, Result* result) {
-    *result = call_below_autograd(*args);
+    *result = Self::run(*args);
     save(context, Self::saved(*args, *result));
-    context->saved_data["dtypes"] = std::move(*dtypes);
     if (kOutputs > 1) context->set_materialize_grads(false);
-    variable_list outputs(kOutputs);
-    for (size_t i = 0; i < kOutputs; ++i) outputs[i] = output(*result, i);
+    variable_list outputs;
+    outputs.reserve(kOutputs);
+    // A letter for each result follows those of the arguments.
+    for (size_t i = 0; i < kOutputs; ++i) {
+      if (output(*result, i).defined()) outputs.push_back(output(*result, i));
+      *dtypes += output(*result, i).defined() ? kOutput : kAbsent;
+    }
+    context->saved_data["dtypes"] = std::move(*dtypes);
     return outputs;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const std::string& dtypes = context->saved_data["dtypes"].toStringRef();
+    const std::string_view letters = context->saved_data["dtypes"].toStringRef();
+    const std::string_view dtypes = letters.substr(0, letters.size() - kOutputs);
     Wanted wanted;
     size_t inputs = 0;
     for (const char dtype : dtypes) {
-      const bool is_wanted = dtype != kNoInput && context->needs_input_grad(inputs++);
+      const bool is_wanted = dtype != kAbsent && context->needs_input_grad(inputs++);
       wanted.push_back(is_wanted ? WantedAs(static_cast<at::ScalarType>(dtype - kFirstDtype)) : std::nullopt);
     }
     variable_list results(inputs + kPointers);
     const auto given = std::find_if(grads.begin(), grads.end(), [](const at::Tensor& grad) { return grad.defined(); });
     if (given == grads.end()) return results;
-    variable_list all = Self::gradients(restore<typename Self::Saved>(context, *given), grads, wanted);
+    variable_list of_results(kOutputs);
+    for (size_t i = 0, next = 0; i < kOutputs; ++i) {
+      if (letters[dtypes.size() + i] == kOutput) of_results[i] = grads[next++];
+    }
+    variable_list all = Self::gradients(restore<typename Self::Saved>(context, *given), of_results, wanted);
     for (size_t argument = 0, input = 0; argument < all.size(); ++argument) {
       if (wanted[argument]) results[input] = std::move(all[argument]);
-      input += dtypes[argument] != kNoInput;
+      input += dtypes[argument] != kAbsent;
     }
     return results;
   }
 
  private:
-  static constexpr char kNoInput = '-', kFirstDtype = 'A';
+  static constexpr char kAbsent = '-', kOutput = '+', kFirstDtype = 'A';
   static constexpr size_t kPointers = 3;  // among forward's arguments
 
   static at::Tensor& output(Result& result, size_t index) {
@@ -92,19 +106,29 @@ struct Function : torch::autograd::Function<Self> {
   }
 };
 
-template <class Args, class Predicate>
-bool any_tensor(const Args& args, const Predicate& predicate) {
-  bool any = false;
-  for_each_tensor(args,
-                  [&](const at::Tensor& tensor, size_t) { any = any || (tensor.defined() && predicate(tensor)); });
-  return any;
+template <class Args>
+bool needs_gradient(const Args& args) {
+  return c10::GradMode::is_enabled() &&
+         any_tensor(args, [](const at::Tensor& tensor) { return tensor.requires_grad(); });
 }
+
+/// One node for several calls, which `args.run()` makes. It is no op, so it serves only arguments that `is_direct`.
+template <class Self, class Args, size_t kOutputs = 1>
+struct DirectFunction : Function<Self, Args, kOutputs> {
+  static typename Args::Result run(const Args& args) {
+    const internals::BelowAutograd guard;
+    return args.run();
+  }
+
+  static typename Args::Result record_if_needed(const Args& args) {
+    return needs_gradient(args) ? Self::record(args) : run(args);
+  }
+};
 
 template <class Args, auto kRecorded, auto kWithTangent, auto kUnrecorded = call_below_autograd<Args>>
 typename Args::Result by_what_is_needed(const Args& args) {
   if (any_tensor(args, internals::has_tangent)) return kWithTangent(args);
-  const auto requires_grad = [](const at::Tensor& tensor) { return tensor.requires_grad(); };
-  return c10::GradMode::is_enabled() && any_tensor(args, requires_grad) ? kRecorded(args) : kUnrecorded(args);
+  return needs_gradient(args) ? kRecorded(args) : kUnrecorded(args);
 }
 
 /// Registers a private op's derivatives. `kRecorded` serves calls that need a gradient, as a Function's `record` does.

@@ -46,6 +46,9 @@ void save(AutogradContext* context, const Saved& saved) {
   for_each_field(saved, [&](const auto& field, [[maybe_unused]] size_t position) {
     if constexpr (kIsTensor<std::decay_t<decltype(field)>>) {
       tensors.push_back(or_undefined(field));
+    } else if constexpr (std::is_same_v<std::decay_t<decltype(field)>, Tensors>) {
+      tensors.insert(tensors.end(), field.begin(), field.end());
+      save_field(context, position, static_cast<int64_t>(field.size()));
     } else {
       save_field(context, position, field);
     }
@@ -69,7 +72,11 @@ Saved restore(AutogradContext* context, const at::Tensor& grad) {
     if constexpr (kIsTensor<std::decay_t<decltype(field)>>) {
       if (at::Tensor& tensor = *next++; tensor.defined()) field = std::move(tensor);
     } else if (const auto entry = context->saved_data.find(name_at(position)); entry != context->saved_data.end()) {
-      restore_field(entry->second, field);
+      if constexpr (std::is_same_v<std::decay_t<decltype(field)>, Tensors>) {
+        for (int64_t count = entry->second.toInt(); count > 0; --count) field.push_back(std::move(*next++));
+      } else {
+        restore_field(entry->second, field);
+      }
     }
   });
   if constexpr (kHasMask<Saved>) {

@@ -1,5 +1,5 @@
 #include "autograd/function.h"
-#include "ops/scaled_dot_product_attention/args.h"
+#include "ops/scaled_dot_product_attention/packed.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::autograd {
@@ -37,9 +37,32 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
   }
 };
 
+struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedArgs> {
+  using Saved = ops::attention::PackedBackwardArgs;
+
+  static Saved saved(const Args& args, const Result& result) {
+    const auto& [output, statistics] = result;
+    const ops::attention::Args& split = args.split;
+    const OptionalTensor kept = ops::attention::tiled_serves(split) ? OptionalTensor(output) : std::nullopt;
+    return {{},         args.packed,     split.attn_mask,   split.padding, statistics, kept,
+            split.mask, split.is_causal, split.given_scale, args.layout,   {}};
+  }
+
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    saved.grad = grads[0];
+    saved.mask_dtype = wanted[1];
+    return call(saved);
+  }
+};
+
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   differentiate<ScaledDotProductAttention::Args, ScaledDotProductAttention::record>(library);
   differentiate<ScaledDotProductAttention::BackwardArgs>(library);
+  differentiate<PackedAttention::Saved>(library);
 }
 
 }  // namespace leanops::autograd
+
+at::Tensor leanops::ops::attention::as_one_node(const PackedArgs& args) {
+  return std::get<0>(autograd::PackedAttention::record_if_needed(args));
+}

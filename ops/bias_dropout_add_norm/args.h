@@ -1,27 +1,15 @@
 #pragma once
 
 #include "ops/bias_dropout_add/args.h"
+#include "ops/common/norm.h"
 
 namespace leanops::ops::bias_dropout_add_norm {
 
-/// The kernels write whole rows in order, so an output in another format is copied from a contiguous stand-in.
-class RowMajorOutput {
- public:
-  explicit RowMajorOutput(const at::Tensor& output)
-      : output_(output),
-        rows_(output.is_meta() || output.is_contiguous() ? output : at::empty(output.sizes(), output.options())) {}
-
-  const at::Tensor& rows() const { return rows_; }
-  at::Tensor result() const { return rows_.is_same(output_) ? output_ : output_.copy_(rows_); }
-
- private:
-  at::Tensor output_, rows_;
-};
-
 struct Outputs {
   RowMajorOutput normed, total;
-  at::Tensor statistics;  // [1 or 2, rows]: 1 / standard deviation, then the mean if the norm is centred
+  at::Tensor statistics;
 
+  NormRows rows() const { return {normed.rows(), total.rows(), statistics, {}}; }
   std::tuple<at::Tensor, at::Tensor, at::Tensor> result() const {
     return {normed.result(), total.result(), statistics};
   }
@@ -55,13 +43,33 @@ struct Args {
   at::ScalarType statistics_dtype() const {
     return compute_dtype(total.x, total.bias, total.residual, norm_weight, norm_bias, WantedAs(out_dtype()));
   }
+  Norm job() const { return {total.job(), {norm_weight}, or_undefined(norm_bias), centred, eps}; }
 };
 
-/// An undefined gradient is not wanted.
-struct Gradients {
-  at::Tensor x, bias, residual, norm_weight, norm_bias;
+struct OutputsWithCopy : Outputs {
+  at::Tensor copy;
 
-  std::vector<at::Tensor> result() const { return only_defined({x, bias, residual, norm_weight, norm_bias}); }
+  NormRows rows() const { return {normed.rows(), total.rows(), statistics, copy}; }
+  auto result() const { return std::tuple_cat(Outputs::result(), std::tuple(copy)); }
+};
+
+/// Also writes `normed` in 16 bits, for the next product. It has no derivative: `linear`'s nodes call it from inside.
+struct WithCopyArgs : Args {
+  static constexpr const char* kSchema =
+      "_bias_dropout_add_norm_with_copy(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
+      "Tensor? norm_bias, Tensor? key, float p, SymInt[] index_map, bool centred, float eps, int out_dtype_id, "
+      "int copy_dtype_id) -> (Tensor, Tensor, Tensor, Tensor)";
+  using Result = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
+
+  int64_t copy_dtype_id;
+
+  auto fields() { return std::tuple_cat(Args::fields(), std::tie(copy_dtype_id)); }
+  void check() const;
+  OutputsWithCopy allocate() const;
+  Result definition() const;
+
+  at::ScalarType copy_dtype() const { return static_cast<at::ScalarType>(copy_dtype_id); }
+  bool can_copy() const { return out_dtype() == at::kFloat && c10::isReducedFloatingType(copy_dtype()); }
 };
 
 struct BackwardArgs {
@@ -70,7 +78,7 @@ struct BackwardArgs {
       "_bias_dropout_add_norm_backward(Tensor grad_normed, Tensor? grad_total, Tensor total, Tensor statistics, "
       "Tensor norm_weight, Tensor? key, float p, SymInt[] index_map, float eps, ScalarType? x_dtype, "
       "ScalarType? bias_dtype, ScalarType? residual_dtype, ScalarType? norm_weight_dtype, "
-      "ScalarType? norm_bias_dtype) -> Tensor[]";
+      "ScalarType? norm_bias_dtype, Tensor? grad_copy=None) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad_normed;
@@ -79,17 +87,33 @@ struct BackwardArgs {
   Mask mask;
   double eps;
   WantedAs x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype;
+  OptionalTensor grad_copy;
 
   auto fields() {
     return std::tie(grad_normed, grad_total, total, statistics, norm_weight, mask.key, mask.p, mask.index_map, eps,
-                    x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype);
+                    x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype, grad_copy);
   }
   void check() const;
-  Gradients allocate() const;
+  NormGradients allocate() const { return NormGradients::empty(total, dtypes()); }
   bool is_empty() const { return total.numel() == 0; }
-  Result definition() const;
+  Result definition() const { return definition::norm_gradients(job(), eps, dtypes()).result(); }
 
-  bool centred() const { return statistics.sym_size(0) == 2; }
+  NormGradients::Dtypes dtypes() const {
+    return {x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype};
+  }
+  NormBackward job() const {
+    return {grad_normed, or_undefined(grad_copy), or_undefined(grad_total), total, statistics, {norm_weight}, mask};
+  }
+
+  /// With only what forward leaves for backward filled in.
+  static BackwardArgs after(const Args& args, const at::Tensor& total, const at::Tensor& statistics) {
+    return {{}, {}, total, statistics, args.norm_weight, args.total.mask, args.eps, {}, {}, {}, {}, {}, {}};
+  }
 };
+
+/// A gradient for each of the op's five operands, undefined unless it is `wanted`, from those of its results. Any of
+/// those may be undefined too.
+std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad_normed, const at::Tensor& grad_total,
+                                  const at::Tensor& grad_copy, c10::ArrayRef<WantedAs> wanted);
 
 }  // namespace leanops::ops::bias_dropout_add_norm

@@ -1,24 +1,11 @@
 #include <leanops/bias_dropout_add_norm.h>
 
-#include <cmath>
-
 #include "ops/bias_dropout_add_norm/args.h"
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
-#include "ops/common/python.h"
 
 namespace leanops::ops::bias_dropout_add_norm {
 namespace {
-
-void check_eps(double eps) {
-  LEANOPS_CHECK_VALUE(eps >= 0 && std::isfinite(eps), Args::kOp, "eps must be finite and not negative, but got ", eps);
-}
-
-c10::SymInt row_count(const at::Tensor& x) {
-  c10::SymInt rows = 1;
-  for (int64_t d = 0; d < x.dim() - 1; ++d) rows *= x.sym_size(d);
-  return rows;
-}
 
 std::tuple<at::Tensor, at::Tensor> public_op(const at::Tensor& x, const OptionalTensor& bias,
                                              const OptionalTensor& residual, const at::Tensor& norm_weight,
@@ -27,7 +14,7 @@ std::tuple<at::Tensor, at::Tensor> public_op(const at::Tensor& x, const Optional
                                              const OptionalTensor& key, const std::optional<at::Generator>& generator,
                                              at::OptionalSymIntArrayRef global_size,
                                              at::OptionalSymIntArrayRef global_offset) {
-  const bool centred = checked_choice(Args::kOp, "norm", norm, {"layer", "rms"}) == 0;
+  const bool centred = is_centred(Args::kOp, norm);
   Args args{{x, bias, residual, {}, 0}, norm_weight, norm_bias, centred, eps, 0};
   args.out_dtype_id = static_cast<int64_t>(out_dtype.value_or(args.total.dtype()));
   args.check();
@@ -44,41 +31,79 @@ void Args::check() const {
   leader.check_runs_along("norm_weight", norm_weight, -1);
   leader.check_runs_along("norm_bias", norm_bias, -1);
   checked_dtype(kOp, "out_dtype", out_dtype_id);
-  check_eps(eps);
+  check_eps(kOp, eps);
 }
 
 Outputs Args::allocate() const {
   const at::Tensor& x = total.x;
   return {RowMajorOutput(at::empty_like(x, out_dtype())), RowMajorOutput(total.allocate()),
-          at::empty_symint({centred ? 2 : 1, row_count(x)}, x.options().dtype(statistics_dtype()))};
+          empty_statistics(x, centred, statistics_dtype())};
+}
+
+Args::Result Args::definition() const {
+  const at::Tensor sum = total.definition();
+  const auto [normed, statistics] = definition::normed(sum.to(statistics_dtype()), job());
+  return {normed.to(out_dtype()), sum, statistics};
+}
+
+void WithCopyArgs::check() const {
+  Args::check();
+  checked_dtype(kOp, "copy_dtype", copy_dtype_id);
+  LEANOPS_CHECK_TYPE(can_copy(), kOp, "copy_dtype must have 16 bits, beside an out_dtype of float32, but got ",
+                     dtype_name(copy_dtype()), " and ", dtype_name(out_dtype()));
+}
+
+OutputsWithCopy WithCopyArgs::allocate() const {
+  return {Args::allocate(), at::empty_symint(total.x.sym_sizes(), total.x.options().dtype(copy_dtype()))};
+}
+
+WithCopyArgs::Result WithCopyArgs::definition() const {
+  const auto [normed, sum, statistics] = Args::definition();
+  return {normed, sum, statistics, normed.to(copy_dtype()).contiguous()};
 }
 
 void BackwardArgs::check() const {
   const Leader leader(kOp, "total", total);
   leader.check_shaped_alike("the gradient of normed", grad_normed);
   leader.check_shaped_alike("the gradient of total", grad_total);
+  leader.check_shaped_alike("the gradient of the copy", grad_copy);
+  LEANOPS_CHECK_TYPE(!grad_copy || (grad_copy->element_size() == 2 && grad_normed.scalar_type() == at::kFloat), kOp,
+                     "the gradient of the copy must have 16 bits, beside one of float32, but got ",
+                     dtype_name(grad_copy->scalar_type()), " and ", dtype_name(grad_normed.scalar_type()));
   leader.check_runs_along("norm_weight", norm_weight, -1);
   mask.check(kOp, total);
-  check_eps(eps);
+  check_eps(kOp, eps);
   check_wanted(kOp, {x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype});
   const at::ScalarType least = compute_dtype(grad_normed, grad_total, total, norm_weight, x_dtype, bias_dtype,
                                              residual_dtype, norm_weight_dtype, norm_bias_dtype);
-  check_served(kOp, "statistics", statistics);
-  leader.check_same_device("statistics", statistics);
-  LEANOPS_CHECK_TYPE(is_double(statistics) || statistics.scalar_type() == least, kOp, "statistics must be ",
-                     dtype_name(least), ", but got ", dtype_name(statistics.scalar_type()));
-  // A DTensor's statistics are those of its local rows, and are checked when the op reaches those.
-  LEANOPS_CHECK_VALUE(statistics.dim() == 2 && (centred() || statistics.sym_size(0) == 1) &&
-                          (python::is_distributed(total) || statistics.sym_size(1) == row_count(total)),
-                      kOp, "statistics must be [1 or 2, ", row_count(total), "], but got ", statistics.sym_sizes());
+  check_statistics(kOp, statistics, "total", total, least);
 }
 
-Gradients BackwardArgs::allocate() const {
-  const auto rows = [&](WantedAs dtype) {
-    return dtype ? at::empty_symint(total.sym_sizes(), total.options().dtype(dtype)) : at::Tensor();
-  };
-  return {rows(x_dtype), sums_along(total, -1, bias_dtype), rows(residual_dtype),
-          sums_along(total, -1, norm_weight_dtype), sums_along(total, -1, norm_bias_dtype)};
+std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad_normed, const at::Tensor& grad_total,
+                                  const at::Tensor& grad_copy, c10::ArrayRef<WantedAs> wanted) {
+  const WantedAs x = wanted[0], bias = wanted[1], residual = wanted[2];
+  std::vector<at::Tensor> results;
+  if (!grad_normed.defined() && !grad_copy.defined()) {
+    if (grad_total.defined()) {
+      results = bias_dropout_add::gradients({grad_total, {}, {}, saved.mask, 0, x, bias});
+      results.push_back(grad_total);
+    }
+    results.resize(wanted.size());
+    return results;
+  }
+  // With nothing dropped, x and the residual have one gradient, which is written once.
+  const bool shared = !saved.mask.drops() && x && x == residual;
+  saved.grad_normed = grad_normed.defined() ? grad_normed : grad_copy;
+  if (grad_normed.defined()) saved.grad_copy = if_defined(grad_copy);
+  saved.grad_total = if_defined(grad_total);
+  saved.x_dtype = x;
+  saved.bias_dtype = bias;
+  saved.residual_dtype = shared ? std::nullopt : residual;
+  saved.norm_weight_dtype = wanted[3];
+  saved.norm_bias_dtype = wanted[4];
+  results = with_gaps(call(saved), {x, bias, saved.residual_dtype, wanted[3], wanted[4]});
+  if (shared) results[2] = results[0];
+  return results;
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
@@ -90,6 +115,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "-> (Tensor, Tensor)",
                 TORCH_FN(public_op));
   define_private<Args>(library);
+  define_private<WithCopyArgs>(library);
   define_private<BackwardArgs>(library);
 }
 

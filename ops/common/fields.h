@@ -32,12 +32,26 @@ void for_each_field(Args& args, const Body& body) {
   }
 }
 
-/// Calls `body(tensor, position)` on each field that can hold a tensor. A missing one is undefined.
+/// Calls `body(tensor, position)` on each field that can hold a tensor, and on each entry of a list of them. A missing
+/// one is undefined.
 template <class Args, class Body>
 void for_each_tensor(const Args& args, const Body& body) {
   for_each_field(args, [&](const auto& field, [[maybe_unused]] size_t position) {
-    if constexpr (kIsTensor<std::decay_t<decltype(field)>>) body(or_undefined(field), position);
+    using Field = std::decay_t<decltype(field)>;
+    if constexpr (kIsTensor<Field>) {
+      body(or_undefined(field), position);
+    } else if constexpr (std::is_same_v<Field, Tensors>) {
+      for (const at::Tensor& tensor : field) body(tensor, position);
+    }
   });
+}
+
+template <class Args, class Predicate>
+bool any_tensor(const Args& args, const Predicate& predicate) {
+  bool any = false;
+  for_each_tensor(args,
+                  [&](const at::Tensor& tensor, size_t) { any = any || (tensor.defined() && predicate(tensor)); });
+  return any;
 }
 
 /// For a kernel that takes no strides.

@@ -16,12 +16,6 @@
 namespace leanops {
 namespace {
 
-/// Whether a call on x goes straight to a kernel of ours, with no tracer or transform on the way.
-bool reaches_kernel(const at::Tensor& x) {
-  return has_kernels(x.device()) && !internals::is_wrapper(x) && !internals::is_tracing() &&
-         !internals::is_transforming();
-}
-
 /// Whether a tensor made there now would have memory on a GPU of ours.
 bool is_real_gpu(at::Device device) {
   return kWithCuda && device.is_cuda() && !internals::is_tracing();
@@ -53,6 +47,11 @@ at::Tensor moved(const at::Tensor& key, at::Device device) {
 }
 
 }  // namespace
+
+bool reaches_kernel(const at::Tensor& x) {
+  return has_kernels(x.device()) && !internals::is_wrapper(x) && !internals::is_tracing() &&
+         !internals::is_transforming();
+}
 
 void check_key(const char* op, const at::Tensor& key, bool any_number) {
   check_served(op, "key", key);

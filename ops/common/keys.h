@@ -6,6 +6,9 @@
 
 namespace leanops {
 
+/// Whether a call on x goes straight to a kernel of ours, with no tracer or transform on the way.
+bool reaches_kernel(const at::Tensor& x);
+
 /// int64 or uint64, of shape [2]. With `any_number`, of shape [..., 2].
 void check_key(const char* op, const at::Tensor& key, bool any_number = false);
 

@@ -11,6 +11,7 @@
 namespace leanops {
 
 using OptionalTensor = std::optional<at::Tensor>;
+using Tensors = c10::SmallVector<at::Tensor, 3>;
 
 inline const at::Tensor& or_undefined(const at::Tensor& tensor) {
   return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): used within one expression.

@@ -21,7 +21,19 @@ namespace leanops {
 std::string qualified_name(const char* schema);
 
 /// Refuses a tensor whose storage is too short, as it is once offloading or FSDP has freed a parameter.
+void check_storage(const char* op, std::string_view name, const at::Tensor& tensor);
+
+/// The same, for the argument at this position in a schema.
 void check_storage(const char* op, const char* schema, size_t position, const at::Tensor& tensor);
+
+/// Whether a call on the tensor goes straight to a kernel of ours, with no tracer, transform, subclass or forward
+/// derivative on the way.
+bool is_direct(const at::Tensor& tensor);
+
+template <class Args>
+bool all_are_direct(const Args& args) {
+  return !any_tensor(args, [](const at::Tensor& tensor) { return !is_direct(tensor); });
+}
 
 /// How the dispatcher passes a field.
 template <class Field>

@@ -17,6 +17,7 @@
 #include <torch/version.h>
 
 #ifdef LEANOPS_WITH_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/cudnn/Handle.h>
 #endif
@@ -110,11 +111,19 @@ bool was_written(const at::Tensor& watch) {
   return watch._version() != 0;
 }
 
-at::Tensor autocast(const at::Tensor& tensor) {
-  if (!tensor.defined()) return tensor;
+bool is_under_autocast(const at::Tensor& tensor) {
   const at::DeviceType device = tensor.device().type();
-  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) return tensor;
-  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+  return at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device) &&
+         at::autocast::is_eligible(tensor, device);
+}
+
+at::ScalarType autocast_dtype(const at::Tensor& tensor) {
+  return is_under_autocast(tensor) ? at::autocast::get_autocast_dtype(tensor.device().type()) : tensor.scalar_type();
+}
+
+at::Tensor autocast(const at::Tensor& tensor) {
+  if (!tensor.defined() || !is_under_autocast(tensor)) return tensor;
+  return at::autocast::cached_cast(autocast_dtype(tensor), tensor, tensor.device().type());
 }
 
 std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
@@ -133,6 +142,16 @@ bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const
   constexpr bool kMayJoin = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 11;
   return kMayJoin && at::_fused_sdp_choice(query, key, value, attn_mask, dropout_p, /*is_causal=*/true, std::nullopt,
                                            enable_gqa) != static_cast<int64_t>(at::SDPBackend::math);
+}
+
+bool can_widen_product([[maybe_unused]] const at::Tensor& matrix) {
+#ifdef LEANOPS_WITH_CUDA
+  if (!matrix.is_cuda()) return false;
+  if (matrix.scalar_type() == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS()) return false;
+  return matrix.element_size() == 2 && at::cuda::getDeviceProperties(matrix.get_device())->major >= 8;
+#else
+  return false;
+#endif
 }
 
 at::Generator default_cpu_generator() {

@@ -75,11 +75,21 @@ bool was_written(const at::Tensor& watch);
 
 using BelowAutograd = at::AutoDispatchBelowADInplaceOrView;
 
+class WithoutAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
+};
+
 /// While it lives, this thread's products keep their operands' precision: autocast and TF32 are off.
 class ExactProducts {
-  c10::impl::ExcludeDispatchKeyGuard without_autocast_{c10::autocast_dispatch_keyset};
+  WithoutAutocast without_autocast_;
   at::NoTF32Guard without_tf32_;
 };
+
+/// Whether autocast would cast the tensor for a matrix product, were it of another dtype.
+bool is_under_autocast(const at::Tensor& tensor);
+
+/// The dtype in which autocast gives the tensor to a matrix product.
+at::ScalarType autocast_dtype(const at::Tensor& tensor);
 
 /// The tensor as autocast gives it to a matrix product.
 at::Tensor autocast(const at::Tensor& tensor);
@@ -94,6 +104,9 @@ std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
 /// Whether torch's attention takes this mask beside `is_causal`. None of the operands is a wrapper.
 bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const at::Tensor& attn_mask, double dropout_p, bool enable_gqa);
+
+/// Whether `at::mm` can give a product of such 16-bit matrices in float32, unrounded.
+bool can_widen_product(const at::Tensor& matrix);
 
 at::Generator default_cpu_generator();
 

@@ -1,6 +1,7 @@
 #include "ops/common/private_op.h"
 #include "ops/scaled_dot_product_attention/blockwise.h"
 #include "ops/scaled_dot_product_attention/cuda/problem.h"
+#include "ops/scaled_dot_product_attention/packed.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
@@ -88,6 +89,10 @@ void backward_on_cuda(const BackwardArgs& args, const Gradients& out) {
   });
 }
 
+void packed_backward_on_cuda(const PackedBackwardArgs& /*args*/, const PackedGradients& out) {
+  backward_on_cuda(out.split_args, out.split);
+}
+
 }  // namespace
 
 bool has_tiled_kernels(at::Device device) {
@@ -105,6 +110,7 @@ bool has_tiled_kernels(at::Device device) {
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {
   implement<Args, on_cuda>(library);
   implement<BackwardArgs, backward_on_cuda>(library);
+  implement<PackedBackwardArgs, packed_backward_on_cuda>(library);
 }
 
 }  // namespace leanops::ops::attention

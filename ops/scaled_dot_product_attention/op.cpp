@@ -10,24 +10,11 @@
 #include "ops/common/torch_internals.h"
 #include "ops/dropout/args.h"
 #include "ops/scaled_dot_product_attention/definition.h"
+#include "ops/scaled_dot_product_attention/request.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
 namespace {
-
-/// A call as its author wrote it, before any key is drawn.
-struct Request {
-  Operands operands;
-  double dropout_p;
-  bool is_causal;
-  std::optional<double> scale;
-  bool enable_gqa;
-  const OptionalTensor& dropout_key;
-  const std::optional<at::Generator>& generator;
-  Window window;
-  /// Whether the tiled GPU kernel is wanted even where nothing is dropped.
-  bool prefers_tiled = false;
-};
 
 /// Under autocast torch's function runs in the lower precision, additive mask included.
 Operands autocast(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -97,32 +84,6 @@ OptionalTensor by_torch(const Request& request, c10::SymIntArrayRef weights_shap
                                           request.enable_gqa);
 }
 
-at::Tensor answer(const Request& request) {
-  const at::SymDimVector shape = checked_weights_shape(request.operands, request.enable_gqa);
-  check_dropout(request);
-  const bool asks_for_our_mask =
-      request.dropout_key || request.generator || request.window.global_size || request.window.global_offset;
-  if (!asks_for_our_mask) {
-    if (OptionalTensor output = by_torch(request, shape, request.dropout_p)) return *std::move(output);
-  }
-  Args args{aligned(request.operands, shape),
-            mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true, request.dropout_key,
-                     request.generator, request.window),
-            request.is_causal, request.scale};
-  if (asks_for_our_mask && !args.mask.drops()) {
-    if (OptionalTensor output = by_torch(request, shape, 0)) return *std::move(output);
-  }
-  const bool gained_heads = shape.size() == 2;
-  if (gained_heads && !args.mask.index_map.empty()) args.mask.index_map.insert(args.mask.index_map.begin(), 0);
-  at::Tensor output = std::get<0>(call(args));
-  // A compiled graph saves the output without our watch, yet after a keyed call the caller may edit it. It gets a copy,
-  // from an op that the compiler cannot see through.
-  if (asks_for_our_mask && internals::is_tracing() && tiled_serves(args) && !python::is_distributed(output)) {
-    output = call(dropout::Args{output, {}});
-  }
-  return gained_heads ? output.squeeze(0) : output;
-}
-
 at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const OptionalTensor& attn_mask, double dropout_p, bool is_causal, std::optional<double> scale,
                      bool enable_gqa, const OptionalTensor& dropout_key, const std::optional<at::Generator>& generator,
@@ -148,6 +109,32 @@ bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
 }
 
 }  // namespace
+
+at::Tensor answer(const Request& request) {
+  const at::SymDimVector shape = checked_weights_shape(request.operands, request.enable_gqa);
+  check_dropout(request);
+  const bool asks_for_our_mask =
+      request.dropout_key || request.generator || request.window.global_size || request.window.global_offset;
+  if (!asks_for_our_mask) {
+    if (OptionalTensor output = by_torch(request, shape, request.dropout_p)) return *std::move(output);
+  }
+  Args args{aligned(request.operands, shape),
+            mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true, request.dropout_key,
+                     request.generator, request.window),
+            request.is_causal, request.scale};
+  if (asks_for_our_mask && !args.mask.drops()) {
+    if (OptionalTensor output = by_torch(request, shape, 0)) return *std::move(output);
+  }
+  const bool gained_heads = shape.size() == 2;
+  if (gained_heads && !args.mask.index_map.empty()) args.mask.index_map.insert(args.mask.index_map.begin(), 0);
+  at::Tensor output = std::get<0>(call(args));
+  // A compiled graph saves the output without our watch, yet after a keyed call the caller may edit it. It gets a copy,
+  // from an op that the compiler cannot see through.
+  if (asks_for_our_mask && internals::is_tracing() && tiled_serves(args) && !python::is_distributed(output)) {
+    output = call(dropout::Args{output, {}});
+  }
+  return gained_heads ? output.squeeze(0) : output;
+}
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_random(library,

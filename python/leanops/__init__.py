@@ -10,7 +10,9 @@ from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
 from leanops._ops.cudnn_dropout import cudnn_dropout
 from leanops._ops.dropout import dropout, dropout_
 from leanops._ops.dropout_mask import dropout_mask
+from leanops._ops.linear import linear
 from leanops._ops.new_key import new_key
+from leanops._ops.norm import norm
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops._ops.value import value
 
@@ -27,8 +29,10 @@ __all__ = [
     "dropout",
     "dropout_",
     "dropout_mask",
+    "linear",
     "new_key",
     "nn",
+    "norm",
     "register_rule",
     "scaled_dot_product_attention",
     "value",

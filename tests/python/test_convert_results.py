@@ -97,7 +97,7 @@ def test_blocks_run_the_fused_ops_and_warn_of_nothing(row, caplog):
     _, converted = row.pair(0.1, dtype=torch.float32)
     assert not [record.message for record in caplog.records if record.name == "leanops" and record.levelno > 20]
     ops = ops_of(converted, row.arguments(dtype=torch.float32))
-    assert {"leanops::bias_dropout_add_norm", "leanops::scaled_dot_product_attention"} <= set(ops)
+    assert {"leanops::_bias_dropout_add_norm", "leanops::_scaled_dot_product_attention"} <= set(ops)
     assert not {"aten::dropout", "aten::bernoulli_", "aten::pow"} & set(ops)
     # Those of embeddings, heads and the ends of stacks.
     assert ops.count("aten::layer_norm") <= 2

@@ -72,7 +72,8 @@ def test_torch_layers_script_save_and_load_with_the_fused_ops(row, device):
     file = io.BytesIO()
     torch.jit.save(torch.jit.script(converted), file)
     script = torch.jit.load(io.BytesIO(file.getvalue()))
-    assert ops_of(script, arguments).count("leanops::bias_dropout_add_norm") == 7
+    ops = ops_of(script, arguments)
+    assert ops.count("leanops::bias_dropout_add_norm") + ops.count("leanops::norm") == 7
     for training in (True, False):
         assert_same(*(results_of(model.train(training), arguments) for model in (script, converted)))
     with torch.no_grad():

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import leanops
 from agreement import assert_identical
 from leanops import nn
 from leanops.distributed import shard_batch
@@ -29,6 +30,21 @@ def test_shards_join_to_the_whole(row, device, form, dim, count):
         shard_batch(model, index, count, dim=dim)
         outputs.append(seeded_calls(torch.jit.script(model) if form == "scripted_after" else model, part))
     assert_close([torch.cat(parts, dim) for parts in zip(*outputs, strict=True)], seeded_calls(row.build(device), x))
+
+
+@keyed_rows
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_keeps_the_shard(row):
+    model, x = row.build(), batch()
+    shard_batch(model, 1, 2)
+    assert_identical(seeded_calls(torch.jit.trace(model, x, check_trace=False), x), seeded_calls(model, x))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_traced_shape_serves_as_the_size_of_a_mask():
+    x, key = batch(), leanops.new_key()
+    trace = torch.jit.trace(lambda x: x * leanops.dropout_mask(x.shape, 0.5, key) * 2, x)
+    assert_identical(trace(x), leanops.dropout(x, 0.5, key=key))
 
 
 @keyed_rows

@@ -108,8 +108,12 @@ class _Call:
             )
         return int(dim % rank - 1)
 
+    def _rows(self, tensor: Tensor) -> list[int]:
+        """The shape without the dimensions that the op works along, which it checks itself."""
+        return [size for dim, size in enumerate(tensor.shape, -tensor.dim()) if dim not in self._description.whole]
+
     def _values_of(self, name: str, tensor: Tensor) -> Tensor:
-        if tensor is not self._x and (tensor.layout != torch.jagged or tensor.shape != self._x.shape):
+        if tensor is not self._x and (tensor.layout != torch.jagged or self._rows(tensor) != self._rows(self._x)):
             raise ValueError(
                 f"{self._prefix} {name} must be jagged with {self._name}'s own offsets, as in {list(self._x.shape)}, "
                 f"but got {'another nested tensor' if tensor.is_nested else list(tensor.shape)}"

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from leanops._ops.bias_dropout_add import bias_dropout_add
 from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
+from leanops._ops.linear import linear
+from leanops._ops.norm import norm as lone_norm
 
 # Each keyword argument costs torch half a microsecond to parse, so the usual calls go to the ops with few of them.
 _ADD: Callable[..., Tensor] = torch.ops.leanops.bias_dropout_add.default
@@ -73,6 +75,30 @@ def activate(x: Tensor, bias: Tensor | None, activation: str, drop: Drop) -> Ten
         # Stock ReLU saves its output, which the next product saves anyway. The fused op would save x as well.
         return (x if bias is None else add(x, bias, drop, None)).relu_()
     return add(x, bias, drop, None, activation)
+
+
+def project(
+    x: Tensor, weight: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, activation: str = "none"
+) -> Tensor:
+    """`residual + dropout(activation(x @ weight.T + bias))`."""
+    size, offset = drop.window
+    return linear(
+        x,
+        weight,
+        bias,
+        _promoted(residual, x),
+        drop.p,
+        drop.training,
+        activation=activation,
+        key=drop.key,
+        global_size=size,
+        global_offset=offset,
+    )
+
+
+def normalise(x: Tensor, norm: Norm) -> Tensor:
+    """The norm of x alone."""
+    return lone_norm(x, norm.weight, norm.bias, norm=norm.kind, eps=norm.eps, out_dtype=_normed_dtype(x, norm))
 
 
 def add_norm(x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:

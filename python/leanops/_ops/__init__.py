@@ -7,7 +7,9 @@ from leanops._ops import (
     cudnn_dropout,
     dropout,
     dropout_mask,
+    linear,
     new_key,
+    norm,
     scaled_dot_product_attention,
     value,
 )
@@ -20,7 +22,9 @@ OPS = (
     dropout.OP,
     dropout.IN_PLACE,
     dropout_mask.OP,
+    linear.OP,
     new_key.OP,
+    norm.OP,
     scaled_dot_product_attention.OP,
     value.OP,
 )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Generator, Tensor
 
 from leanops._ops.description import Elements, Key, Op, Result, Vector
-from leanops._ops.front import front, ops
+from leanops._ops.front import front, ops, untraced
 
 
 @front
@@ -49,8 +49,8 @@ def bias_dropout_add(
         activation=activation,
         key=key,
         generator=generator,
-        global_size=global_size,
-        global_offset=global_offset,
+        global_size=untraced(global_size),
+        global_offset=untraced(global_offset),
     )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Generator, Tensor
 
 from leanops._ops.description import Elements, Key, Local, Op, Result, Vector
-from leanops._ops.front import front, ops
+from leanops._ops.front import front, ops, untraced
 
 
 @front
@@ -66,8 +66,8 @@ def bias_dropout_add_norm(
         out_dtype=out_dtype,
         key=key,
         generator=generator,
-        global_size=global_size,
-        global_offset=global_offset,
+        global_size=untraced(global_size),
+        global_offset=untraced(global_offset),
     )
 
 
@@ -81,6 +81,7 @@ OP = Op(
         "norm_bias": Vector(),
         "key": Key(),
         "grad_normed": Elements(),
+        "grad_copy": Elements(),
         "grad_total": Elements(),
         "total": Elements(),
         "statistics": Local(),

@@ -36,6 +36,10 @@ class Vector(NamedTuple):
         return -1 if self.along is None else int(arguments[self.along])
 
 
+class Matrix:
+    """Multiplies the work along its last dimension, which takes on another length."""
+
+
 class Key(NamedTuple):
     """The key of a mask, which the argument `index_map` places. The mask has the work's shape, or `mask_shape`."""
 
@@ -60,7 +64,7 @@ class Result(NamedTuple):
     shape: ShapeOf | None = None
 
 
-Role = Elements | Broadcast | Vector | Key | Local | Dims
+Role = Elements | Broadcast | Vector | Matrix | Key | Local | Dims
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +103,7 @@ class Op:
 
     @property
     def keeps_shape(self) -> bool:
-        """Whether its public results all have the work's shape, so that it can run on a jagged tensor's values."""
+        """Whether its public results all have the work's rows, so that it can run on a jagged tensor's values."""
         return bool(self.results) and all(isinstance(each, Local) or each.shape is None for each in self.results)
 
     @property

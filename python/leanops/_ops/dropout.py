@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Generator, Tensor
 
 from leanops._ops.description import Dims, Elements, Key, Op, Result
-from leanops._ops.front import front, ops
+from leanops._ops.front import front, ops, untraced
 
 
 @front
@@ -44,8 +44,8 @@ def dropout(
         key=key,
         generator=generator,
         shared_dims=shared_dims,
-        global_size=global_size,
-        global_offset=global_offset,
+        global_size=untraced(global_size),
+        global_offset=untraced(global_offset),
     )
 
 
@@ -71,8 +71,8 @@ def dropout_(
         key=key,
         generator=generator,
         shared_dims=shared_dims,
-        global_size=global_size,
-        global_offset=global_offset,
+        global_size=untraced(global_size),
+        global_offset=untraced(global_offset),
     )
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from leanops._ops.description import Key, Op, Result
-from leanops._ops.front import front, ops
+from leanops._ops.front import front, ops, untraced
 
 
 @front
@@ -22,7 +22,12 @@ def dropout_mask(
 ) -> Tensor:
     """The mask that `dropout` applies to a tensor of shape `size`: bool, true where kept, on the key's device."""
     return ops.dropout_mask.default(
-        size, p, key, shared_dims=shared_dims, global_size=global_size, global_offset=global_offset
+        untraced(size),
+        p,
+        key,
+        shared_dims=shared_dims,
+        global_size=untraced(global_size),
+        global_offset=untraced(global_offset),
     )
 
 

@@ -4,7 +4,10 @@ Torch takes microseconds to parse keyword arguments, which shows in a small call
 they all have their defaults.
 """
 
-from collections.abc import Callable
+# For torch.jit.is_tracing.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -29,3 +32,8 @@ def front(function: _Function) -> _Function:
     except MissingFromTorch:
         vars(function)["__prepare_scriptable__"] = scripting.check
     return function
+
+
+def untraced(sizes: Sequence[int] | None) -> Sequence[int] | None:
+    """Under `torch.jit.trace` a shape holds tensors, and the tracer fails on those in these lists."""
+    return [int(size) for size in sizes] if sizes is not None and torch.jit.is_tracing() else sizes

@@ -9,7 +9,7 @@ from functools import partial
 from torch import Generator, Tensor
 
 from leanops._ops.description import Arguments, Broadcast, Elements, Key, Local, Op, Result
-from leanops._ops.front import front, ops
+from leanops._ops.front import front, ops, untraced
 
 
 @front
@@ -62,8 +62,8 @@ def scaled_dot_product_attention(
         enable_gqa=enable_gqa,
         dropout_key=dropout_key,
         generator=generator,
-        global_size=global_size,
-        global_offset=global_offset,
+        global_size=untraced(global_size),
+        global_offset=untraced(global_offset),
     )
 
 

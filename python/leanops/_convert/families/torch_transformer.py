@@ -1,7 +1,8 @@
 """`torch.nn.TransformerEncoderLayer` and `TransformerDecoderLayer`, pre- and post-norm.
 
 TorchScript compiles them, and cannot pass a module to a function. So they do without `steps`, and fuse either all of
-their parts or none.
+their parts or none. An eager call is one call to C++. The methods here spell that out in public ops, for scripts and
+graphs, and draw the same masks.
 """
 
 from collections.abc import Iterator
@@ -9,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from leanops._convert import plain
-from leanops._convert.epilogues import Drop, Norm, activate, add, add_norm, no_drop
+from leanops._convert import plain, whole_layer
+from leanops._convert.epilogues import Drop, Norm, add_norm, no_drop, normalise, project
 from leanops._convert.families.torch_attention import MultiheadAttention, if_torchs_own, stock_forward
 from leanops._convert.fused import Fused
+from leanops._convert.whole_layer import Attending
 
 
 class _Layer(Fused):
     __constants__ = ["norm_first", "_scripted_activation"]  # noqa: RUF012
-    _fuses = "bias + activation + dropout, bias + dropout + residual + norm"
+    _fuses = "each product with its bias, activation, dropout, residual and norm"
 
     def __prepare_scriptable__(self) -> "_Layer":
         """A script cannot gain hooks or adapters later, so it is checked once."""
@@ -53,13 +54,15 @@ class _Layer(Fused):
 
     def _start(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """The first sublayer's input and residual."""
-        return add_norm(x, None, no_drop(), None, norm) if self.norm_first else (x, x)
+        return normalise(x, norm) if self.norm_first else x, x
 
     def _finish(self, x: Tensor, drop: Drop, residual: Tensor, norm: Norm) -> Tensor:
-        """Ends the feed-forward sublayer."""
+        """The feed-forward's last product, and what follows it. `drop` is for a tensor of the residual's shape."""
         if self.norm_first:
-            return add(x, self.linear2.bias, drop, residual)
-        return add_norm(x, self.linear2.bias, drop, residual, norm)[0]
+            return project(x, self.linear2.weight, self.linear2.bias, drop, residual)
+        return add_norm(
+            project(x, self.linear2.weight, None, no_drop(), None), self.linear2.bias, drop, residual, norm
+        )[0]
 
     def _attend_to_self(
         self, x: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
@@ -71,9 +74,10 @@ class _Layer(Fused):
         return self._join(x, self.self_attn.out_proj.bias, drop, residual, self._norm1(), self._norm2())
 
     def _feed_forward(self, x: Tensor, activation: str) -> Tensor:
-        x = F.linear(x, self.linear1.weight)
         drop = Drop(self.dropout.p, self.dropout.training, self.dropout._key(x), self.dropout._window(x))
-        return F.linear(activate(x, self.linear1.bias, activation, drop), self.linear2.weight)
+        return project(
+            x, self.linear1.weight, self.linear1.bias, _widened(drop, x, self.linear1.weight), None, activation
+        )
 
     def _drop2(self, x: Tensor) -> Drop:
         return Drop(self.dropout2.p, self.dropout2.training, self.dropout2._key(x), self.dropout2._window(x))
@@ -101,9 +105,14 @@ class TransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
         if activation == "":
             output: Tensor = self._stock_forward(src, src_mask, src_key_padding_mask, is_causal)
             return output
+        if not torch.jit.is_scripting():
+            attending = [Attending("self_attn", src_mask, src_key_padding_mask, is_causal)]
+            whole = whole_layer.run(self, src, None, attending, activation)
+            if whole is not None:
+                return whole
         x, residual = self._attend_to_self(src, src_mask, src_key_padding_mask, is_causal)
         x = self._feed_forward(x, activation)
-        return self._finish(x, self._drop2(x), residual, self._norm2())
+        return self._finish(x, self._drop2(residual), residual, self._norm2())
 
 
 class TransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
@@ -137,13 +146,32 @@ class TransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
                 memory_is_causal,
             )
             return output
+        if not torch.jit.is_scripting():
+            attending = [
+                Attending("self_attn", tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+                Attending("multihead_attn", memory_mask, memory_key_padding_mask, memory_is_causal),
+            ]
+            whole = whole_layer.run(self, tgt, memory, attending, activation)
+            if whole is not None:
+                return whole
         norm3 = Norm("layer", self.norm3.weight, self.norm3.bias, self.norm3.eps, self.norm_first)
         x, residual = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         x = self.multihead_attn._unbiased(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
         x, residual = self._join(x, self.multihead_attn.out_proj.bias, self._drop2(x), residual, self._norm2(), norm3)
         x = self._feed_forward(x, activation)
-        drop = Drop(self.dropout3.p, self.dropout3.training, self.dropout3._key(x), self.dropout3._window(x))
+        drop = Drop(
+            self.dropout3.p, self.dropout3.training, self.dropout3._key(residual), self.dropout3._window(residual)
+        )
         return self._finish(x, drop, residual, norm3)
+
+
+def _widened(drop: Drop, x: Tensor, weight: Tensor) -> Drop:
+    """From the window of x to that of its product with the weight."""
+    size, offset = drop.window
+    if size is not None and offset is not None:
+        size[-1] = size[-1] // x.size(-1) * weight.size(0)
+        offset[-1] = offset[-1] // x.size(-1) * weight.size(0)
+    return drop
 
 
 def _is_attention(module: Any) -> bool:

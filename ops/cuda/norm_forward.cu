@@ -1,4 +1,4 @@
-#include "ops/bias_dropout_add_norm/cuda/team.cuh"
+#include "ops/cuda/norm_team.cuh"
 #include "ops/math/epilogue.h"
 #include "ops/math/norm.h"
 
@@ -11,7 +11,7 @@ constexpr unsigned kBlockThreads = 128;  // unless one team has more
 template <class P>
 __global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? 80 : 128)
     norm_kernel(const __grid_constant__ NormForwardArgs args, typename P::Compute width,
-                typename P::Compute inverse_width, typename P::Compute eps) {
+                typename P::Compute inverse_width, typename P::Compute eps, typename P::Compute addend) {
   using T = typename P::Compute;
   using X = typename P::Edge;
   using A = typename P::Stream;
@@ -25,7 +25,8 @@ __global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? 80 : 128)
     const int64_t start = row * args.width;
     const Buffer x_row = row_of<X>(args.x, start), residual_row = row_of<A>(args.residual, start),
                  total_row = row_of<A>(args.total, start), normed_row = row_of<X>(args.normed, start);
-    const math::Stages stages{true, math::Activation::kNone, true, args.residual.data != nullptr};
+    const bool is_lone = P::is_lone(args);
+    const math::Stages stages{true, math::Activation::kNone, true, !is_lone && args.residual.data != nullptr};
     Pack<T> held[kPacks]{};
     T sum[1] = {0};
     team.for_each_chunk([&](auto chunk) {
@@ -35,6 +36,12 @@ __global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? 80 : 128)
         x[k] = X::load(x_row, column, count);
         if (stages.residual) residual[k] = A::load(residual_row, column, count);
       });
+      if (is_lone) {
+        return team.for_each_pack(chunk, [&](int k, auto /*column*/, int count) {
+          held[k] = X::widen(args.x, x[k]);
+          sum[0] += held[k].first(count).sum();
+        });
+      }
       const auto kept = team.mask(args, start, chunk);
       team.for_each_pack(chunk, [&](int k, auto column, int count) {
         const auto stored = A::round(
@@ -70,9 +77,12 @@ __global__ void __maxnreg__(P::Stream::kPacked && !P::kChunked ? 80 : 128)
 
     team.for_each_chunk([&](auto chunk) {
       team.for_each_pack(chunk, [&](int k, auto column, int count) {
-        const Pack<T> weight = read<A>(args.weight, column, count), bias = read_or(0, args.norm_bias, column, count);
+        const auto weight = P::has_weight(args) ? A::load(args.weight, column, count) : typename A::Raw{};
+        const Pack<T> scale = P::scale(args, weight, addend), bias = read_or(0, args.norm_bias, column, count);
         const Pack<T> deviation = kChunked ? deviation_at(k, column, count) : held[k];
-        write<X>(normed_row, column, count, (deviation - Pack<T>(spread.shift)) * Pack<T>(spread.rstd) * weight + bias);
+        const Pack<T> normed = (deviation - Pack<T>(spread.shift)) * Pack<T>(spread.rstd) * scale + bias;
+        write<X>(normed_row, column, count, normed);
+        if (P::kMayCopy && args.copy.data) write<X>(row_of<X>(args.copy, start), column, count, normed);
       });
     });
   });
@@ -86,7 +96,8 @@ void launch_norm(const NormForwardArgs& args, const Launch& launch) {
     using P = decltype(plan);
     const unsigned threads = team_threads(args, P::kPacks), teams = std::max(kBlockThreads / threads, 1U);
     const int64_t blocks = std::min<int64_t>(divide_up(args.rows, teams), std::numeric_limits<int32_t>::max());
-    norm_kernel<P><<<blocks, dim3(threads, teams), 0, launch.stream>>>(args, args.width, 1.0 / args.width, args.eps);
+    norm_kernel<P>
+        <<<blocks, dim3(threads, teams), 0, launch.stream>>>(args, args.width, 1.0 / args.width, args.eps, args.addend);
   });
 }
 

@@ -1,15 +1,11 @@
 // The norm kernels. Each row goes to and from memory once, and stays in the cache for the passes between.
 
-#include "ops/bias_dropout_add_norm/args.h"
-#include "ops/common/fields.h"
+#include "ops/common/norm.h"
 #include "ops/cpu/epilogue.h"
 #include "ops/cpu/levels.h"
 #include "ops/math/norm.h"
 
 namespace leanops::cpu {
-
-namespace norm_op = ops::bias_dropout_add_norm;
-
 namespace CPU_CAPABILITY {
 namespace {
 
@@ -21,12 +17,21 @@ class Row {
 
   Row(int64_t width, const at::Tensor& vector) : Row(width) { read(vector, 0); }
 
+  Row(int64_t width, const NormScale& scale) : Row(width, scale.weight) {
+    const auto addend = static_cast<T>(scale.addend());
+    for (int64_t i = 0; i < width; ++i) values_[i] += addend;
+  }
+
   /// Of a contiguous tensor. An undefined one leaves zeros.
   void read(const at::Tensor& tensor, int64_t row) {
     if (!tensor.defined()) return;
     with_dtype(tensor.scalar_type(), [&](auto type) {
       convert(values_.data(), static_cast<const decltype(type)*>(tensor.const_data_ptr()) + row * width_, 1, width_);
     });
+  }
+
+  void add(const Row& other) {
+    for (int64_t i = 0; i < width_; ++i) values_[i] += other.values_[i];
   }
 
   LEANOPS_INLINE Vec<T> operator[](int64_t i) const { return Vec<T>::loadu(values_.data() + i); }
@@ -65,26 +70,29 @@ LEANOPS_INLINE std::array<T, 2> sum_row(int64_t width, const TermsAt& terms_at) 
 }
 
 template <class T>
-void run_norm(const norm_op::Args& args, const norm_op::Outputs& out) {
+void run_norm(const Norm& job, const NormRows& out) {
   using V = Vec<T>;
-  const Epilogue epilogue = args.total.job();
-  const at::Tensor &normed = out.normed.rows(), &stored_total = out.total.rows();
+  const Epilogue& epilogue = job.sum;
+  const bool is_lone = !out.total.defined();
+  const at::Tensor &normed = out.normed, &stored_total = is_lone ? epilogue.x : out.total;
   const int64_t width = normed.size(-1), rows = normed.numel() / width;
   const T inverse_width = T(1) / static_cast<T>(width);
   const EpilogueInputs inputs(epilogue.x, epilogue.residual, epilogue, MemoryOrder(normed),
                               c10::CppTypeToScalarType<T>::value);
-  const Target total_out(stored_total), normed_out(normed);
-  const Row<T> weight(width, args.norm_weight), bias(width, or_undefined(args.norm_bias));
+  const Target total_out(out.total), normed_out(normed), copy_out(out.copy);
+  const Row<T> weight(width, job.scale), bias(width, job.bias);
   T* statistics = out.statistics.mutable_data_ptr<T>();
-  const bool centred = args.centred;
+  const bool centred = job.centred;
   at::parallel_for(0, rows, divide_up(kGrain, width), [&](int64_t begin, int64_t end) {
     EpilogueKernel<T, Direction::kForward> add(inputs, total_out);
     MaskReader mask(inputs.mask);
     Row<T> total(width);
     for (int64_t row = begin; row < end; ++row) {
       const int64_t start = row * width;
-      for_each_span(start, start + width,
-                    [&](int64_t flat, int64_t count) { add(flat, count, mask.read(flat, count)); });
+      if (!is_lone) {
+        for_each_span(start, start + width,
+                      [&](int64_t flat, int64_t count) { add(flat, count, mask.read(flat, count)); });
+      }
       total.read(stored_total, row);
 
       const T estimate =
@@ -94,7 +102,7 @@ void run_norm(const norm_op::Args& args, const norm_op::Outputs& out) {
         return Terms<T>{deviation, deviation * deviation};
       });
       const math::Spread<T> spread =
-          math::spread_of<T>(centred ? sum : 0, sum_of_squares, width, inverse_width, args.eps);
+          math::spread_of<T>(centred ? sum : 0, sum_of_squares, width, inverse_width, job.eps);
       statistics[row] = spread.rstd;
       if (centred) statistics[rows + row] = estimate + spread.shift;
 
@@ -105,6 +113,7 @@ void run_norm(const norm_op::Args& args, const norm_op::Outputs& out) {
             const V unit = (total[left + i] - centre - shift) * rstd;
             at::vec::fmadd(unit, weight[left + i], bias[left + i]).store(values + i);
           }
+          copy_out.write(start + left, values, count);
         });
       });
     }
@@ -112,18 +121,18 @@ void run_norm(const norm_op::Args& args, const norm_op::Outputs& out) {
 }
 
 template <class T>
-void run_norm_backward(const norm_op::BackwardArgs& args, const norm_op::Gradients& grads) {
+void run_norm_backward(const NormBackward& job, const NormGradients& grads) {
   using V = Vec<T>;
-  const at::Tensor& grad_normed = args.grad_normed;
+  const at::Tensor& grad_normed = job.grad_normed;
   const int64_t width = grad_normed.size(-1), rows = grad_normed.numel() / width;
   const T inverse_width = T(1) / static_cast<T>(width);
   const MemoryOrder order(grad_normed);
-  const MaskSource mask_source(args.mask, order);
-  const Source grad_total_source(or_undefined(args.grad_total), order);
+  const MaskSource mask_source(job.mask, order);
+  const Source grad_total_source(job.grad_total, order);
   const Target x_out(grads.x), residual_out(grads.residual);
-  const Row<T> weight(width, args.norm_weight);
-  const T* statistics = args.statistics.const_data_ptr<T>();
-  const bool centred = args.centred(), drops = args.mask.drops();
+  const Row<T> weight(width, job.scale);
+  const T* statistics = job.statistics.const_data_ptr<T>();
+  const bool centred = job.centred(), drops = job.mask.drops();
   const bool sums_bias = grads.bias.defined(), sums_norm = grads.norm_weight.defined() || grads.norm_bias.defined();
   const V scale(static_cast<T>(mask_source.scale));
 
@@ -132,13 +141,17 @@ void run_norm_backward(const norm_op::BackwardArgs& args, const norm_op::Gradien
   at::parallel_for(0, strips.count(), 1, [&](int64_t begin, int64_t end) {
     MaskReader mask_reader(mask_source);
     Reader<T> grad_total_reader(grad_total_source);
-    Row<T> total(width), grad(width);
+    Row<T> total(width), grad(width), grad_copy(job.grad_copy.defined() ? width : 0);
     for (int64_t strip = begin; strip < end; ++strip) {
       ColumnSums<T> bias_sums(bias.row(strip), width), weight_sums(norm_weight.row(strip), width),
           norm_bias_sums(norm_bias.row(strip), width);
       for (int64_t row = strips.begin(strip); row < strips.end(strip); ++row) {
-        total.read(args.total, row);
+        total.read(job.total, row);
         grad.read(grad_normed, row);
+        if (job.grad_copy.defined()) {
+          grad_copy.read(job.grad_copy, row);
+          grad.add(grad_copy);
+        }
         const V rstd(statistics[row]), mean(centred ? statistics[rows + row] : 0);
         const auto [sum_scaled, sum_scaled_unit] = sum_row<T>(width, [&](int64_t i) {
           const V unit = (total[i] - mean) * rstd, scaled = grad[i] * weight[i];
@@ -185,16 +198,16 @@ void run_norm_backward(const norm_op::BackwardArgs& args, const norm_op::Gradien
 }  // namespace CPU_CAPABILITY
 
 template <>
-void run_at<kLevel>(const norm_op::Args& args, const norm_op::Outputs& out) {
+void run_at<kLevel>(const Norm& job, const NormRows& out) {
   const auto kernel = is_double(out.statistics) ? CPU_CAPABILITY::run_norm<double> : CPU_CAPABILITY::run_norm<float>;
-  kernel(with_contiguous_tensors(args), out);
+  kernel(job, out);
 }
 
 template <>
-void run_at<kLevel>(const norm_op::BackwardArgs& args, const norm_op::Gradients& out) {
+void run_at<kLevel>(const NormBackward& job, const NormGradients& out) {
   const auto kernel =
-      is_double(args.statistics) ? CPU_CAPABILITY::run_norm_backward<double> : CPU_CAPABILITY::run_norm_backward<float>;
-  kernel(with_contiguous_tensors(args), out);
+      is_double(job.statistics) ? CPU_CAPABILITY::run_norm_backward<double> : CPU_CAPABILITY::run_norm_backward<float>;
+  kernel(job, out);
 }
 
 }  // namespace leanops::cpu

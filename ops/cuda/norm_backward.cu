@@ -1,4 +1,4 @@
-#include "ops/bias_dropout_add_norm/cuda/team.cuh"
+#include "ops/cuda/norm_team.cuh"
 #include "ops/cuda/partial_sums.cuh"
 #include "ops/math/norm.h"
 
@@ -31,14 +31,14 @@ LEANOPS_INLINE void prefetch_row(const Buffer& buffer, int64_t row, int64_t widt
 template <class P>
 __global__ void __launch_bounds__(kMostThreads, 1)
     norm_backward_kernel(const __grid_constant__ NormBackwardArgs args, const __grid_constant__ SumsLayout layout,
-                         typename P::Compute inverse_width) {
+                         typename P::Compute inverse_width, typename P::Compute addend) {
   using T = typename P::Compute;
   using Team = Team<P, Barriers::kTeam>;
   using Column = typename Team::Column;
   using X = typename P::Edge;
   using A = typename P::Stream;
   constexpr int kPacks = P::kPacks;
-  constexpr bool kChunked = P::kChunked;
+  constexpr bool kChunked = P::kChunked, kLone = P::kLone == Lone::kAlways;
   const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
 
   extern __shared__ uint4 shared_sums[];
@@ -61,6 +61,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
 
   typename A::Raw weight[kPacks]{};
   const auto load_weight = [&](Column chunk) {
+    if (!P::has_weight(args)) return;
     Team::for_each_pack(chunk, args.width,
                         [&](int k, Column column, int count) { weight[k] = A::load(args.weight, column, count); });
   };
@@ -78,12 +79,19 @@ __global__ void __launch_bounds__(kMostThreads, 1)
       team.for_each_pack(chunk, [&](int k, Column column, int count) {
         grad[k] = X::load(row_of<X>(args.grad_normed, start), column, count);
         total[k] = A::load(row_of<A>(args.total, start), column, count);
-        if (with_direct && args.grad_total.data) direct[k] = A::load(row_of<A>(args.grad_total, start), column, count);
+        if (!kLone && with_direct && args.grad_total.data)
+          direct[k] = A::load(row_of<A>(args.grad_total, start), column, count);
+      });
+      if (!P::kMayCopy || !args.grad_copy.data) return;
+      // grad_normed is then float32, so the sum takes its registers and loses nothing.
+      team.for_each_pack(chunk, [&](int k, Column column, int count) {
+        const Pack<T> of_copy = read<X>(row_of<X>(args.grad_copy, start), column, count);
+        grad[k] = X::round(args.grad_normed, X::widen(args.grad_normed, grad[k]) + of_copy);
       });
     };
     const auto unit_at = [&](int k) { return (A::widen(args.total, total[k]) - mean) * rstd; };
     const auto scaled_at = [&](int k) {
-      return X::widen(args.grad_normed, grad[k]) * A::widen(args.weight, weight[k]);
+      return X::widen(args.grad_normed, grad[k]) * P::scale(args, weight[k], addend);
     };
     const auto pack_at = [&](Column chunk, int k) { return kChunked ? chunk / (blockDim.x * kPack) + k : k; };
 
@@ -110,7 +118,7 @@ __global__ void __launch_bounds__(kMostThreads, 1)
     if (const int64_t next = row + int64_t{gridDim.x} * blockDim.y; A::kNarrow && next < args.rows) {
       prefetch_row<X>(args.grad_normed, next, args.width);
       prefetch_row<A>(args.total, next, args.width);
-      prefetch_row<A>(args.grad_total, next, args.width);
+      if (!kLone) prefetch_row<A>(args.grad_total, next, args.width);
     }
 
     const Pack<T> mean_scaled(args.centred ? sums[0] * inverse_width : 0), mean_scaled_unit(sums[1] * inverse_width);
@@ -122,8 +130,12 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         X::forget(grad[k]);
         A::forget(total[k]);
         const Pack<T> bias_sums = fetch(0, pack_at(chunk, k));
-        const Pack<T> grad_total = math::norm_gradient(scaled_at(k), unit_at(k), mean_scaled, mean_scaled_unit, rstd) +
-                                   A::widen(args.grad_total, direct[k]);
+        const Pack<T> grad_rows = math::norm_gradient(scaled_at(k), unit_at(k), mean_scaled, mean_scaled_unit, rstd);
+        if (kLone) {
+          if (args.grad_x.data) write<X>(row_of<X>(args.grad_x, start), column, count, grad_rows);
+          return;
+        }
+        const Pack<T> grad_total = grad_rows + A::widen(args.grad_total, direct[k]);
         const Pack<T> grad_x = grad_total * factors<T>(args.mask, kept[k]);
         if (args.grad_residual.data) write<A>(row_of<A>(args.grad_residual, start), column, count, grad_total);
         if (args.grad_x.data) write<X>(row_of<X>(args.grad_x, start), column, count, grad_x);
@@ -168,7 +180,8 @@ void launch_as(const NormBackwardArgs& args, SumsLayout layout, PartialSums part
   } else if (!allow_shared_memory<kKernel>(launch, room)) {
     return;
   }
-  kKernel<<<partial.count, block, P::kChunked ? 0 : block_bytes, launch.stream>>>(args, layout, 1.0 / args.width);
+  kKernel<<<partial.count, block, P::kChunked ? 0 : block_bytes, launch.stream>>>(args, layout, 1.0 / args.width,
+                                                                                  args.addend);
   if (partial.outputs > 0) launch_finish(partial, launch);
 }
 

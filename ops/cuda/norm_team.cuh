@@ -6,22 +6,40 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include "ops/bias_dropout_add_norm/cuda/launch.h"
 #include "ops/cuda/mask.cuh"
+#include "ops/cuda/norm_launch.h"
 
 namespace leanops::cuda {
 
 constexpr int kLeastThreads = 8, kMostThreads = 512;
 
+/// Whether a kernel serves lone norms. At 16 bits, instructions are too scarce to leave that to run time.
+enum class Lone : uint8_t { kNever, kAlways, kSometimes };
+
 /// What a norm kernel is compiled for. `Edge` reaches x, normed and their gradients, which under autocast have a dtype
 /// of their own, and `Stream` everything else. A thread holds `kHeld` packs of a row.
-template <class EdgeAccess, class StreamAccess, int kHeld, bool kIsChunked>
+template <class EdgeAccess, class StreamAccess, int kHeld, bool kIsChunked, Lone kIsLone = Lone::kSometimes>
 struct Plan {
   using Edge = EdgeAccess;
   using Stream = StreamAccess;
   using Compute = typename Stream::Compute;
   static constexpr int kPacks = kHeld;
   static constexpr bool kChunked = kIsChunked;
+  static constexpr Lone kLone = kIsLone;
+  /// Only where dtypes differ can there be a 16-bit copy of a float32 result.
+  static constexpr bool kMayCopy = !Edge::kPacked || std::is_same_v<Edge, Packed<Access::kMixed>>;
+
+  static LEANOPS_INLINE bool is_lone(const NormArgs& args) {
+    return kLone == Lone::kSometimes ? args.is_lone : kLone == Lone::kAlways;
+  }
+
+  /// Only a lone norm may lack a weight, or add to it.
+  static LEANOPS_INLINE bool has_weight(const NormArgs& args) { return kLone == Lone::kNever || args.weight.data; }
+
+  static LEANOPS_INLINE Pack<Compute> scale(const NormArgs& args, const typename Stream::Raw& weight, Compute addend) {
+    const Pack<Compute> values = Stream::widen(args.weight, weight);
+    return kLone == Lone::kNever ? values : values + Pack<Compute>(addend);
+  }
 };
 
 /// With a barrier for each team, one's loads overlap another's maths, but few blocks fit on a multiprocessor.
@@ -133,6 +151,11 @@ inline bool all_float(std::initializer_list<Buffer> buffers) {
   return std::all_of(buffers.begin(), buffers.end(), [](Buffer b) { return !b.data || b.dtype == DType::kFloat32; });
 }
 
+template <class A, int kHeld, class Body>
+void with_narrow_plan(const NormArgs& args, const Body& body) {
+  args.is_lone ? body(Plan<A, A, kHeld, false, Lone::kAlways>{}) : body(Plan<A, A, kHeld, false, Lone::kNever>{});
+}
+
 /// Calls `body(plan)` with the best one for a kernel that can hold rows of up to `widest`.
 template <class Body>
 void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t widest, const Body& body) {
@@ -142,9 +165,8 @@ void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t w
     using A = decltype(a);
     if constexpr (A::kNarrow) {
       // Many widths are three times a power of two.
-      const bool by_threes = fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4;
-      if (by_threes) return body(Plan<A, A, 3, false>{});
-      if (fits(4)) return body(Plan<A, A, 4, false>{});
+      if (fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4) return with_narrow_plan<A, 3>(args, body);
+      if (fits(4)) return with_narrow_plan<A, 4>(args, body);
     } else if (fits(2)) {
       if constexpr (std::is_same_v<A, Mixed>) {
         if (float_stream) return body(Plan<A, Packed<Access::kFloat32>, 2, false>{});

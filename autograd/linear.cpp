@@ -1,0 +1,93 @@
+#include "autograd/function.h"
+#include "ops/common/checks.h"
+#include "ops/linear/args.h"
+
+namespace leanops::autograd {
+
+using ops::linear::kOp;
+using ops::linear::SavedProduct;
+using ops::linear::sum_of;
+using ops::linear::widest;
+
+struct Linear : DirectFunction<Linear, ops::linear::Args, 4> {
+  using Epilogue = ops::bias_dropout_add::BackwardArgs;
+
+  struct Saved : Epilogue {
+    SavedProduct product;
+
+    auto fields() { return std::tuple_cat(Epilogue::fields(), product.fields()); }
+  };
+
+  static Saved saved(const Args& args, const Result& result) {
+    const auto& [y, z, x, weight] = result;
+    Saved saved{Epilogue{{}, {}, {}, args.mask, static_cast<int64_t>(args.activation), {}, {}},
+                SavedProduct::of(args.product, {x, weight})};
+    if (args.keeps_output()) saved.x = y;
+    if (z.defined()) {
+      saved.x = z;
+      // Only a single weight has an activation. Where z holds the bias, that is ReLU, whose slope has no derivative.
+      if (!args.product_adds_bias()) saved.bias = if_defined(args.biases[0]);
+    }
+    return saved;
+  }
+
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    // The arguments are x, the weights, as many biases, and the residual.
+    const size_t weights = wanted.size() / 2 - 1;
+    const c10::ArrayRef<WantedAs> all(wanted), operands = all.slice(0, 1 + weights);
+    variable_list before_bias(2);
+    if (grads[0].defined()) {
+      saved.grad = grads[0];
+      // Offloading may have taken the bias since, and the error must name this op.
+      Leader(kOp, "the gradient", saved.grad).check_runs_along("bias", saved.bias, -1);
+      check_storage(kOp, "bias", or_undefined(saved.bias));
+      if (widest(operands)) saved.x_dtype = saved.product.dtype();
+      saved.bias_dtype = widest(all.slice(1 + weights, weights));
+      before_bias = ops::bias_dropout_add::gradients(saved);
+    }
+    variable_list results = saved.product.gradients(sum_of(before_bias[0], grads[1]), {grads[2], grads[3]}, operands);
+    for (at::Tensor& bias : saved.product.parts_of(before_bias[1])) results.push_back(std::move(bias));
+    results.push_back(grads[0]);  // the residual's
+    return results;
+  }
+};
+
+struct LinearThenNorm : DirectFunction<LinearThenNorm, ops::linear::ThenNormArgs, 5> {
+  using NormBackward = ops::bias_dropout_add_norm::BackwardArgs;
+
+  struct Saved : NormBackward {
+    SavedProduct product;
+
+    auto fields() { return std::tuple_cat(NormBackward::fields(), product.fields()); }
+  };
+
+  static Saved saved(const Args& args, const Result& result) {
+    const auto& [normed, total, copy, x, weight, statistics] = result;
+    return {NormBackward::after(args.norm, total, statistics), SavedProduct::of(args.product, {x, weight})};
+  }
+
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    // The arguments are x, the weight, and the norm's own but for its x.
+    const c10::ArrayRef<WantedAs> operands = c10::ArrayRef<WantedAs>(wanted).slice(0, 2);
+    Wanted of_norm(wanted.begin() + 1, wanted.end());
+    of_norm[0] = widest(operands) ? WantedAs(saved.product.dtype()) : std::nullopt;
+    const variable_list from_norm = ops::bias_dropout_add_norm::gradients(saved, grads[0], grads[1], grads[2], of_norm);
+    variable_list results = saved.product.gradients(from_norm[0], {grads[3], grads[4]}, operands);
+    results.insert(results.end(), from_norm.begin() + 1, from_norm.end());
+    return results;
+  }
+};
+
+}  // namespace leanops::autograd
+
+namespace leanops::ops::linear {
+
+Args::Result as_one_node(const Args& args) {
+  return autograd::Linear::record_if_needed(args);
+}
+
+ThenNormArgs::Result as_one_node(const ThenNormArgs& args) {
+  return autograd::LinearThenNorm::record_if_needed(args);
+}
+
+}  // namespace leanops::ops::linear

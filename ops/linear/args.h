@@ -1,0 +1,63 @@
+#pragma once
+
+// A product and what follows it, as one autograd node. Unlike the other ops these have no private op: a call that is
+// traced, transformed or distributed runs as its definition, where torch's tools see a product that they know.
+
+#include <array>
+
+#include "ops/bias_dropout_add_norm/args.h"
+#include "ops/linear/product.h"
+
+namespace leanops::ops::linear {
+
+/// residual + dropout(activation(product + bias)).
+struct Args {
+  /// The result; then, where backward keeps them, the product and the `Copies`, which second derivatives go through.
+  using Result = std::array<at::Tensor, 4>;
+
+  Product product;
+  Tensors biases;  // one for each weight, undefined where it has none
+  OptionalTensor residual;
+  Activation activation = Activation::kNone;
+  Mask mask;
+
+  auto fields() { return std::tie(product.x, product.weights, biases, residual); }
+  void check() const;
+  Result run() const;
+  at::Tensor definition() const;
+
+  bool is_relu() const { return activation == math::Activations::position_of(math::Relu{}); }
+  bool product_adds_bias() const;
+  /// ReLU's slope can be read from its output, which the next product saves anyway.
+  bool keeps_output() const { return is_relu() && !mask.drops() && !residual; }
+};
+
+/// norm(total), for total = residual + dropout(product + bias).
+struct ThenNormArgs {
+  /// normed, total, the narrow copy of normed, the `Copies`, and the norm's statistics.
+  using Result = std::array<at::Tensor, 6>;
+
+  Product product;
+  bias_dropout_add_norm::Args norm;  // but for its x
+  bool wants_copy;
+
+  auto fields() {
+    return std::tie(product.x, product.weights, norm.total.bias, norm.total.residual, norm.norm_weight, norm.norm_bias);
+  }
+  Result run() const;
+};
+
+struct Normed {
+  at::Tensor normed, total;
+  at::Tensor for_products;  // normed, perhaps in the product's dtype
+};
+
+/// Each takes checked arguments.
+at::Tensor apply(const Args& args);
+Normed apply(const ThenNormArgs& args);
+
+/// `run`, as one node if a gradient is needed. They are in autograd/linear.cpp.
+Args::Result as_one_node(const Args& args);
+ThenNormArgs::Result as_one_node(const ThenNormArgs& args);
+
+}  // namespace leanops::ops::linear

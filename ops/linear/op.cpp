@@ -1,0 +1,123 @@
+#include <leanops/linear.h>
+
+#include "ops/common/checks.h"
+#include "ops/common/private_op.h"
+#include "ops/common/torch_internals.h"
+#include "ops/linear/args.h"
+
+namespace leanops::ops::linear {
+namespace {
+
+/// All the weights' biases as one, with zeros for those that have none, or none if none has. Unless it is given a
+/// dtype, it rounds nothing.
+OptionalTensor joined_bias(const Args& args, WantedAs dtype = std::nullopt) {
+  const auto given = std::find_if(args.biases.begin(), args.biases.end(), [](const auto& b) { return b.defined(); });
+  if (given == args.biases.end()) return std::nullopt;
+  Tensors parts = args.biases;
+  at::ScalarType exact = given->scalar_type();
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (!parts[i].defined()) parts[i] = given->new_zeros_symint({args.product.weights[i].sym_size(0)});
+    exact = c10::promoteTypes(exact, parts[i].scalar_type());
+  }
+  return stacked(parts, dtype.value_or(exact));
+}
+
+/// Whether there is a stage after the bias.
+bool has_epilogue(const Args& args) {
+  return args.activation != Activation::kNone || args.mask.drops() || args.residual;
+}
+
+OptionalTensor bias_for_product(const Args& args) {
+  return args.product_adds_bias() ? joined_bias(args, args.product.dtype()) : std::nullopt;
+}
+
+at::Tensor finished(const Args& args, const at::Tensor& product, bool has_gaps) {
+  const OptionalTensor bias = args.product_adds_bias() ? std::nullopt : joined_bias(args);
+  if (!bias && !has_epilogue(args) && !has_gaps) return product;
+  return call(bias_dropout_add::Args{product, bias, args.residual, args.mask, static_cast<int64_t>(args.activation)});
+}
+
+at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& bias,
+                     const OptionalTensor& residual, double p, bool training, std::string_view activation,
+                     const OptionalTensor& key, const std::optional<at::Generator>& generator,
+                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+  const Activation chosen = checked_activation(kOp, activation);
+  Args args{{x, {weight}}, {or_undefined(bias)}, residual, chosen, {}};
+  args.check();
+  args.mask = mask_for(kOp, x, args.product.shape(), p, training, key, generator, {{}, global_size, global_offset});
+  return apply(args);
+}
+
+at::Tensor projections(const at::Tensor& x, at::TensorList weights, const c10::List<OptionalTensor>& biases) {
+  Args args{{x, Tensors(weights)}, {}, {}, Activation::kNone, {}};
+  for (size_t i = 0; i < biases.size(); ++i) args.biases.push_back(or_undefined(biases.get(i)));
+  args.check();
+  return apply(args);
+}
+
+}  // namespace
+
+void Args::check() const {
+  product.check();
+  const Leader leader(kOp, "x", product.x);
+  LEANOPS_CHECK_VALUE(biases.size() == product.weights.size(), kOp, "biases needs an entry for each of the ",
+                      product.weights.size(), " weights, but got ", biases.size());
+  for (size_t i = 0; i < biases.size(); ++i) {
+    if (!biases[i].defined()) continue;
+    check_served(kOp, "bias", biases[i]);
+    leader.check_same_device("bias", biases[i]);
+    Leader(kOp, "weight", product.weights[i]).check_runs_along("bias", biases[i], 0);
+    check_storage(kOp, "bias", biases[i]);
+  }
+  if (!residual) return;
+  check_floating(kOp, "residual", *residual);
+  leader.check_same_device("residual", *residual);
+  const at::SymDimVector shape = product.shape();
+  LEANOPS_CHECK_VALUE(residual->sym_sizes() == c10::SymIntArrayRef(shape), kOp, "residual is ", residual->sym_sizes(),
+                      ", but the product is ", c10::SymIntArrayRef(shape));
+  check_storage(kOp, "residual", *residual);
+}
+
+// The epilogue adds a bias for nothing, and in float32. But a product that was rounded first could land on the wrong
+// side of ReLU's corner.
+bool Args::product_adds_bias() const {
+  const auto fits = [dtype = product.dtype()](const at::Tensor& bias) {
+    return !bias.defined() || internals::autocast_dtype(bias) == dtype;
+  };
+  return (is_relu() || !has_epilogue(*this)) && std::all_of(biases.begin(), biases.end(), fits);
+}
+
+Args::Result Args::run() const {
+  Copies copies;
+  const at::Tensor z = product.run(bias_for_product(*this), copies);
+  const bool keeps_product = activation != Activation::kNone && !keeps_output();
+  return {finished(*this, z, /*has_gaps=*/!z.is_contiguous()), keeps_product ? z : at::Tensor(), std::move(copies.x),
+          std::move(copies.weight)};
+}
+
+at::Tensor Args::definition() const {
+  return finished(*this, product.definition(bias_for_product(*this)), /*has_gaps=*/false);
+}
+
+at::Tensor apply(const Args& args) {
+  return all_are_direct(args) ? as_one_node(args)[0] : args.definition();
+}
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  define_random(library,
+                "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, float p=0.0, "
+                "bool training=True, *, str activation=\"none\", Tensor? key=None, Generator? generator=None, "
+                "SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor",
+                TORCH_FN(public_op));
+  define_composite(library, torch::schema("_projections(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor"),
+                   TORCH_FN(projections));
+}
+
+}  // namespace leanops::ops::linear
+
+at::Tensor leanops::linear(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& bias,
+                           const OptionalTensor& residual, double p, bool training, const LinearOptions& options) {
+  static const auto op = find_op<decltype(ops::linear::public_op)>("leanops::linear");
+  return op.call(x, weight, if_defined(bias), if_defined(residual), p, training, options.activation(), options.key(),
+                 options.generator(), if_given(options.global_size()), if_given(options.global_offset()));
+}

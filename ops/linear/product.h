@@ -1,0 +1,72 @@
+#pragma once
+
+// The matrix product inside `linear`, and its gradients. They are ATen's products, and so obey torch's precision
+// settings, but their casts and views make no autograd nodes.
+
+#include "ops/common/outputs.h"
+
+namespace leanops::ops::linear {
+
+constexpr const char* kOp = "linear";
+
+/// A product's operands in its own dtype, where they had another. No such copy is kept beyond the call's backward.
+struct Copies {
+  at::Tensor x, weight;
+};
+
+/// x times the transpose of each weight, with the results side by side.
+struct Product {
+  at::Tensor x;     // [..., in]
+  Tensors weights;  // each [out, in]
+
+  void check() const;
+
+  /// What the operands are cast to, which is autocast's choice if that is on.
+  at::ScalarType dtype() const;
+  at::SymDimVector shape() const;
+
+  /// In differentiable calls that torch's tools know. A bias has the product's dtype.
+  at::Tensor definition(const OptionalTensor& bias) const;
+
+  /// Below autograd. If it runs at a padded width, there are gaps between the result's rows.
+  at::Tensor run(const OptionalTensor& bias, Copies& copies) const;
+};
+
+/// What a product's backward needs: x for the weights' gradients, and the weights for that of x.
+struct SavedProduct {
+  OptionalTensor x;
+  Tensors weights;
+  std::vector<int64_t> widths;  // of each weight's result, if there are several
+  int64_t in, dtype_id;
+  bool is_column_major;  // the weight, and so its gradient
+
+  auto fields() { return std::tie(x, weights, widths, in, dtype_id, is_column_major); }
+
+  static SavedProduct of(const Product& product, const Copies& copies);
+
+  at::ScalarType dtype() const { return static_cast<at::ScalarType>(dtype_id); }
+
+  /// Refuses an operand that offloading has freed or emptied since forward.
+  void check(const at::Tensor& grad) const;
+
+  /// Those of x and of each weight, in the `wanted` dtypes. In a second derivative the copies have gradients of their
+  /// own, and `grad` may be undefined.
+  std::vector<at::Tensor> gradients(const at::Tensor& grad, const Copies& grad_copies,
+                                    c10::ArrayRef<WantedAs> wanted) const;
+
+  /// Each weight's part of a tensor that runs along all of them in its first dimension.
+  std::vector<at::Tensor> parts_of(const at::Tensor& stacked) const;
+};
+
+/// The tensors one after another along their first dimension, in this dtype.
+at::Tensor stacked(at::TensorList parts, at::ScalarType dtype);
+
+/// A dtype that can hold each of these, or none if there is none.
+WantedAs widest(c10::ArrayRef<WantedAs> dtypes);
+
+/// The sum of two gradients, either of which may be undefined.
+inline at::Tensor sum_of(const at::Tensor& first, const at::Tensor& second) {
+  return !first.defined() ? second : second.defined() ? first.add(second) : first;
+}
+
+}  // namespace leanops::ops::linear

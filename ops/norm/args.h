@@ -1,0 +1,65 @@
+#pragma once
+
+#include "ops/common/norm.h"
+
+namespace leanops::ops::norm {
+
+struct Outputs {
+  RowMajorOutput normed;
+  at::Tensor statistics;
+
+  NormRows rows() const { return {normed.rows(), {}, statistics, {}}; }
+  std::tuple<at::Tensor, at::Tensor> result() const { return {normed.result(), statistics}; }
+};
+
+struct Args {
+  static constexpr const char* kOp = "norm";
+  static constexpr const char* kSchema =
+      "_norm(Tensor x, Tensor? weight, Tensor? bias, bool centred, float eps, float weight_offset, int out_dtype_id) "
+      "-> (Tensor, Tensor)";
+  using Result = std::tuple<at::Tensor, at::Tensor>;
+
+  at::Tensor x;
+  OptionalTensor weight, bias;
+  bool centred;
+  double eps, weight_offset;
+  int64_t out_dtype_id;
+
+  auto fields() { return std::tie(x, weight, bias, centred, eps, weight_offset, out_dtype_id); }
+  void check() const;
+  Outputs allocate() const {
+    return {RowMajorOutput(at::empty_like(x, out_dtype())), empty_statistics(x, centred, statistics_dtype())};
+  }
+  bool is_empty() const { return x.numel() == 0; }
+  Result definition() const;
+
+  at::ScalarType out_dtype() const { return static_cast<at::ScalarType>(out_dtype_id); }
+  at::ScalarType statistics_dtype() const { return compute_dtype(x, weight, bias, WantedAs(out_dtype())); }
+  Norm job() const {
+    return {{x, {}, {}, {}}, {or_undefined(weight), weight_offset}, or_undefined(bias), centred, eps};
+  }
+};
+
+struct BackwardArgs {
+  static constexpr const char* kOp = Args::kOp;
+  static constexpr const char* kSchema =
+      "_norm_backward(Tensor grad, Tensor x, Tensor statistics, Tensor? weight, float eps, float weight_offset, "
+      "ScalarType? x_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype) -> Tensor[]";
+  using Result = std::vector<at::Tensor>;
+
+  at::Tensor grad, x, statistics;
+  OptionalTensor weight;
+  double eps, weight_offset;
+  WantedAs x_dtype, weight_dtype, bias_dtype;
+
+  auto fields() { return std::tie(grad, x, statistics, weight, eps, weight_offset, x_dtype, weight_dtype, bias_dtype); }
+  void check() const;
+  NormGradients allocate() const { return NormGradients::empty(x, dtypes()); }
+  bool is_empty() const { return x.numel() == 0; }
+  Result definition() const { return definition::norm_gradients(job(), eps, dtypes()).result(); }
+
+  NormGradients::Dtypes dtypes() const { return {x_dtype, {}, {}, weight_dtype, bias_dtype}; }
+  NormBackward job() const { return {grad, {}, {}, x, statistics, {or_undefined(weight), weight_offset}, {}}; }
+};
+
+}  // namespace leanops::ops::norm

@@ -1,0 +1,79 @@
+#pragma once
+
+// Self-attention on one projection that holds query, key and value side by side. As one autograd node it makes no
+// nodes for its views, and backward writes the three gradients into one tensor.
+
+#include "ops/scaled_dot_product_attention/args.h"
+#include "ops/scaled_dot_product_attention/request.h"
+
+namespace leanops::ops::attention {
+
+/// How rows of `[length, batch, features]`, or batch first, or with no batch, hold the heads of each of their parts.
+struct HeadLayout {
+  int64_t heads;
+  bool batch_first;
+
+  /// Views of `[batch, heads, length, width]`.
+  std::vector<at::Tensor> split(const at::Tensor& rows, int64_t parts) const;
+  /// Undoes `split`, for rows of this rank.
+  at::Tensor joined(const at::Tensor& split, int64_t rank) const;
+};
+
+struct PackedArgs {
+  using Result = Args::Result;
+
+  at::Tensor packed;
+  HeadLayout layout;
+  Args split;  // whose query, key and value are views that autograd does not know of
+
+  auto fields() { return std::tie(packed, split.attn_mask); }
+  Result run() const;
+};
+
+struct PackedGradients {
+  at::Tensor packed;
+  BackwardArgs split_args;
+  Gradients split;  // views of `packed`, and the gradient of the mask
+
+  std::vector<at::Tensor> result() const { return only_defined({packed, split.attn_mask}); }
+};
+
+/// `grad` and `output` are rows, like `packed`.
+struct PackedBackwardArgs {
+  static constexpr const char* kOp = attention::kOp;
+  static constexpr const char* kSchema =
+      "_packed_attention_backward(Tensor grad, Tensor packed, Tensor? attn_mask, Tensor? padding, Tensor statistics, "
+      "Tensor? output, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, int heads, "
+      "bool batch_first, ScalarType? mask_dtype) -> Tensor[]";
+  using Result = std::vector<at::Tensor>;
+
+  at::Tensor grad, packed;
+  OptionalTensor attn_mask, padding;
+  at::Tensor statistics;
+  OptionalTensor output;
+  Mask mask;
+  bool is_causal;
+  std::optional<double> scale;
+  HeadLayout layout;
+  WantedAs mask_dtype;
+
+  auto fields() {
+    return std::tie(grad, packed, attn_mask, padding, statistics, output, mask.key, mask.p, mask.index_map, is_causal,
+                    scale, layout.heads, layout.batch_first, mask_dtype);
+  }
+  /// Only that the rows can be split. `split_args` checks the rest, so that the views are made once.
+  void check() const;
+  PackedGradients allocate() const;
+  bool is_empty() const { return false; }
+  Result definition() const;
+
+  BackwardArgs split_args() const;
+};
+
+/// Answers a request that has no query, key or value yet, with rows like `packed`.
+at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout);
+
+/// `run`, as one node if a gradient is needed. It is in the op's autograd file.
+at::Tensor as_one_node(const PackedArgs& args);
+
+}  // namespace leanops::ops::attention

@@ -1,0 +1,1 @@
+leanops_add_sources(SOURCES layer.cpp masks.cpp op.cpp)
