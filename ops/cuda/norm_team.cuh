@@ -13,7 +13,7 @@ namespace leanops::cuda {
 
 constexpr int kLeastThreads = 8, kMostThreads = 512;
 
-/// Whether a kernel serves lone norms. At 16 bits, instructions are too scarce to leave that to run time.
+/// Whether a kernel serves lone norms. The common plans have too few registers to leave that to run time.
 enum class Lone : uint8_t { kNever, kAlways, kSometimes };
 
 /// What a norm kernel is compiled for. `Edge` reaches x, normed and their gradients, which under autocast have a dtype
@@ -151,9 +151,15 @@ inline bool all_float(std::initializer_list<Buffer> buffers) {
   return std::all_of(buffers.begin(), buffers.end(), [](Buffer b) { return !b.data || b.dtype == DType::kFloat32; });
 }
 
-template <class A, int kHeld, class Body>
-void with_narrow_plan(const NormArgs& args, const Body& body) {
-  args.is_lone ? body(Plan<A, A, kHeld, false, Lone::kAlways>{}) : body(Plan<A, A, kHeld, false, Lone::kNever>{});
+template <class Edge, class Stream, int kHeld, class Body>
+void with_held_plan(const NormArgs& args, const Body& body) {
+  if constexpr (!Stream::kPacked) {
+    body(Plan<Edge, Stream, kHeld, false>{});
+  } else if (args.is_lone) {
+    body(Plan<Edge, Stream, kHeld, false, Lone::kAlways>{});
+  } else {
+    body(Plan<Edge, Stream, kHeld, false, Lone::kNever>{});
+  }
 }
 
 /// Calls `body(plan)` with the best one for a kernel that can hold rows of up to `widest`.
@@ -165,13 +171,13 @@ void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t w
     using A = decltype(a);
     if constexpr (A::kNarrow) {
       // Many widths are three times a power of two.
-      if (fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4) return with_narrow_plan<A, 3>(args, body);
-      if (fits(4)) return with_narrow_plan<A, 4>(args, body);
+      if (fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4) return with_held_plan<A, A, 3>(args, body);
+      if (fits(4)) return with_held_plan<A, A, 4>(args, body);
     } else if (fits(2)) {
       if constexpr (std::is_same_v<A, Mixed>) {
-        if (float_stream) return body(Plan<A, Packed<Access::kFloat32>, 2, false>{});
+        if (float_stream) return with_held_plan<A, Packed<Access::kFloat32>, 2>(args, body);
       }
-      return body(Plan<A, A, 2, false>{});
+      return with_held_plan<A, A, 2>(args, body);
     }
     using Any = std::conditional_t<A::kPacked, Mixed, A>;
     body(Plan<Any, Any, 2, true>{});

@@ -50,7 +50,7 @@ def split_by_tensor_and_sequence(model, mesh):
         "blocks.*.query_key_value": by_column(output_layouts=R),
         "blocks.*.expand.linear": by_column(),
         "blocks.*.join_*.linear": RowwiseParallel(output_layouts=Shard(1), use_local_output=False),
-        "head.0": by_column(output_layouts=R),
+        "head": by_column(output_layouts=R),
     }
     parallelize_module(model, mesh, plan)
     distribute_module(model, mesh)
