@@ -7,7 +7,9 @@
 #include <leanops/cudnn_dropout.h>
 #include <leanops/dropout.h>
 #include <leanops/dropout_mask.h>
+#include <leanops/linear.h>
 #include <leanops/new_key.h>
+#include <leanops/norm.h>
 #include <leanops/value.h>
 
 #include <cmath>
@@ -63,6 +65,19 @@ const BadCall kBadCalls[] = {
     {{"unknown_norm"},
      [](X x) { bias_dropout_add_norm(x, {}, {}, x[0], {}, 0.1, true, BiasDropoutAddNormOptions().norm("batch")); },
      R"(norm must be one of "layer", "rms")"},
+    {{"weight_of_wrong_width"},
+     [](X x) { linear(x, x.t(), {}, {}, 0.1); },
+     "leanops.linear: weight must be [out, 4] for x of shape [3, 4], but got [4, 3]"},
+    {{"undefined_weight"}, [](X x) { linear(x, {}); }, "leanops.linear: weight is an undefined tensor"},
+    {{"weight_of_another_dtype"},
+     [](X x) { linear(x, x.to(at::kHalf), {}, {}, 0.1); },
+     "leanops.linear: weight must be float32",
+     true},
+    {{"residual_of_the_inputs_shape"}, [](X x) { linear(x, x, {}, x, 0.1); }, "leanops.linear: residual is [3, 4]"},
+    {{"norm_of_undefined_x"}, [](X) { norm({}); }, "leanops.norm: x is an undefined tensor"},
+    {{"offset_without_a_weight"},
+     [](X x) { norm(x, {}, {}, NormOptions().weight_offset(1)); },
+     "leanops.norm: weight_offset"},
     {{"state_of_wrong_size"},
      [](X x) { CudnnDropoutState(1).set_state(x[0].cpu().to(at::kByte)); },
      "leanops.CudnnDropoutState"},

@@ -17,6 +17,8 @@
 #include <leanops/cudnn_dropout.h>
 #include <leanops/dropout.h>
 #include <leanops/dropout_mask.h>
+#include <leanops/linear.h>
+#include <leanops/norm.h>
 #include <leanops/value.h>
 #include <torch/csrc/autograd/autograd.h>
 
@@ -196,6 +198,23 @@ Op norm_row(const char* name, int stages, const std::string& norm, std::optional
           out_dtype};
 }
 
+Op lone_norm_row(const char* name, const NormOptions& options, bool scales, bool shifts) {
+  return {{name},
+          [=](const Inputs& in) -> Tensors {
+            return {norm(in[kX], operand_if(scales, in[kNormWeight]), operand_if(shifts, in[kNormBias]),
+                         NormOptions(options).eps(kEps))};
+          },
+          [=](const Inputs& in, const Tensors&) -> Tensors {
+            const Sizes width = {in[kX].size(-1)};
+            at::Tensor normed = options.norm() == "layer" ? at::layer_norm(in[kX], width, {}, {}, kEps)
+                                                          : at::rms_norm(in[kX], width, {}, kEps);
+            if (scales) normed = normed * (in[kNormWeight] + options.weight_offset());
+            return {shifts ? normed + in[kNormBias] : normed};
+          },
+          -1,
+          options.out_dtype()};
+}
+
 std::vector<Op> ops() {
   return {
       dropout_row("dropout", {}),
@@ -228,6 +247,9 @@ std::vector<Op> ops() {
       norm_row("layer_norm_to_bfloat16", kAll, "layer", at::kBFloat16),
       norm_row("rms_norm", kAll & ~kAddsNormBias, "rms"),
       norm_row("rms_norm_in_eval", kAddsResidual | kAddsNormBias, "rms"),
+      lone_norm_row("norm", NormOptions(), /*scales=*/true, /*shifts=*/true),
+      lone_norm_row("norm_with_offset", NormOptions().norm("rms").weight_offset(1), /*scales=*/true, /*shifts=*/false),
+      lone_norm_row("norm_bare_to_half", NormOptions().out_dtype(at::kHalf), /*scales=*/false, /*shifts=*/false),
   };
 }
 
@@ -395,6 +417,68 @@ TEST_P(EveryOp, GivesAnyOneGradientAloneAndTakesOneOnAnyOutput) {
 }
 
 LEANOPS_TEST_TABLE(EveryOp, ops());
+
+// The product
+
+struct Product : Named {
+  int stages;
+  const char* activation = "none";
+  Activate activate = identity;
+};
+
+std::vector<Product> products() {
+  return {
+      {{"bare"}, 0}, {{"biased"}, kAddsBias}, {{"residual"}, kAll}, {{"silu"}, kAddsBias | kDrops, "silu", at::silu}};
+}
+
+class EveryProduct : public TableTest<Product> {
+ protected:
+  /// `sample` has the result's shape.
+  void check(const Case& sample, int64_t in, const Precision& precision) {
+    SCOPED_TRACE(c10::str(sample.name, " in ", precision.x, ", ", precision.residual, " and ", precision.parameters));
+    const int64_t rows = sample.sizes[0], out = sample.sizes[1];
+    const Tensors ours = {random_tensor({rows, in}, {}, precision.x, device),
+                          random_tensor(sample.sizes, {}, precision.residual, device),
+                          random_tensor({out}, {}, precision.parameters, device),
+                          random_tensor({out, in}, {}, precision.x, device) / std::sqrt(in)};
+    Tensors exact;
+    for (const at::Tensor& operand : ours) exact.push_back(in_float64(operand.requires_grad_()).requires_grad_());
+
+    const Inputs after_product{sample, make_key(), {exact[kX].mm(exact.back().t()), exact[kResidual], exact[kBias]}};
+    const at::Tensor want = plain_epilogue(after_product, row.stages, row.activate);
+    const at::Tensor got = linear(ours[kX], ours.back(), operand_if(row.stages & kAddsBias, ours[kBias]),
+                                  operand_if(row.stages & kAddsResidual, ours[kResidual]), kP, row.stages & kDrops,
+                                  after_product.keyed(LinearOptions().activation(row.activation)));
+    ASSERT_EQ(got.scalar_type(), row.stages & kAddsResidual ? precision.residual : precision.x);
+    const at::Tensor gradient = random_tensor(sample.sizes, {}, got.scalar_type(), device);
+    got.backward(gradient);
+    want.backward(in_float64(gradient));
+
+    // The product is rounded on the way, so an element's error follows the size of the whole.
+    const auto expect_close = [&](const at::Tensor& actual, const at::Tensor& wanted, const char* what) {
+      const double epsilon = std::max(epsilon_of(precision.x), epsilon_of(actual.scalar_type()));
+      const double allowed = (epsilon < epsilon_of(at::kHalf) ? 16 : 2) * epsilon * wanted.abs().max().item<double>();
+      EXPECT_LE((in_float64(actual) - wanted).abs().max().item<double>(), allowed) << what;
+    };
+    expect_close(got, want, "the result");
+    for (size_t i = 0; i < ours.size(); ++i) {
+      ASSERT_EQ(ours[i].grad().defined(), exact[i].grad().defined()) << "operand " << i;
+      if (exact[i].grad().defined())
+        expect_close(ours[i].grad(), exact[i].grad(), i <= kBias ? kRoleNames[i] : "weight");
+    }
+  }
+};
+
+TEST_P(EveryProduct, MatchesFloat64) {
+  for (const Precision& precision : {kUniform[0], kUniform[1], kUniform[2], kUniform[3], kMixed[0], kMixed[3]}) {
+    check({"whole packs", {9, 64}}, 24, precision);
+    check({"odd widths", {5, 67}}, 7, precision);
+    check({"padded widths", {129, 139}}, 133, precision);
+    check(windowed({"a window", {5, 32}}, {9, 101}, {2, 43}), 16, precision);
+  }
+}
+
+LEANOPS_TEST_TABLE(EveryProduct, products());
 
 // The mask
 

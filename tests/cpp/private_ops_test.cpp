@@ -30,6 +30,8 @@ const std::set<std::string> kLeftOut = {
     "_value_to_json",          // takes a tensor of any shape
     "_attention_for_convert",  // a composite, with the checks of the public op
     "_attention_is_tiled",     // a predicate, which reads no element
+    "_projections",            // a composite, with the checks of `linear`
+    "_transformer_layer",      // a composite, with the checks of the ops that it calls
 };
 
 c10::OperatorHandle find(const std::string& op) {
@@ -71,13 +73,15 @@ Arguments rows(at::Device device) {
                       {"activation", 2},
                       {"centred", true},
                       {"eps", 1e-5},
+                      {"weight_offset", 0.5},
                       {"out_dtype_id", at::kFloat},
                       {"statistics", normal(device, {2, 15})}};
   for (const char* name : {"x", "residual", "total", "grad", "grad_normed", "grad_total"}) {
     arguments[name] = normal(device, {3, 5, 21});
   }
-  for (const char* name : {"bias", "norm_weight", "norm_bias"}) arguments[name] = normal(device, {21});
-  for (const char* name : {"x_dtype", "bias_dtype", "residual_dtype", "norm_weight_dtype", "norm_bias_dtype"}) {
+  for (const char* name : {"bias", "weight", "norm_weight", "norm_bias"}) arguments[name] = normal(device, {21});
+  for (const char* name :
+       {"x_dtype", "bias_dtype", "weight_dtype", "residual_dtype", "norm_weight_dtype", "norm_bias_dtype"}) {
     arguments[name] = at::kFloat;
   }
   return arguments;
@@ -85,6 +89,11 @@ Arguments rows(at::Device device) {
 
 Arguments rows_by_cublas(at::Device device) {
   return with(rows(device), {{"cublas", true}});
+}
+
+Arguments rows_with_a_copy(at::Device device) {
+  return with(rows(device),
+              {{"copy_dtype_id", at::kBFloat16}, {"grad_copy", normal(device, {3, 5, 21}).to(at::kBFloat16)}});
 }
 
 Arguments value(at::Device device) {
@@ -110,6 +119,30 @@ Arguments attention(at::Device device) {
   return with(arguments, {{"output", results[0]}, {"statistics", results[1]}});
 }
 
+/// Four heads of width 16, batch first.
+template <at::ScalarType kDtype>
+Arguments packed_attention(at::Device device) {
+  const at::Tensor packed = normal(device, {3, 5, 192}).to(kDtype);
+  const std::vector<at::Tensor> parts = packed.view({3, 5, 12, 16}).transpose(1, 2).split(4, 1);
+  const Arguments arguments{{"query", parts[0]},
+                            {"key", parts[1]},
+                            {"value", parts[2]},
+                            {"packed", packed},
+                            {"attn_mask", normal(device, {3, 4, 5, 5}).to(kDtype)},
+                            {"padding", normal(device, {3, 4, 5, 5}).gt(-1)},
+                            {"dropout_key", key_on(device)},
+                            {"p", 0.3},
+                            {"index_map", Sizes{100, 25, 5, 1, 0}},
+                            {"is_causal", false},
+                            {"scale", 0.5},
+                            {"heads", 4},
+                            {"batch_first", true},
+                            {"mask_dtype", kDtype},
+                            {"grad", normal(device, {3, 5, 64}).to(kDtype)}};
+  const Values results = call("_scaled_dot_product_attention", arguments);
+  return with(arguments, {{"output", results[0].toTensor().transpose(1, 2).flatten(2)}, {"statistics", results[1]}});
+}
+
 Arguments cudnn(at::Device device) {
   Arguments arguments = with(rows(device), {{"seed", at::ones({}, at::kLong)},
                                             {"state", c10::make_intrusive<CudnnDropoutState>(1)},
@@ -132,6 +165,9 @@ std::vector<Sample> samples() {
   const std::vector<std::string> dropout{"x shape dim", "x precision", "x device meta"};
   const std::vector<std::string> bias_add{"x shape dim 0", "x shape dim 1", "x precision", "bias precision"};
   const std::vector<std::string> bias_add_backward{"grad shape", "grad precision", "grad device"};
+  const std::vector<std::string> norm{"x precision",         "bias precision",   "bias missing",
+                                      "residual precision",  "residual missing", "norm_weight precision",
+                                      "norm_bias precision", "norm_bias missing"};
   const std::vector<std::string> forward{"value shape dim 3", "attn_mask missing", "padding missing"};
   const std::vector<std::string> backward{"output missing", "padding missing"};
   const char *attend = "_scaled_dot_product_attention", *attend_backward = "_scaled_dot_product_attention_backward";
@@ -151,21 +187,35 @@ std::vector<Sample> samples() {
        "_bias_dropout_add_backward",
        rows,
        {"grad precision", "x precision", "bias precision", "bias missing"}},
-      {{"norm"},
-       "_bias_dropout_add_norm",
-       rows,
-       {"x precision", "bias precision", "bias missing", "residual precision", "residual missing",
-        "norm_weight precision", "norm_bias precision", "norm_bias missing"}},
+      {{"norm"}, "_bias_dropout_add_norm", rows, norm},
+      {{"norm_with_copy"}, "_bias_dropout_add_norm_with_copy", rows_with_a_copy, norm},
+      {{"norm_with_copy_backward"},
+       "_bias_dropout_add_norm_backward",
+       rows_with_a_copy,
+       {"grad_copy precision half", "grad_copy missing", "grad_total precision half", "grad_total missing",
+        "total precision half", "norm_weight precision half", "statistics precision double",
+        "statistics shape dim 0 shorter"}},
       {{"norm_backward"},
        "_bias_dropout_add_norm_backward",
        rows,
        {"grad_normed precision half", "grad_total precision half", "grad_total missing", "total precision half",
         "norm_weight precision half", "statistics precision double", "statistics shape dim 0 shorter"}},
+      {{"lone_norm"},
+       "_norm",
+       rows,
+       {"x shape dim 0", "x shape dim 1", "x shape rank", "x precision", "weight precision", "bias precision",
+        "bias missing"}},
+      {{"lone_norm_backward"},
+       "_norm_backward",
+       rows,
+       {"grad precision half", "x precision half", "weight precision half", "statistics precision double",
+        "statistics shape dim 0 shorter"}},
       {{"value"}, "_value", value, {"data shape", "data precision", "data device"}},
       {{"attention"}, attend, attention<at::kFloat, false>, forward},
       {{"attention_padded"}, attend, attention<at::kBFloat16, true>, forward},
       {{"attention_backward"}, attend_backward, attention<at::kFloat, false>, backward},
       {{"attention_padded_backward"}, attend_backward, attention<at::kBFloat16, true>, backward},
+      {{"packed_attention_backward"}, "_packed_attention_backward", packed_attention<at::kBFloat16>, backward},
       {{"cudnn_replay"}, "_cudnn_dropout_replay", cudnn, {"x shape dim 0", "x precision"}},
       {{"cudnn_with_seed"}, "_cudnn_dropout_with_seed", cudnn, any_x, true},
       {{"cudnn_with_state"}, "_cudnn_dropout_with_state", cudnn, any_x, true},
@@ -240,6 +290,8 @@ Values bad_values(const c10::Argument& argument, const c10::IValue& good) {
   if (good.isBool() || name == "scale" || name == "state") return {};
   if (name == "p") return {-0.1, 1.5, std::nan("")};
   if (name == "eps") return {-1.0, HUGE_VAL, std::nan("")};
+  if (name == "weight_offset") return {HUGE_VAL, std::nan("")};
+  if (name == "heads") return {-1, 0, 5, kHuge};
   if (name == "dim") return {-1, 3, kHuge};
   // The last would pass if it were narrowed before it was checked.
   if (name == "activation") return {-1, 99, 256 + good.toInt()};

@@ -82,8 +82,17 @@ def assert_rows_round_from(actual, exact, what="the result", *, dtype=None, roun
     exact, rounding = torch.atleast_1d(exact.detach()), torch.finfo(dtype or actual.dtype).eps / 2
     size = exact.norm(dim=-1)
     typical = size.square().mean().sqrt().clamp(min=math.sqrt(exact.size(-1) * terms) / 4)
-    worst = ((actual.detach() - exact).norm(dim=-1) / (rounding * (size + typical))).max()
+    worst = (
+        (actual.detach() - exact).norm(dim=-1) / (rounding * (size + typical)).clamp(min=torch.finfo(size.dtype).tiny)
+    ).max()
     assert worst <= roundings, f"{what}, {actual.dtype} {list(actual.shape)}, is off by {worst:.1f} roundings"
+
+
+def assert_product_rounds_from(actual, exact, what="the result", *, dtype, compute, terms=1):
+    """For an op that rounds to `dtype` between its product and the rest, and sums in `compute`."""
+    coarsest = max(dtype, compute, actual.dtype, key=lambda each: torch.finfo(each).eps)
+    roundings = 4 if coarsest.itemsize == 2 else COMPUTE_ULPS
+    assert_rows_round_from(actual, exact, what, dtype=coarsest, roundings=roundings, terms=terms)
 
 
 def rounding_check(op, inputs):
@@ -91,7 +100,10 @@ def rounding_check(op, inputs):
     if op == "scaled_dot_product_attention" and is_tiled_attention(inputs[0], inputs[2]):
         return functools.partial(assert_rows_round_from, dtype=inputs[0].dtype)
     all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
-    return functools.partial(assert_rounds_from, compute=torch.float64 if all_double else torch.float32)
+    compute = torch.float64 if all_double else torch.float32
+    if op == "linear":
+        return functools.partial(assert_product_rounds_from, dtype=inputs[0].dtype, compute=compute)
+    return functools.partial(assert_rounds_from, compute=compute)
 
 
 def assert_agrees(row, inputs, *, upstream=lambda grads: grads, needed=None, case=""):

@@ -56,9 +56,11 @@ class Row:
     """What backward may keep besides the key: inputs by name, and outputs by position."""
     statistics: int = 0
     """How many numbers it may also keep for each row of the first input."""
+    intermediates: int = 0
+    """How many other tensors of the result's size it may keep."""
     takes_key: bool = True
-    elementwise: bool = True
-    """Whether the mask has the first input's shape, and the other inputs may have dtypes of their own."""
+    factors: tuple[str, ...] = ()
+    """The inputs of its matrix products. They share one dtype, and autocast casts them."""
 
     def __repr__(self):
         return self.name
@@ -72,6 +74,22 @@ class Row:
     @property
     def drops(self):
         return self.options.get("p", 0) > 0 and self.options.get("training", True)
+
+    @property
+    def elementwise(self):
+        """Whether the mask has the first input's shape, and every input may have a dtype of its own."""
+        return not self.factors
+
+    def result_shape(self, shape):
+        """Of the last output, given that of the first input."""
+        return (*self.options.get("batch_shape", ()), *shape)
+
+    def mask_shape(self, shape):
+        return self.result_shape(shape)
+
+    def with_factors_in(self, dtype, inputs):
+        """The inputs as autocast would cast them."""
+        return [t.to(dtype) if name in self.factors else t for name, t in zip(self.inputs, inputs, strict=True)]
 
     def arguments(self, *inputs):
         """Every argument, under the op's own name for it."""
@@ -94,12 +112,12 @@ class Row:
         generator = torch.Generator(device).manual_seed(1)
         shapes = [shape_of(self.shape if shape is None else tuple(shape)) for shape_of in self.inputs.values()]
         drawn_as = torch.promote_types(dtype, torch.float32)
-        return tuple(
-            torch.randn(size, generator=generator, device=device, dtype=drawn_as)
-            .to(dtype)
-            .requires_grad_(requires_grad)
-            for size in shapes
-        )
+        drawn = [torch.randn(size, generator=generator, device=device, dtype=drawn_as) for size in shapes]
+        return tuple(tensor.to(dtype).requires_grad_(requires_grad) for tensor in self.scaled(*drawn))
+
+    def scaled(self, *normal):
+        """The sample, from unit normal inputs."""
+        return normal
 
     def stock(self, *inputs, stored=None):
         """The definition in the inputs' own dtype. A row that drops must be `keyed`.
@@ -135,6 +153,9 @@ class AttentionRow(Row):
         window = {"global_size": weights, "global_offset": [0] * len(weights)}
         return (leanops.scaled_dot_product_attention(**self.arguments(query, *others), **window),)
 
+    def mask_shape(self, shape):
+        return (*shape[:-1], shape[-2])
+
     def spelled(self, options):
         names = {"p": "dropout_p", "key": "dropout_key"}
         options = {names.get(name, name): value for name, value in options.items()}
@@ -142,6 +163,19 @@ class AttentionRow(Row):
         if not options.pop("training", True) and 0 <= options.get("dropout_p", 0) <= 1:
             options["dropout_p"] = 0.0
         return options
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LinearRow(Row):
+    out_width: Callable | None = None
+    """The result's width, given that of x."""
+
+    def result_shape(self, shape):
+        return (*shape[:-1], self.out_width(shape[-1]))
+
+    def scaled(self, x, weight, *others):
+        """The product is about as large as x."""
+        return x, weight / max(x.size(-1), 1) ** 0.5, *others
 
 
 def as_tuple(outputs):
@@ -203,6 +237,24 @@ def _bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias=None, *, no
         return F.layer_norm(rows, norm_weight.shape, norm_weight, norm_bias, eps), total
     normed = F.rms_norm(rows, norm_weight.shape, norm_weight, eps)
     return normed if norm_bias is None else normed + norm_bias, total
+
+
+def _linear(x, weight, bias=None, residual=None, *, activation="none", drop, stored, **_):
+    product = x @ weight.mT
+    result = _bias_dropout_add(product, bias, residual, activation=activation, drop=drop)
+    if activation != "relu" or stored is None or residual is not None:
+        return result
+    # Rounding the product can take a sum near 0 across it. The slope is that of the side on which it landed.
+    z = product if bias is None else product + bias
+    near_zero = z.abs() < 8 * torch.finfo(stored[0].dtype).eps
+    sloped = drop(z.where(torch.where(near_zero, stored[0] != 0, z > 0), 0))
+    return result.detach() + (sloped - sloped.detach())
+
+
+def _norm(x, weight=None, bias=None, *, norm, eps, weight_offset=0.0, **_):
+    normed = (F.layer_norm if norm == "layer" else F.rms_norm)(x, x.shape[-1:], eps=eps)
+    scaled = normed if weight is None else normed * (weight + weight_offset)
+    return scaled if bias is None else scaled + bias
 
 
 def stock_attention(
@@ -276,7 +328,44 @@ def _attention_row(name, inputs, **options):
         ranks=range(2, 65),
         saves=("query", "key", "value", "attn_mask"),
         statistics=1,
-        elementwise=False,
+        factors=("query", "key", "value", "attn_mask"),
+    )
+
+
+def linear_row(name, arguments, activation="none", p=P, out_width=lambda width: 3 * width // 2):
+    """By default the weight is not square, so that the two widths cannot pass for each other."""
+    shapes = {
+        "x": whole,
+        "weight": lambda shape: (out_width(shape[-1]), shape[-1]),
+        "bias": lambda shape: (out_width(shape[-1]),),
+        "residual": lambda shape: (*shape[:-1], out_width(shape[-1])),
+    }
+    inputs = {argument: shapes[argument] for argument in arguments.split()}
+    saves_output = activation == "relu" and p == 0 and "residual" not in inputs
+    saves_product = activation != "none" and not saves_output
+    return LinearRow(
+        name,
+        "linear",
+        inputs,
+        _linear,
+        {"p": p, "activation": activation},
+        saves=("x", "weight", *["bias"] * saves_product, *[0] * saves_output),
+        intermediates=int(saves_product),
+        factors=("x", "weight"),
+        out_width=out_width,
+    )
+
+
+def _lone_norm_row(name, arguments, norm, **options):
+    return Row(
+        name,
+        "norm",
+        {argument: whole if argument == "x" else along(-1) for argument in arguments.split()},
+        _norm,
+        {"norm": norm, "eps": 0.05, **options},
+        saves=("x", "weight"),
+        statistics=2 if norm == "layer" else 1,
+        takes_key=False,
     )
 
 
@@ -306,6 +395,12 @@ ROWS = [
     _norm_row("layer_norm_no_residual", "x bias norm_weight norm_bias", "layer"),
     _norm_row("rms_norm", "x bias residual norm_weight", "rms"),
     _norm_row("rms_norm_bare", "x norm_weight norm_bias", "rms", p=0.0),
+    _lone_norm_row("norm", "x weight bias", "layer"),
+    _lone_norm_row("norm_offset", "x weight", "rms", weight_offset=1.0),
+    _lone_norm_row("norm_bare", "x", "layer"),
+    linear_row("linear", "x weight bias residual"),
+    linear_row("linear_gelu", "x weight bias", "gelu"),
+    linear_row("linear_relu", "x weight bias", "relu", p=0.0),
     _attention_row("attention", {}, is_causal=True),
     _attention_row("attention_learned_mask", {"attn_mask": lambda shape: (shape[-2], shape[-2])}, scale=0.2),
 ]
@@ -315,6 +410,6 @@ KEYED = [row for row in RANDOM if row.takes_key]
 # cuDNN's mask is its own, so no reference predicts it.
 PREDICTABLE = [row for row in ROWS if row.takes_key or not row.drops]
 # For checks that are slow: one form of each kernel.
-MAIN = named("dropout", "bias", "bias_dim1", "fused", "gelu", "layer_norm", "rms_norm")
+MAIN = named("dropout", "bias", "bias_dim1", "fused", "gelu", "layer_norm", "rms_norm", "norm")
 # The first row of each op, which has all of its tensor arguments.
 ONE_OF_EACH = [next(row for row in ROWS if row.op == op) for op in dict.fromkeys(row.op for row in ROWS)]

@@ -38,6 +38,9 @@ class ModuleCall:
     def __call__(self, x, *parameters):
         return (torch.func.functional_call(self.model, dict(zip(self.parameters, parameters, strict=True)), x),)
 
+    def with_factors_in(self, dtype, inputs):
+        return inputs if self.elementwise else [tensor.to(dtype) for tensor in inputs]
+
     def sample(self, *, device="cpu", dtype=torch.float32):
         return tuple(tensor.detach().to(device, dtype, copy=True) for tensor in (batch(), *self.parameters.values()))
 

@@ -37,7 +37,8 @@ def test_backward_keeps_the_key_and_only_what_its_maths_needs(row, dtype, device
         needed.add(outputs[0].data_ptr())
     others = [tensor for tensor in saved if tensor.data_ptr() not in needed]
     statistics = row.statistics * inputs[0].shape[:-1].numel() * max(dtype.itemsize, 4)
-    assert sum(tensor.untyped_storage().nbytes() for tensor in others) == KEY_BYTES * row.drops + statistics
+    expected = KEY_BYTES * row.drops + statistics + row.intermediates * outputs[0].nbytes
+    assert sum(tensor.untyped_storage().nbytes() for tensor in others) == expected
 
 
 @each(PREDICTABLE)
@@ -64,7 +65,10 @@ def test_backward_changes_nothing_that_it_reads_and_so_repeats(row, device):
 
 
 @pytest.mark.cpu_kernel
-@each(named("bias", "bias_cublas_dim1", "fused", "fused_p0", "gelu_tanh", "layer_norm", "layer_norm_p0", "rms_norm"))
+@each(
+    named("bias", "bias_cublas_dim1", "fused", "fused_p0", "gelu_tanh", "layer_norm", "layer_norm_p0", "rms_norm")
+    + named("norm", "norm_offset", "linear", "linear_gelu", "linear_relu")
+)
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((9, 24), torch.bfloat16), ((3, 3, 11), torch.float32)], ids=["packed", "odd"]
 )
@@ -97,7 +101,7 @@ class ComputedTensors(TorchDispatchMode):
         return result
 
 
-@each(named("bias", "fused", "gelu_tanh", "layer_norm"))
+@each(named("bias", "fused", "gelu_tanh", "layer_norm", "norm"))
 def test_a_gradient_that_nobody_asks_for_is_not_computed(row, device):
     inputs = row.sample(device=device, requires_grad=True)
     outputs = row(*inputs)

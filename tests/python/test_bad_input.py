@@ -9,11 +9,12 @@ import torch
 
 import leanops
 from agreement import assert_identical
-from op_table import KEY, ONE_OF_EACH, each, named
+from op_table import KEY, ONE_OF_EACH, each, linear_row, named
 from random_state import untouched_generators
 
 WITH_RATE = [row for row in ONE_OF_EACH if "p" in row.options]
 WITH_KEY = [row for row in ONE_OF_EACH if row.takes_key]
+SQUARE_LINEAR = linear_row("linear", "x weight bias residual", out_width=lambda width: width)
 SHAPE = (4, 6)
 
 
@@ -67,7 +68,7 @@ def test_a_tensor_on_another_device(row, device):
         assert_refuses(row, device, {name: tensor.to(other)}, ValueError, *phrases)
 
 
-@each([row for row in ONE_OF_EACH if len(row.inputs) > 1])
+@each([row for row in ONE_OF_EACH if len(row.inputs) > 1 and row.elementwise])
 def test_a_vector_of_another_shape(row, device):
     for name, vector in samples(row, device):
         if vector.dim() == 1:
@@ -85,7 +86,7 @@ def test_a_residual_of_another_shape(row, shape, device):
     assert_refuses(row, device, changes, ValueError, f"residual is {shape}, but x is [4, 6]")
 
 
-@each(named("bias", "fused_no_residual", "rms_norm_bare"))
+@each(named("bias", "fused_no_residual", "rms_norm_bare", "norm", "norm_bare", "linear_gelu"))
 def test_a_vector_along_a_0_dim_tensor(row, device):
     assert_refuses(row, device, {"x": torch.zeros((), device=device)}, ValueError, "0-dim")
 
@@ -150,7 +151,7 @@ BAD_WINDOWS = {
 def test_a_bad_window(fault, device):
     size, offset, message = BAD_WINDOWS[fault]
     window, generator = {"global_size": size, "global_offset": offset}, torch.Generator(device)
-    for row in (row for row in WITH_KEY if row.elementwise):
+    for row in (*(row for row in WITH_KEY if row.elementwise), SQUARE_LINEAR):
         assert_refuses(row, device, window, ValueError, message)
         assert_refuses(row, device, window | {"generator": generator}, ValueError, message)
     assert_identical(generator.get_state(), torch.Generator(device).get_state())
@@ -170,6 +171,13 @@ BAD_OPTIONS = [
     ("layer_norm", {"eps": -1.0}, ValueError, "eps must be finite and not negative, but got -1"),
     ("layer_norm", {"eps": math.nan}, ValueError, "eps must be finite and not negative, but got nan"),
     ("layer_norm", {"out_dtype": torch.int8}, TypeError, "out_dtype must be float32, float64, float16 or bfloat16"),
+    ("linear", {"activation": "Relu"}, ValueError, '"none", "relu", "gelu", "gelu_tanh", "silu", but got "Relu"'),
+    ("norm", {"norm": "group"}, ValueError, 'norm must be one of "layer", "rms", but got "group"'),
+    ("norm", {"eps": math.inf}, ValueError, "eps must be finite and not negative, but got inf"),
+    ("norm", {"out_dtype": torch.int32}, TypeError, "out_dtype must be float32, float64, float16 or bfloat16"),
+    ("norm", {"weight_offset": math.nan}, ValueError, "weight_offset must be finite"),
+    ("norm", {"weight_offset": -math.inf}, ValueError, "weight_offset must be finite"),
+    ("norm_bare", {"weight_offset": 1.0}, ValueError, "weight_offset"),
 ]
 
 

@@ -104,6 +104,7 @@ def test_a_row_count_may_depend_on_the_data(device, compiled):
     def call(x, chosen, weight):
         rows = leanops.bias_add(leanops.dropout(x[chosen], P), weight)
         rows = leanops.bias_dropout_add(rows, weight, None, P, activation="relu")
+        rows = leanops.linear(leanops.norm(rows, weight), weight.diag(), weight, rows, P)
         return leanops.bias_dropout_add_norm(rows, weight, rows, weight, None, P)
 
     x, fast = batch(device), compiled(call)

@@ -20,7 +20,7 @@ from ranks import on_ranks
 SHAPE = (4, 7, 5, 18)
 LINES = [[R], [Shard(0)], [Shard(1)], [Shard(2)], [Shard(3)]]
 SQUARES = [[Shard(0), Shard(1)], [R, Shard(2)], [Shard(2), Shard(2)], [Shard(3), Shard(1)]]
-FAMILIES = ["dropout", "bias", "fused", "gelu_tanh", "layer_norm"]
+FAMILIES = ["dropout", "bias", "fused", "gelu_tanh", "layer_norm", "norm"]
 
 
 def sample(name, shape=SHAPE, device="cpu"):
@@ -79,7 +79,7 @@ def test_bias_sharded_with_the_width_gets_a_sharded_gradient(name):
     assert bias_gradient.placements == (Partial(), Shard(0))
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "value"])
+@pytest.mark.parametrize("name", [*FAMILIES, "value", "linear"])
 @on_ranks
 def test_partial_sums_are_reduced_first(name):
     row, inputs = sample(name)
@@ -105,9 +105,10 @@ def test_upstream_gradient_may_be_placed_otherwise(name):
         check_against_reference(row, inputs, spread_inputs(inputs, [Shard(1)]), upstream=upstream)
 
 
+@pytest.mark.parametrize("name", ["layer_norm", "norm"])
 @on_ranks
-def test_norm_gathers_a_sharded_width():
-    row, inputs = sample("layer_norm")
+def test_norm_gathers_a_sharded_width(name):
+    row, inputs = sample(name)
     sharded = [spread(each, [Shard(each.dim() - 1)]) for each in inputs]
     outputs, _ = check_against_reference(row, inputs, sharded)
     assert all(output.placements == (R,) for output in outputs)
@@ -123,6 +124,34 @@ def test_transposed_input_keeps_its_layout(name):
     outputs, _ = check_against_reference(row, inputs, sharded)
     assert outputs[0].stride() == row(*inputs)[0].stride()
     assert outputs[0].transpose(0, 1).to_local().is_contiguous()
+
+
+@pytest.mark.parametrize("name", ["linear", "linear_gelu", "linear_relu"])
+@on_ranks
+def test_a_products_shards_of_rows_join_to_the_whole(name, device):
+    # Torch's product takes uneven shards only of a matrix.
+    for shape in (SHAPE, (7, 18), (3, 18)):
+        row, inputs = sample(name, shape, device)
+        row = row.but(global_size=[size + 9 for size in row.mask_shape(shape)], global_offset=[3] * len(shape))
+        sharded = list(map(spread, inputs, ([Shard(0)], [R], [R], [Shard(0)])))
+        check_against_reference(row, inputs, sharded)
+
+
+@pytest.mark.parametrize("name", ["linear", "linear_gelu"])
+@on_ranks
+def test_a_column_parallel_product_stays_sharded(name):
+    row, inputs = sample(name)
+    placements = [Shard(0), R], [R, Shard(0)], [R, Shard(0)], [Shard(0), Shard(3)]
+    (output,), gradients = check_against_reference(row, inputs, list(map(spread, inputs, placements)))
+    assert output.placements == (Shard(0), Shard(3))
+    assert gradients[1].placements == (Partial(), Shard(0))
+
+
+@pytest.mark.parametrize("name", ["linear", "linear_gelu", "linear_relu"])
+@on_ranks
+def test_a_row_parallel_product_is_summed_before_the_rest(name):
+    row, inputs = sample(name, (4, 7, 5, 16))
+    check_against_reference(row, inputs, list(map(spread, inputs, ([Shard(3)], [Shard(1)], [R], [Shard(0)]))))
 
 
 @on_ranks
@@ -174,7 +203,7 @@ def test_key_may_be_a_dtensor():
     assert torch.equal(whole(leanops.dropout_mask(SHAPE, P, spread(key, [R]))), kept)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "dropout_in_place", "value", "attention"])
+@pytest.mark.parametrize("name", [*FAMILIES, "dropout_in_place", "value", "linear", "attention"])
 @on_ranks
 def test_inference_mode_gives_the_same(name):
     row, inputs = sample(name)
@@ -192,7 +221,7 @@ def test_checkpoint_recomputes_the_same_mask(reentrant):
     assert torch.equal(whole(x.grad), whole(y))
 
 
-@pytest.mark.parametrize("name", ["dropout", "gelu", "layer_norm"])
+@pytest.mark.parametrize("name", ["dropout", "gelu", "layer_norm", "norm", "linear_gelu"])
 @on_ranks
 def test_second_derivatives_match_under_implicit_replication(name):
     row, inputs = sample(name)

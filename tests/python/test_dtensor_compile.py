@@ -1,5 +1,7 @@
 """Compiled calls on DTensors drop what one eager process drops."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,16 +9,18 @@ from torch._dynamo.utils import counters
 from torch.distributed.tensor import Partial, Shard
 
 import leanops
-from dtensors import R, spread, whole
+from dtensors import R, check_against_reference, spread, whole
 from leanops.distributed._compile_cache import ONE_RANK_CONFIG
-from op_table import P
+from op_table import P, named
 from ranks import on_ranks
+from subjects import seeded
 
 
 def chain(x, bias, weight, residual):
-    """Every op that takes DTensors, with keys drawn inside the graph."""
+    """Every op that takes DTensors sharded in any way, with keys drawn inside the graph."""
     x = leanops.dropout_(leanops.bias_add(leanops.dropout(x, P), bias), P)
     x = leanops.bias_dropout_add(x, bias, leanops.value(residual), P, activation="gelu")
+    x = leanops.norm(x, weight, bias)
     return leanops.bias_dropout_add_norm(x, bias, residual, weight, None, P)
 
 
@@ -57,6 +61,16 @@ def test_ranks_keep_their_own_offsets_when_they_share_a_warm_cache(device):
 def test_compiled_shards_join_to_the_whole(placements):
     torch.compiler.reset()
     check_chain(torch.compile(chain, fullgraph=True, backend="aot_eager"), (3, 5, 10), *placements)
+
+
+@on_ranks
+def test_a_compiled_column_parallel_product_draws_the_mask_of_one_process():
+    torch.compiler.reset()
+    (row,) = named("linear")
+    inputs = row.sample((4, 5, 16), requires_grad=True)
+    sharded = list(map(spread, inputs, ([Shard(0), R], [R, Shard(0)], [R, Shard(0)], [Shard(0), Shard(2)])))
+    compiled = torch.compile(row, fullgraph=True, backend="aot_eager")
+    check_against_reference(row.keyed(seeded(leanops.new_key)), inputs, sharded, call=partial(seeded, compiled))
 
 
 @on_ranks

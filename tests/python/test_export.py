@@ -102,7 +102,7 @@ def test_onnx_refuses_a_model_that_still_drops():
         torch.onnx.export(leanops.nn.Dropout(), (batch(),), verbose=False)
 
 
-@each(named("bias", "fused", "gelu", "layer_norm", "rms_norm", "attention"))
+@each(named("bias", "fused", "gelu", "layer_norm", "rms_norm", "norm", "attention"))
 def test_a_traced_graph_refuses_a_first_input_of_another_width(row, device):
     row = row.keyed(leanops.new_key(device))
     first, *others = row.sample(device=device)

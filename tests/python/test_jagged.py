@@ -11,7 +11,7 @@ from subjects import seeded
 
 OFFSETS = (0, 3, 3, 4, 9)
 PACKED = (OFFSETS[-1], 5, 8)
-JAGGED_OPS = ("dropout", "dropout_", "bias_add", "bias_dropout_add", "bias_dropout_add_norm")
+JAGGED_OPS = ("dropout", "dropout_", "bias_add", "bias_dropout_add", "bias_dropout_add_norm", "linear", "norm")
 # A row's `dim` and `shared_dims` count from the front, where a jagged tensor has one more dimension.
 JAGGED = [
     row for row in ROWS if row.op in JAGGED_OPS and row.options.get("dim", -1) < 0 and "shared_dims" not in row.options
@@ -24,9 +24,9 @@ def jagged(values, offsets=None):
 
 
 def nest(inputs):
-    """Nests the inputs that have x's shape, all on the same offsets."""
+    """Nests the inputs that have x's rank, all on the same offsets."""
     offsets = torch.tensor(OFFSETS, device=inputs[0].device)
-    return [jagged(tensor, offsets) if tensor.dim() > 1 else tensor for tensor in inputs]
+    return [jagged(tensor, offsets) if tensor.dim() == inputs[0].dim() else tensor for tensor in inputs]
 
 
 def through_jagged(row):
@@ -35,7 +35,7 @@ def through_jagged(row):
     def call(*inputs):
         nested = nest(inputs)
         outputs = row(*nested)
-        assert all(output.shape == nested[0].shape for output in outputs)
+        assert all(output.shape == row.result_shape(nested[0].shape) for output in outputs)
         return [output.values() for output in outputs]
 
     return call
@@ -128,6 +128,17 @@ REFUSALS = {
         lambda x: leanops.bias_dropout_add_norm(x.transpose(1, 3), None, None, torch.ones(PACKED[0])),
         ValueError,
         "bias_dropout_add_norm: the dim that it works along must be a regular dimension",
+    ),
+    "ragged_norm": (lambda x: leanops.norm(x.transpose(1, 3)), ValueError, "norm: .* must be a regular dimension"),
+    "ragged_product": (
+        lambda x: leanops.linear(x.transpose(1, 3), torch.ones(2, PACKED[0]), p=P),
+        ValueError,
+        "linear: .* must be a regular dimension",
+    ),
+    "product_with_other_offsets": (
+        lambda x: leanops.linear(x, BIAS.diag(), None, jagged(x.values()), P),
+        ValueError,
+        "linear: residual must be jagged with x's own offsets",
     ),
     "holes": (lambda x: leanops.dropout(with_holes(x)), ValueError, "dropout: x must have no holes"),
     "window": (lambda x: leanops.dropout(x, global_size=[9] * 4), ValueError, "dropout: a nested x has no global_size"),

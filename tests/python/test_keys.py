@@ -146,7 +146,7 @@ def test_an_empty_shard_stays_in_step_with_the_others(row, device):
     states = []
     for rows in (0, 2):
         torch.manual_seed(3)
-        row.but(global_size=(2, 8), global_offset=(0, 0))(*row.sample((rows, 8), device=device))
+        row.but(global_size=(2, 12), global_offset=(0, 0))(*row.sample((rows, 8), device=device))
         states.append(generator_states(device))
     assert_identical(*states)
 
@@ -168,7 +168,7 @@ def test_every_bit_of_a_new_key_varies(device):
     assert ((ones - 200).abs() <= 5 * 10).all()
 
 
-@each(named("dropout", "fused", "layer_norm"))
+@each(named("dropout", "fused", "layer_norm", "linear"))
 def test_a_key_changed_before_backward_is_refused_rather_than_used(row, device):
     key, inputs = leanops.new_key(device), row.sample(device=device, requires_grad=True)
     outputs = row.keyed(key)(*inputs)

@@ -8,7 +8,7 @@ import torch
 
 import leanops
 from agreement import assert_agrees, assert_identical, assert_rounds_from, gradients, leaves, step
-from op_table import KEY, P, each, named, reference_mask
+from op_table import KEY, P, each, linear_row, named, reference_mask
 
 pytestmark = [pytest.mark.large, pytest.mark.cuda]
 
@@ -67,11 +67,19 @@ def test_a_vector_is_served_to_its_end(row, count):
     assert_windows_equal_small_calls(row, [normal(count)])
 
 
-@each(named("dropout", "bias", "fused", "gelu", "layer_norm"))
+@each(named("dropout", "bias", "fused", "gelu", "layer_norm", "norm"))
 @pytest.mark.parametrize("shape", MATRICES, ids=str)
 def test_a_matrix_is_served_to_its_last_rows(row, shape):
     x = normal(shape)
     assert_windows_equal_small_calls(row, [x if name in ("x", "residual") else normal(shape[1]) for name in row.inputs])
+
+
+@pytest.mark.parametrize("shape", [MATRICES[0], (2**31 // 1001 + 2 * WINDOW, 1001)], ids=str)
+def test_a_product_is_served_to_its_last_rows(shape):
+    x, row = normal(shape), linear_row("linear", "x weight bias", "gelu", out_width=lambda width: width)
+    # Each column of the product is one of x, so it is exact whichever kernel torch picks.
+    weight = torch.eye(shape[1], dtype=DTYPE, device="cuda").roll(1, 0)
+    assert_windows_equal_small_calls(row, [x, weight, normal(shape[1])])
 
 
 @each(named("dropout", "gelu"))
@@ -80,13 +88,13 @@ def test_a_transposed_matrix_is_served_to_its_last_rows(row):
     assert_windows_equal_small_calls(row, [x, normal(1024)][: len(row.inputs)])
 
 
-@each(named("dropout", "fused_no_residual", "rms_norm_bare"))
+@each(named("dropout", "fused_no_residual", "rms_norm_bare", "norm"))
 def test_a_small_view_may_have_strides_past_32_bits(row):
     x, *others = row.sample((2, 16), device="cuda", dtype=DTYPE)
     assert_agrees(row, [normal(2**32 + 32).as_strided(x.shape, (2**32 + 8, 1)), *others])
 
 
-@each(named("bias", "bias_dim0", "fused_p0", "layer_norm_no_residual"))
+@each(named("bias", "bias_dim0", "fused_p0", "layer_norm_no_residual", "norm"))
 @pytest.mark.parametrize("shape", MATRICES[:3], ids=str)
 def test_a_parameter_gradient_counts_the_last_rows(row, shape):
     row, x = row.keyed(), normal(shape)

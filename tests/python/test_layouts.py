@@ -19,7 +19,7 @@ def on_all(layout):
     return lambda tensors: [layout(tensor) for tensor in tensors]
 
 
-@each([*MAIN, *named("dropout_shared", "bias_cublas", "bias_cublas_dim1", "value", "relu", "silu")])
+@each([*MAIN, *named("dropout_shared", "bias_cublas", "bias_cublas_dim1", "value", "relu", "silu", "linear")])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_all_tensors_in_one_layout(row, layout, device):
     arrange = on_all(LAYOUTS[layout])
@@ -28,7 +28,7 @@ def test_all_tensors_in_one_layout(row, layout, device):
             assert_agrees(row, arrange(row.sample(shape, device=device, dtype=dtype)), upstream=arrange)
 
 
-@each(named("bias", "fused", "gelu_tanh", "layer_norm"))
+@each(named("bias", "fused", "gelu_tanh", "layer_norm", "norm", "linear"))
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_each_input_alone_in_a_layout(row, layout, dtype, device):
@@ -38,7 +38,7 @@ def test_each_input_alone_in_a_layout(row, layout, dtype, device):
         assert_agrees(row, inputs, case=f"with {name} rearranged,")
 
 
-@each(MAIN)
+@each([*MAIN, *named("linear", "linear_relu")])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_upstream_gradient_alone_in_a_layout(row, layout, device):
     for dtype in ONE_OF_EACH_SIZE:
@@ -61,7 +61,7 @@ def test_many_dimensions_that_cannot_be_merged(row, layout, device):
     assert_agrees(row, arrange(row.sample((2, 3, 2, 2, 3, 2, 8), device=device)), upstream=arrange)
 
 
-@each(MAIN)
+@each([*MAIN, *named("linear_gelu")])
 @each_dtype
 def test_any_offset_into_the_buffer(row, dtype, device):
     for offset in [1, 2, 4, 7]:
@@ -77,12 +77,18 @@ def test_the_gradient_of_a_sum_equals_that_of_a_tensor_of_ones(row, device):
     torch.testing.assert_close(torch.autograd.grad(sum(output.sum() for output in outputs), inputs), expected)
 
 
-@each([row for row in ROWS if row.op != "value"])
+@each([row for row in ROWS if row.op not in ("value", "linear")])
 def test_outputs_keep_the_memory_format_of_x(row, device):
     x, *others = row.sample(device=device)
     for name, layout in (DENSE | GAPPED).items():
         arranged = layout(x)
         assert {output.stride() for output in row(arranged, *others)} == {torch.empty_like(arranged).stride()}, name
+
+
+@each([row for row in ROWS if row.op == "linear"])
+def test_a_product_is_row_major_whatever_its_inputs_are(row, device):
+    for name, layout in LAYOUTS.items():
+        assert row(*map(layout, row.sample(device=device)))[0].is_contiguous(), name
 
 
 @pytest.mark.parametrize("layout", DENSE | GAPPED)

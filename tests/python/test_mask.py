@@ -10,7 +10,7 @@ import leanops
 import numpy_mask
 from agreement import assert_agrees, assert_identical, fresh_memory_as_nan
 from layouts import LAYOUTS
-from op_table import KEY, KEYED, P, each, each_dtype, named, reference_mask
+from op_table import KEY, KEYED, P, each, each_dtype, linear_row, named, reference_mask
 
 pytestmark = pytest.mark.cpu_kernel
 
@@ -138,7 +138,7 @@ def test_a_window_gets_its_part_of_the_mask(name, device):
         assert_mask_is_numpys(size, P, torch.tensor(KEY, device=device), **window)
 
 
-@each(DROPPERS)
+@each([*DROPPERS, linear_row("linear", "x weight bias residual", out_width=lambda width: width)])
 @pytest.mark.parametrize("name", WINDOWS)
 def test_every_kernel_takes_a_window(row, name, device):
     size, global_size, global_offset = WINDOWS[name]

@@ -33,15 +33,16 @@ def host_bytes():
 def test_ten_thousand_steps_leak_nothing(device):
     rounds, steps = 5, 2_000
     x, vector = (torch.randn(shape, device=device, requires_grad=True) for shape in [(4, 16), 16])
-    state = leanops.CudnnDropoutState(1)
+    state, matrix = leanops.CudnnDropoutState(1), torch.randn(16, 16, device=device, requires_grad=True)
 
     def train(count):
         for _ in range(count):
             y = leanops.dropout_(leanops.bias_add(leanops.value(x), vector, backend="cublas"), 0.1)
             y = leanops.cudnn_dropout(leanops.dropout(y, 0.1, shared_dims=[0]), 0.1, state=state)
             y = leanops.bias_dropout_add(y, vector, x, 0.1, activation="gelu")
+            y = leanops.linear(leanops.norm(y, vector, vector), matrix, vector, x, 0.1, activation="gelu")
             normed, _ = leanops.bias_dropout_add_norm(y, vector, x, vector, vector, 0.1)
-            torch.autograd.grad(normed, [x, vector], x)
+            torch.autograd.grad(normed, [x, vector, matrix], x)
         if device == "cuda":
             torch.cuda.synchronize()
         return host_bytes(), torch.cuda.memory_allocated() if device == "cuda" else 0
@@ -60,7 +61,7 @@ def test_the_call_after_running_out_of_memory_works(row, device):
 
     before = seeded_step()
     # More than an address space holds, so no setting of overcommit grants it.
-    petabytes = [t.expand(2**50, -1, -1) if t.dim() > 1 else t for t in row.sample((1, 1, 16), device=device)]
+    petabytes = [t.expand(2**50, -1, -1) if t.dim() == 3 else t for t in row.sample((1, 1, 16), device=device)]
     with pytest.raises(RuntimeError, match="memory"):
         row(*petabytes)
     assert_identical(seeded_step(), before)

@@ -1,5 +1,7 @@
 """Autocast, loss scaling, inference mode, deterministic mode, and tensors that are only shapes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 import leanops
 from agreement import assert_identical, gradients, leaves
 from module_table import WIDTH, batch
-from op_table import each
+from op_table import LinearRow, each
 from subjects import CALLS, STATELESS_MODULES, WITHOUT_CUDNN, seeded, seeded_step
 
 half_dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -21,17 +23,29 @@ def after_a_linear(row, device, dtype):
     return (x.to(dtype), *others)
 
 
+def product_adds_the_bias(row):
+    return isinstance(row, LinearRow) and row.options["activation"] == "relu"
+
+
 def cast_as_torch_would(row, dtype):
     """The call with autocast's work spelled out: matrix products run in low precision, and all else as it comes."""
-    return row if row.elementwise else lambda *inputs: row(*(tensor.to(dtype) for tensor in inputs))
+    if product_adds_the_bias(row):
+        row = replace(row, factors=(*row.factors, "bias"))
+    return lambda *inputs: row(*row.with_factors_in(dtype, inputs))
 
 
 @half_dtypes
 @each(CALLS)
 def test_autocast_casts_only_the_inputs_of_matrix_products(row, device, dtype):
     inputs = after_a_linear(row, device, dtype)
-    actual = seeded_step(torch.autocast(device, dtype)(row.__call__), inputs)
-    assert_identical(actual, seeded_step(cast_as_torch_would(row, dtype), inputs))
+    actual = list(seeded_step(torch.autocast(device, dtype)(row.__call__), inputs))
+    expected = list(seeded_step(cast_as_torch_would(row, dtype), inputs))
+    if product_adds_the_bias(row):
+        actual[3] = actual[3].to(dtype).float()  # Its gradient is summed straight into float32.
+    if device == "cuda" and isinstance(row, LinearRow):
+        # There the weight's gradient may skip its rounding.
+        torch.testing.assert_close(actual.pop(2), expected.pop(2), rtol=torch.finfo(dtype).eps, atol=1e-4)
+    assert_identical(actual, expected)
 
 
 @half_dtypes

@@ -8,7 +8,7 @@ from agreement import assert_identical, random_like, step
 from op_table import KEY, KEYED, ONE_OF_EACH, P, as_tuple, each, named, reference_mask
 from subjects import seeded
 
-ROWS = [*ONE_OF_EACH, *named("bias_cublas", "gelu", "attention_learned_mask")]
+ROWS = [*ONE_OF_EACH, *named("bias_cublas", "gelu", "linear_gelu", "attention_learned_mask")]
 each_mode = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
 

@@ -50,14 +50,14 @@ def test_inf_and_nan_reach_the_elements_that_they_reach_in_stock_pytorch(row, dt
             assert_identical([t.isfinite().cpu() for t in ours], [t.isfinite() for t in stock])
 
 
-@each(named("layer_norm", "rms_norm"))
+@each(named("layer_norm", "rms_norm", "norm", "norm_offset"))
 @each_dtype
 @each_special
 def test_a_norm_spreads_an_overflow_over_its_own_row_only(row, dtype, special, device):
     row = row.keyed()
     for width in (13, 1024):
         x, *others = row.sample((4, width), device=device, dtype=dtype)
-        expected, _ = row(x, *others)
+        expected = row(x, *others)[0]
         x[1, -1], expected[1] = special, math.nan
         assert_identical(row(x, *others)[0], expected)
 
@@ -67,7 +67,9 @@ def test_a_norm_spreads_an_overflow_over_its_own_row_only(row, dtype, special, d
 def test_dropping_everything_leaves_zeros_or_the_residual(row, dtype, device):
     inputs = row.sample(device=device, dtype=dtype)
     results = step(row.but(p=1.0), inputs)
-    residual = dict(zip(row.inputs, inputs, strict=True)).get("residual", torch.zeros_like(inputs[0]))
+    residual = dict(zip(row.inputs, inputs, strict=True)).get(
+        "residual", inputs[0].new_zeros(row.result_shape(row.shape))
+    )
     assert_identical(results[-len(inputs) - 1], residual)
     assert not results[-len(inputs)].any()
 

@@ -27,24 +27,24 @@ def test_values_and_gradients_are_rounded_once(row, dtype, device):
         assert all(output.dtype == dtype and output.device.type == device for output in outputs)
 
 
-@each([row for row in PREDICTABLE if row.elementwise and len(row.inputs) > 1])
+@each([row for row in PREDICTABLE if "attention" not in row.op and len(row.inputs) > 1])
 @pytest.mark.parametrize("half", HALVES, ids=str)
 @pytest.mark.parametrize("residual_is_half", [False, True], ids=["float32_residual", "half_residual"])
 def test_a_half_input_takes_float32_parameters(row, half, residual_is_half, device):
-    dtypes = {"x": half, "residual": half if residual_is_half else torch.float32}
+    dtypes = {**dict.fromkeys(("x", *row.factors), half), "residual": half if residual_is_half else torch.float32}
     for shape in SHAPES:
         sample = zip(row.inputs, row.sample(shape, device=device), strict=True)
         outputs = assert_agrees(row, [tensor.to(dtypes.get(name, torch.float32)) for name, tensor in sample])
         assert {output.dtype for output in outputs} == {dtypes["residual" if "residual" in row.inputs else "x"]}
 
 
-@each(named("bias", "bias_dim1", "bias_cublas", "fused", "gelu_tanh", "layer_norm"))
+@each(named("bias", "bias_dim1", "bias_cublas", "fused", "gelu_tanh", "layer_norm", "norm", "linear"))
 @each_dtype
 def test_each_input_may_have_a_dtype_of_its_own(row, dtype, device):
     for position, other in itertools.product(range(len(row.inputs)), DTYPES):
         inputs = list(row.sample(device=device, dtype=dtype))
         inputs[position] = inputs[position].to(other)
-        assert_agrees(row, inputs, case=f"input {position} in {other}:")
+        assert_agrees(row, row.with_factors_in(inputs[0].dtype, inputs), case=f"input {position} in {other}:")
 
 
 @each(NORMS)
@@ -212,7 +212,7 @@ def test_float16_sums_do_not_overflow_on_the_way(device):
     assert_identical(normed, torch.ones_like(x))
 
 
-@each(named("bias", "bias_cublas", "fused", "gelu", "layer_norm"))
+@each(named("bias", "bias_cublas", "fused", "gelu", "layer_norm", "norm", "linear"))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_parameter_gradients_over_65536_rows_are_close_and_repeat_exactly(row, dtype, device):
     width, repeats = (264, 20) if device == "cuda" else (3, 3)

@@ -11,7 +11,8 @@ from torch.utils import flop_counter
 from torch.utils.flop_counter import FlopCounterMode
 
 import leanops
-from op_table import KEY, ONE_OF_EACH, P, each
+from agreement import step
+from op_table import KEY, ONE_OF_EACH, ROWS, P, each
 
 
 def flops_of(function, *args):
@@ -40,10 +41,16 @@ def test_attention_of_any_rank_counts_as_its_two_products(batch):
     assert flops_of(leanops.scaled_dot_product_attention, x, x, x, None, P)[0] == flops_of(lambda: x @ x.mT @ x)[0]
 
 
-@each([row for row in ONE_OF_EACH if "attention" not in row.op])
+@each([row for row in ONE_OF_EACH if not row.factors])
 def test_ops_without_a_matrix_product_count_nothing(row):
     inputs = row.sample(requires_grad=True)
     assert flops_of(lambda: row(*inputs)[0].sum().backward())[0] == 0
+
+
+@each([row for row in ROWS if row.op == "linear"])
+def test_linear_counts_as_torchs_does(row, device):
+    inputs = row.sample(device=device)
+    assert flops_of(step, row, inputs)[0] == flops_of(step, row.keyed().stock, inputs)[0] > 0
 
 
 def test_a_converted_layer_counts_as_the_stock_one():

@@ -42,11 +42,13 @@ def test_any_call_agrees_with_float64(op, device, data):
     shape = draw(st.lists(sizes, min_size=row.ranks.start, max_size=4))
     if row.drops:
         key = torch.tensor(draw(keys), device=draw(st.sampled_from(["cpu", device])))
-        masked = shape if row.elementwise else [*shape[:-1], shape[-2]]
-        row = row.keyed(key).but(p=draw(st.floats(0.01, 0.6)), **draw(windows(masked)))
+        row = row.keyed(key).but(p=draw(st.floats(0.01, 0.6)), **draw(windows(row.mask_shape(shape))))
     usual = draw(st.sampled_from(DTYPES))
-    dtypes = st.just(usual) | st.sampled_from(DTYPES if row.elementwise else [usual])
-    inputs = [rearranged(draw, tensor.to(draw(dtypes))) for tensor in row.sample(shape, device=device)]
+    dtypes = st.just(usual) | st.sampled_from(DTYPES)
+    inputs = [
+        rearranged(draw, tensor.to(usual if name in row.factors else draw(dtypes)))
+        for name, tensor in zip(row.inputs, row.sample(shape, device=device), strict=True)
+    ]
     assert_agrees(row, inputs, upstream=lambda grads: [rearranged(draw, grad) for grad in grads])
 
 

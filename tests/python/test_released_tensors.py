@@ -10,7 +10,7 @@ from agreement import assert_identical, gradients, random_like
 from op_table import KEY, KEYED, ONE_OF_EACH, P, each, named
 from subjects import seeded
 
-ROWS = [*ONE_OF_EACH, *named("bias_cublas", "gelu", "rms_norm", "attention_learned_mask")]
+ROWS = [*ONE_OF_EACH, *named("bias_cublas", "gelu", "rms_norm", "linear_gelu", "attention_learned_mask")]
 # Torch raises the second where the op takes a view before its kernel runs.
 FREED = r"^leanops\.\w+: \w+ needs \d+ bytes, but its storage has \d+|^setStorage"
 
@@ -94,11 +94,12 @@ def test_inputs_that_are_freed_and_gathered_again_give_the_right_gradients(row, 
     assert_identical(gradients(outputs, inputs, upstream), expected)
 
 
-@each(named("gelu", "layer_norm"))
+@each(named("gelu", "layer_norm", "norm", "linear_gelu"))
 def test_a_definition_refuses_a_freed_parameter(row, device):
     row, inputs = row.keyed(), row.sample(device=device, requires_grad=True)
     outputs = row(*inputs)
-    free(inputs[list(row.inputs).index("norm_weight" if "norm_weight" in row.inputs else "bias")])
+    parameter = next(name for name in ("norm_weight", "weight", "bias") if name in row.inputs)
+    free(inputs[list(row.inputs).index(parameter)])
     with pytest.raises(ValueError, match=FREED):
         torch.autograd.grad(outputs, inputs, random_like(outputs), create_graph=True)
     with pytest.raises(ValueError, match=FREED):

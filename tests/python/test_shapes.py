@@ -8,7 +8,7 @@ from op_table import MAIN, PREDICTABLE, ROWS, each, each_dtype, named
 
 pytestmark = pytest.mark.cpu_kernel
 
-LAST_DIM = named("dropout", "bias", "fused", "gelu", "layer_norm", "rms_norm")
+LAST_DIM = named("dropout", "bias", "fused", "gelu", "layer_norm", "rms_norm", "norm", "norm_offset")
 WIDTHS = {
     "narrow": [1, 2, 7, 8, 9, 15, 17, 31, 33, 63, 64, 65, 255, 256, 257, 511, 512, 513, 520, 1001],
     "of_models": [384, 768, 1024, 1600, 4096, 5120, 8192, 12288],
@@ -61,7 +61,7 @@ def test_empty_input_gives_empty_outputs_and_zero_gradients(row, shape, device):
     inputs = row.sample(shape, device=device)
     results = step(row, inputs)
     outputs, grads = results[: -len(inputs)], results[-len(inputs) :]
-    assert all(output.numel() == 0 and output.shape[-len(shape) :] == shape for output in outputs)
+    assert all(output.numel() == 0 and output.shape == row.result_shape(shape) for output in outputs)
     assert_identical(grads, [torch.zeros_like(tensor) for tensor in inputs])
 
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import leanops
 from agreement import assert_identical
-from op_table import KEY, ONE_OF_EACH, P, each, reference_mask, stock_attention
+from op_table import KEY, ONE_OF_EACH, ROWS, P, each, reference_mask, stock_attention
 from random_state import untouched_generators
 from subjects import seeded
 
@@ -132,6 +132,30 @@ def test_a_lazy_tensor_gives_the_result_of_its_value(row, lazy, spelled):
         assert_identical(actual, seeded(row, *values))
 
 
+class OwnProduct(torch.Tensor):
+    """Holds a matrix as half of its value, and knows only how to be transposed and multiplied."""
+
+    def __new__(cls, half):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, half.shape, half.stride(), dtype=half.dtype)
+        tensor.half_value = half
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.t.default:
+            return cls(args[0].half_value.t())
+        assert op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        return op(*args[:-1], 2 * args[-1].half_value)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+@each([row for row in ROWS if row.op == "linear"])
+def test_a_weight_with_a_product_of_its_own_is_asked_for_it(row):
+    x, weight, *others = row.sample()
+    assert_close(row.keyed()(x, OwnProduct(weight / 2), *others), row.keyed()(x, weight, *others))
+
+
 def masked(tensor):
     return masked_tensor(tensor, tensor > 0)
 
@@ -155,6 +179,8 @@ OPAQUE = {
 @each(ONE_OF_EACH)
 @pytest.mark.parametrize("kind", OPAQUE)
 def test_a_tensor_that_no_op_can_read_is_refused_by_name(row, kind):
-    for inputs in with_each_input_changed(row, OPAQUE[kind]):
+    for name, inputs in zip(row.inputs, with_each_input_changed(row, OPAQUE[kind]), strict=True):
+        if (row.op, kind) == ("linear", "SparseSemiStructured") and name in row.factors:
+            continue  # The product is torch's, and this class has one of its own.
         with pytest.raises((TypeError, ValueError, RuntimeError), match=kind):
             getattr(leanops, row.op)(**row.arguments(*inputs))

@@ -82,7 +82,7 @@ def test_every_form_gives_the_outputs_and_gradients_of_eager(row, device, model_
         assert_identical(seeded(lambda script=script: step(script, inputs)), expected)
 
 
-@each(named("dropout_shared", "bias_cublas", "gelu", "rms_norm"))
+@each(named("dropout_shared", "bias_cublas", "gelu", "rms_norm", "norm_offset", "linear_gelu"))
 def test_a_script_may_call_the_op_by_its_torch_name(row, device, model_of):
     script, inputs = (
         torch.jit.script(model_of(row.inputs, call_of(row, "torch.ops.leanops"))),
@@ -119,7 +119,7 @@ def test_a_draw_from_constants_is_neither_folded_nor_merged(draw, form, device, 
     assert_identical(seeded(lambda: script(x)), seeded(lambda: model(x)))
 
 
-@each(named("dropout", "fused", "layer_norm"))
+@each(named("dropout", "fused", "layer_norm", "linear"))
 @each_form
 def test_a_key_and_a_window_reach_the_op(row, form, device, model_of):
     row = row.but(global_size=[9, 40], global_offset=[2, 5])
@@ -129,7 +129,7 @@ def test_a_key_and_a_window_reach_the_op(row, form, device, model_of):
     assert_identical(script(key, *inputs), row.keyed(key)(*inputs))
 
 
-@each(named("fused", "gelu", "layer_norm"))
+@each(named("fused", "gelu", "layer_norm", "linear_gelu"))
 def test_a_reseeded_script_repeats_from_its_first_call(row, device, model_of):
     script, inputs = torch.jit.script(model_of(row.inputs, call_of(row))), row.sample(device=device)
     first, *others = (seeded(lambda: script(*inputs), 1) for _ in range(10))
