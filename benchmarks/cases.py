@@ -66,7 +66,7 @@ STOCK = ("eager", "script", "compile")
 LIGER = ("liger",)
 
 RESIDUAL_LIMIT, ACTIVATION_LIMIT, NORM_LIMIT = 1.08, 1.35, 1.15
-BIAS_GRADIENT_LIMIT = 1.15
+BIAS_GRADIENT_LIMIT = GELU_LIMIT = 1.15
 
 
 def fused(floor: Sequence[Target], cpu_speedup: float | None = None, *, also: Sequence[str] = ()) -> list[Plan]:
@@ -125,6 +125,26 @@ LAYOUT = [Plan("Layouts", on_gpu(LARGE[:1]) + ONE_THREAD, within("dense", 1.5, 1
 SHARD = [replace(LAYOUT[0], targets=within("dense", 1.1, 1.1))]
 LAYOUTS = [inputs.channels_last, inputs.transposed, inputs.odd_width, inputs.aligned_view, inputs.unaligned_view]
 
+LONE_NORM = [
+    Plan(
+        "Norm",
+        on_gpu([shape for shape in MODEL_WIDTHS if 768 <= shape[1] <= 4096], ["bfloat16"]) + on_gpu(LARGE, ["float32"]),
+        [*within("floor", 1.05, 1.15), *ahead_of("eager"), *within("liger", 1.03, 1.03)],
+    ),
+    Plan("Norm", ONE_THREAD, beside=["eager"]),
+]
+GPT2_HEAD = [
+    Plan("Products", on_gpu([(16384, 50257)], ["bfloat16"]), [Target("aligned", TOTAL, 1.4)], ["eager"], floor=False)
+]
+SMALL_PRODUCT = [
+    Plan(
+        "Small calls",
+        [Setting(device, "bfloat16", 4, 32) for device in ("cuda", "cpu")],
+        ahead_of("eager", directions=(TOTAL,)),
+        wall_clock=True,
+    )
+]
+
 ATTENTION_SHAPES = [((8, 12), 512), ((1, 12), 4096)]
 
 
@@ -163,8 +183,8 @@ CASES = [
     Case("value", workloads.value, VALUE),
     Case("residual", residual, fused(near_floor(RESIDUAL_LIMIT), 10)),
     *(
-        Case(name, partial(activation, name=name), fused(near_floor(ACTIVATION_LIMIT), 5))
-        for name in workloads.ACTIVATIONS
+        Case(name, partial(activation, name=name), fused(near_floor(limit), 5))
+        for name, limit in (dict.fromkeys(workloads.ACTIVATIONS, ACTIVATION_LIMIT) | {"gelu": GELU_LIMIT}).items()
     ),
     Case("layer_norm", partial(norm, name="layer"), fused(near_floor(NORM_LIMIT), 5, also=LIGER)),
     Case("rms_norm", partial(norm, name="rms"), fused(near_floor(NORM_LIMIT), 5, also=LIGER)),
@@ -174,13 +194,16 @@ CASES = [
     Case("layer_norm/p0", partial(norm, name="layer", p=0.0), fused(near_floor(NORM_LIMIT), also=LIGER)),
     Case("rms_norm/p0", partial(norm, name="rms", p=0.0), fused(near_floor(NORM_LIMIT), also=LIGER)),
     Case("residual/mixed", partial(residual, mixed=True), mixed(RESIDUAL_LIMIT)),
-    Case("gelu/mixed", partial(activation, name="gelu", mixed=True), mixed(ACTIVATION_LIMIT)),
+    Case("gelu/mixed", partial(activation, name="gelu", mixed=True), mixed(GELU_LIMIT)),
     Case("layer_norm/mixed", partial(norm, name="layer", mixed=True), mixed(NORM_LIMIT, also=LIGER)),
     Case("rms_norm/mixed", partial(norm, name="rms", mixed=True), mixed(NORM_LIMIT, also=LIGER)),
     Case("residual/widths", residual, widths(RESIDUAL_LIMIT)),
-    Case("gelu/widths", partial(activation, name="gelu"), widths(ACTIVATION_LIMIT)),
+    Case("gelu/widths", partial(activation, name="gelu"), widths(GELU_LIMIT)),
     Case("layer_norm/widths", partial(norm, name="layer"), widths(NORM_LIMIT, also=LIGER)),
     Case("rms_norm/widths", partial(norm, name="rms"), widths(NORM_LIMIT, also=LIGER)),
+    Case("norm/layer", partial(workloads.lone_norm, name="layer"), LONE_NORM),
+    Case("norm/rms", partial(workloads.lone_norm, name="rms"), LONE_NORM),
+    Case("linear/odd_width", partial(workloads.linear, in_width=768, bias=False), GPT2_HEAD),
     *(Case(f"dropout/{layout.__name__}", partial(dropout, layout=layout), LAYOUT) for layout in LAYOUTS),
     Case("dropout/aligned_shard", dropout_shard, SHARD),
     Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), SHARD),
@@ -217,6 +240,7 @@ CASES = [
     Case("dropout/small", dropout, small_call(within("eager", 1.1))),
     Case("dropout/small_no_grad", dropout, small_call(within("eager", 1.1), grad=False)),
     Case("bias_add/small", bias_add, small_call()),
+    Case("linear/small", partial(workloads.linear, in_width=32), SMALL_PRODUCT),
     Case("layer_norm/small", partial(norm, name="layer"), small_call()),
 ]
 
@@ -250,5 +274,10 @@ def rounded_up_twin(job: Job) -> Workload:
     return job.build(replace(job.setting, rows=64 * math.ceil(job.setting.rows / 64)))
 
 
-TWINS = {"dense": dense_twin, "rounded_up": rounded_up_twin}
+def aligned_twin(job: Job) -> Workload:
+    """The same op, with its width rounded up to a multiple of 64."""
+    return job.build(replace(job.setting, width=64 * math.ceil(job.setting.width / 64)))
+
+
+TWINS = {"dense": dense_twin, "rounded_up": rounded_up_twin, "aligned": aligned_twin}
 """Contenders that are our own op on other inputs."""

@@ -17,7 +17,7 @@ import leanops
 from benchmarks.contenders import check_inductor_vectorises, cpu_peak_bytes
 from benchmarks.model_results import COMPILE, LIGER, Profile
 from benchmarks.models import CONTENDERS, StepJob
-from benchmarks.networks import Batch, blocks
+from benchmarks.networks import Batch, TorchLayers, blocks
 
 Span = tuple[float, float]
 """From when to when, on the monotonic clock, which all processes share."""
@@ -116,6 +116,13 @@ class Runner:
         rest = ("the rest", sum(row[1] for row in rows[PROFILE_ROWS:]), sum(row[2] for row in rows[PROFILE_ROWS:]))
         return [*rows[:PROFILE_ROWS], rest], saved_bytes(self.model, partial(self.forward, next(self._batches)))
 
+    def nodes_in_a_layer(self) -> int:
+        """The autograd nodes of one of torch's layers, on an input that needs a gradient."""
+        self._wake()
+        x = next(self._batches)["x"].detach().requires_grad_()
+        with torch.autocast(self.job.device, torch.bfloat16, self.job.autocast):
+            return autograd_nodes(blocks(self.model)[0](x))
+
     def rest(self) -> None:
         """Gives up nearly all memory until the next turn. The matrices are random, so they need not be kept."""
         if self._resting:
@@ -184,7 +191,7 @@ class Runner:
 
         if self.options.backend == "inductor":
             check_inductor_vectorises(self.job.device)
-        if not self.job.padded:
+        if not self.job.padded and not isinstance(self.job.network, TorchLayers):
             build_no_mask(self.model)
         inductor.compile_threads = max(1, self.options.threads // COMPILE_THREADS_SHARE)
         # Otherwise backward is compiled when it is first run, while the activations fill the GPU.
@@ -249,6 +256,17 @@ def build_no_mask(model: Any) -> None:
 
     AttentionInterface.register("unpadded", AttentionInterface()["sdpa"])
     model.set_attn_implementation("unpadded")
+
+
+def autograd_nodes(output: Tensor) -> int:
+    """How many nodes backward would run, apart from those that accumulate a leaf's gradient."""
+    nodes, pending = set(), [output.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in nodes and node.next_functions:
+            nodes.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return len(nodes)
 
 
 def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:

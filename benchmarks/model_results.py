@@ -13,6 +13,7 @@ MEASURES = {
     "first step": ("Time to the first step, s", 1),
     "kernels": ("Kernel time, ms", 1e3),
     "saved": ("Saved for backward, MiB", 2**-20),
+    "nodes": ("Autograd nodes in a layer", 1),
 }
 """Each one's title, and the factor from seconds or bytes to the title's unit."""
 
@@ -22,7 +23,7 @@ Profile = list[tuple[str, float, float]]
 
 @dataclass(frozen=True)
 class StepTarget:
-    """Our figure is at most `limit` times the least among the forms of a peer, `against`."""
+    """Our figure is at most `limit` times the least among the forms of a peer, or with no peer at most `limit`."""
 
     measure: str
     against: Sequence[str]
@@ -30,6 +31,8 @@ class StepTarget:
     ours: str = "ours"
 
     def __str__(self) -> str:
+        if not self.against:
+            return f"at most {self.limit:g} {self.measure}"
         if self.measure in ("wall", "kernels") and self.limit <= 1:
             return f"{1 / self.limit:.3g}x as fast as {self.against[0]}"
         subject = self.measure if self.ours == "ours" else self.ours
@@ -38,7 +41,7 @@ class StepTarget:
 
 @dataclass(frozen=True)
 class StepResult:
-    """One model at one setting. `figures` holds seconds or bytes, by measure and then by contender."""
+    """One model at one setting. `figures` holds seconds, bytes or counts, by measure and then by contender."""
 
     case: str
     device: str
@@ -59,9 +62,9 @@ class StepResult:
         """None if a figure is missing that could decide it."""
         figures = self.figures.get(target.measure, {})
         peers = [figures[name] for name in target.against if name in figures]
-        if target.ours not in figures or not peers:
+        if target.ours not in figures or (target.against and not peers):
             return None
-        if figures[target.ours] > target.limit * min(peers):
+        if figures[target.ours] > target.limit * min(peers, default=1):
             return False
         return True if len(peers) == len(target.against) else None
 

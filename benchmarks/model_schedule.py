@@ -145,6 +145,9 @@ class Schedule:
                 for worker in row:
                     turns[worker].append(ask(worker, "turn"))
             timed = [worker for worker in row if not worker.failure]
+            counts_nodes = any(target.measure == "nodes" for target in job.targets)
+            counted = [worker for worker in timed if counts_nodes and worker.name not in COMPILE]
+            nodes = {worker.name: ask(worker, "nodes_in_a_layer") for worker in counted}
             diagnoses = {worker.name: ask(worker, "diagnose") for worker in timed if worker.name in options.profiled}
 
         profiles = {name: diagnosis[0] for name, diagnosis in diagnoses.items() if diagnosis}
@@ -155,6 +158,7 @@ class Schedule:
             "first step": {worker.name: self._first_step_seconds(worker) for worker in timed},
             "kernels": {name: sum(line[2] for line in profile) for name, profile in profiles.items() if row[0].on_gpu},
             "saved": {name: diagnoses[name][1] for name in profiles},
+            "nodes": {name: count for name, count in nodes.items() if count is not None},
         }
         times = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in wall.items())
         self._say(f"{job.name}: {times or 'nothing was timed'} ({len(self._rows) - 1} rows to go)")

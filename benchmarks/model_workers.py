@@ -134,11 +134,9 @@ class Worker:
 def quick_start(jobs: Collection[StepJob]) -> Context:
     """Forks workers from a server that has done their imports, which take longer than most first steps."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # So that an import which looks for a GPU does not start CUDA.
-    packages = sorted({job.network.model_type.replace("-", "_") for job in jobs})
-    modules = [f"transformers.models.{package}.modeling_{package}" for package in packages]
-    modules += ["peft"] * any(job.network.lora_dropout is not None for job in jobs)
+    modules = dict.fromkeys(module for job in jobs for module in job.network.imports)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "transformers.models.auto.modeling_auto", *modules, __name__])
+    context.set_forkserver_preload(["torch._dynamo", *modules, __name__])
     if any(job.device == "cuda" for job in jobs):
         probe = context.Process(target=torch.cuda.synchronize)
         probe.start()

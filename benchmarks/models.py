@@ -78,6 +78,7 @@ def speedups(
 
 NO_SLOWER = StepTarget("wall", ["eager"], 1.0)
 PORTABLE = StepTarget("wall", ["ours"], 1.05, ours="portable")
+FEW_NODES = StepTarget("nodes", [], 8)
 AS_AT_KNOWN_LENGTHS = StepTarget("wall", ["known_lengths"], 1.1)
 # The margin on memory is for the keys, and the allocator's rounding.
 FREE_DROPOUT = [StepTarget("wall", ["ours_p0"], 1.05), StepTarget("peak", ["ours_p0"], 1.005)]
@@ -111,6 +112,10 @@ MAIN_STEPS = [
     language_model("model/qwen3", networks.QWEN3, eager=2, peak=0.6, weights_gib=1.2),
     language_model("model/llama/lora", networks.LLAMA_LORA, eager=1.7, peak=0.55, weights_gib=2.4),
 ]
+LAYER_STEPS = [
+    StepJob("model/layers/short", networks.ENCODER_LAYERS, 32, 128, [*speedups(2.2, 1.3), FEW_NODES]),
+    StepJob("model/layers", networks.ENCODER_LAYERS, 32, 512, speedups(1.6, 1.15), 0.5, 10),
+]
 NEW_LENGTHS = replace(
     MAIN_STEPS[0], name="model/bert/new_lengths", targets=[NO_SLOWER, AS_AT_KNOWN_LENGTHS], peak_gib=5, new_lengths=True
 )
@@ -126,6 +131,7 @@ CPU_STEPS = [
 ]
 STEP_JOBS = [
     *MAIN_STEPS,
+    *LAYER_STEPS,
     NEW_LENGTHS,
     *(step for job in ONE_SEQUENCE for step in small_steps(job)),
     *CPU_STEPS,

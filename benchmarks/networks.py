@@ -1,10 +1,12 @@
-"""Hugging Face models with random weights, and batches for them. Nothing is downloaded."""
+"""Models with random weights, nearly all from Hugging Face, and batches for them. Nothing is downloaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 Batch = dict[str, Tensor]
@@ -25,6 +27,13 @@ class Network:
     config: Mapping[str, object]
     lora_dropout: float | None = None
     """If given, the model is frozen, and every linear layer in its blocks gets an adapter."""
+
+    @property
+    def imports(self) -> list[str]:
+        """The slow imports that building it needs."""
+        package = self.model_type.replace("-", "_")
+        modules = ["transformers.models.auto.modeling_auto", f"transformers.models.{package}.modeling_{package}"]
+        return modules + ["peft"] * (self.lora_dropout is not None)
 
     def changed(self, **settings: object) -> "Network":
         """The same with other settings."""
@@ -73,6 +82,50 @@ class Network:
         return {"input_ids": inputs, "attention_mask": mask.long(), "labels": labels}
 
 
+class EncoderStack(nn.Module):
+    """torch's own encoder layers, arranged as BERT's are, and a squared error."""
+
+    def __init__(self, config: SimpleNamespace) -> None:
+        super().__init__()
+        self.config = config
+        sizes = config.hidden_size, config.num_attention_heads, config.intermediate_size
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(*sizes, activation="gelu", batch_first=True)
+            for _ in range(config.num_hidden_layers)
+        )
+
+    def forward(self, x: Tensor, labels: Tensor) -> "Loss":
+        """The loss, where a model of transformers has it."""
+        for layer in self.layers:
+            x = layer(x)
+        return Loss(F.mse_loss(x, labels))
+
+
+class Loss(NamedTuple):
+    """What a step needs of a model's outputs."""
+
+    loss: Tensor
+
+
+class TorchLayers(Network):
+    """An `EncoderStack`, which needs no transformers."""
+
+    @property
+    def imports(self) -> list[str]:
+        """There are none."""
+        return []
+
+    def build(self, device: str, dtype: torch.dtype) -> Any:
+        """Made on its device."""
+        with torch.device(device):
+            return EncoderStack(SimpleNamespace(**self.config)).to(dtype)
+
+    def batch(self, config: Any, size: int, length: int, *, padded: bool) -> Batch:
+        """Random inputs and targets, on the CPU, with no padding."""
+        x, labels = torch.randn(2, size, length, config.hidden_size, generator=torch.Generator().manual_seed(length))
+        return {"x": x, "labels": labels}
+
+
 def padding_mask(size: int, length: int) -> Tensor:
     """True at the tokens of sequences from half of `length` to all of it, the first being whole. Always the same."""
     lengths = torch.randint(length // 2, length + 1, (size, 1), generator=torch.Generator().manual_seed(0))
@@ -96,6 +149,7 @@ _NO_CACHE = {"use_cache": False}
 _TIED_AND_GROUPED = {"tie_word_embeddings": True, "num_key_value_heads": 8, **_NO_CACHE}
 
 BERT = Network("bert", CLASSIFIER, _sizes(12, 768, 12, 3072))
+ENCODER_LAYERS = TorchLayers("encoder_layers", "", BERT.config)
 GPT2 = Network("gpt2", CAUSAL, {"n_layer": 12, "n_embd": 768, "n_head": 12, **_NO_CACHE})
 VIT = Network("vit", IMAGE_CLASSIFIER, {**_sizes(12, 768, 12, 3072), "num_labels": 1000})
 T5 = Network(

@@ -20,7 +20,9 @@ Function = Callable[..., Tensor | Tensors]
 
 P = 0.1
 EPS = 1e-5
+LIGER_EPS_OFFSET_CASTING_IN_PLACE = EPS, 0.0, "llama", False
 KEY_BYTES = 16
+MOST_PADDED_ROWS = 63
 ROW_STATISTICS_BYTES = 8
 ATTENTION_SCRATCH_BYTES_A_KEY = 4 * 1024
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -156,12 +158,11 @@ def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Work
         """Liger has no dropout, and fuses the sum only into an RMSNorm of one dtype."""
         ops = importlib.import_module("liger_kernel.ops")
         x = _dropped(_folded(x, bias), p)
-        eps_offset_casting_in_place = EPS, 0.0, "llama", False
         if name == "rms" and not mixed:
-            return tuple(ops.LigerFusedAddRMSNormFunction.apply(x, skip, weight, *eps_offset_casting_in_place))
+            return tuple(ops.LigerFusedAddRMSNormFunction.apply(x, skip, weight, *LIGER_EPS_OFFSET_CASTING_IN_PLACE))
         total = skip + x
         if name == "rms":
-            return ops.LigerRMSNormFunction.apply(total, weight, *eps_offset_casting_in_place).to(dtype), total
+            return ops.LigerRMSNormFunction.apply(total, weight, *LIGER_EPS_OFFSET_CASTING_IN_PLACE).to(dtype), total
         return ops.LigerLayerNormFunction.apply(total, weight, shift, EPS).to(dtype), total
 
     return Workload(
@@ -172,6 +173,54 @@ def norm(setting: Setting, name: str, p: float = P, mixed: bool = False) -> Work
         backward_bytes=setting.x_bytes + 3 * stream.x_bytes + _own_gradient_bytes(setting, stream, p),
         saved_limit=KEY_BYTES + stream.x_bytes + ROW_STATISTICS_BYTES * setting.rows,
         others={"liger": liger},
+    )
+
+
+def lone_norm(setting: Setting, name: str) -> Workload:
+    """A norm with no residual. Backward reads x and the gradient, and writes x's."""
+
+    def stock(x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        if name == "layer":
+            return F.layer_norm(x, [setting.width], weight, shift, EPS)
+        return F.rms_norm(x, [setting.width], weight, EPS)
+
+    def liger(x: Tensor, weight: Tensor, shift: Tensor | None = None) -> Tensor:
+        ops = importlib.import_module("liger_kernel.ops")
+        if name == "layer":
+            normed: Tensor = ops.LigerLayerNormFunction.apply(x, weight, shift, EPS)
+        else:
+            normed = ops.LigerRMSNormFunction.apply(x, weight, *LIGER_EPS_OFFSET_CASTING_IN_PLACE)
+        return normed
+
+    return Workload(
+        inputs=lambda: (dense(setting), *(setting.random(setting.width) for _ in range(2 if name == "layer" else 1))),
+        ours=partial(leanops.norm, norm=name, eps=EPS),
+        stock=stock,
+        forward_bytes=2 * setting.x_bytes,
+        backward_bytes=3 * setting.x_bytes,
+        saved_limit=setting.x_bytes + ROW_STATISTICS_BYTES * setting.rows,
+        others={"liger": liger},
+    )
+
+
+def linear(setting: Setting, in_width: int, bias: bool = True) -> Workload:
+    """A product of float32 tensors under autocast. The setting has the result's shape and dtype."""
+    wide = replace(setting, dtype="float32")
+    autocast = torch.autocast(setting.device, setting.torch_dtype)
+    factors, padding = (setting.rows + setting.width) * in_width, MOST_PADDED_ROWS * in_width
+    narrow_bytes, wide_bytes = factors * setting.torch_dtype.itemsize, factors * wide.torch_dtype.itemsize
+
+    def inputs() -> Tensors:
+        weight = wide.random(setting.width, in_width) / math.sqrt(in_width)
+        return wide.random(setting.rows, in_width), weight, *([wide.random(setting.width)] if bias else [])
+
+    return Workload(
+        inputs=inputs,
+        ours=autocast(leanops.linear),
+        stock=autocast(F.linear),
+        forward_bytes=wide_bytes + setting.x_bytes,
+        backward_bytes=setting.x_bytes + narrow_bytes + wide_bytes,
+        saved_limit=narrow_bytes + padding * setting.torch_dtype.itemsize,
     )
 
 

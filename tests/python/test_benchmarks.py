@@ -118,6 +118,12 @@ def test_an_odd_length_is_held_to_the_next_multiple_of_64():
         assert twin.inputs()[0].size(-2) == rounded
 
 
+def test_gpt2s_head_is_held_to_the_aligned_width_beside_it():
+    (job,) = (job for job in JOBS if job.name == "linear/odd_width")
+    aligned = TWINS["aligned"](replace(job, build=lambda setting: setting))
+    assert (job.setting.width, aligned.width) == (50257, 50304)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("peer", ["flash", "cudnn_attention"])
 def test_torchs_tiled_kernels_attend_causally(peer):

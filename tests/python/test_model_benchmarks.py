@@ -17,11 +17,11 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import model_measure
-from benchmarks.model_measure import Options, Runner, build_no_mask, saved_bytes, unseen_lengths
+from benchmarks.model_measure import Options, Runner, autograd_nodes, build_no_mask, saved_bytes, unseen_lengths
 from benchmarks.model_results import COMPILE, StepResult, StepTarget
 from benchmarks.model_schedule import Schedule, measure_steps
 from benchmarks.model_workers import quick_start
-from benchmarks.models import CPU_STEPS, MAIN_STEPS, STEP_JOBS
+from benchmarks.models import CPU_STEPS, FEW_NODES, MAIN_STEPS, STEP_JOBS
 from benchmarks.networks import blocks, padding_mask
 from benchmarks.report import report
 from benchmarks.results import Run
@@ -141,6 +141,26 @@ def test_a_traced_model_without_padding_gets_no_mask(name, is_causal, monkeypatc
     )
     assert torch.equal(model(**batch).logits, expected)
     assert [(call["attn_mask"], call["is_causal"]) for call in calls] == [(None, is_causal)]
+
+
+def test_autograd_nodes_count_a_shared_node_once_and_leaves_never():
+    x = torch.randn(3, requires_grad=True)
+    shared = x.sin()
+    assert [autograd_nodes(y) for y in (x, shared, shared * shared + x)] == [0, 1, 3]
+
+
+@pytest.mark.parametrize(("nodes", "met"), [({"ours": 8, "eager": 40}, True), ({"ours": 9}, False), ({}, None)])
+def test_a_target_without_a_peer_is_a_plain_limit(nodes, met):
+    result = StepResult("model/any", "cpu", "float32", "1x1", 1, {"nodes": nodes}, [FEW_NODES])
+    assert result.outcomes() == [("at most 8 nodes", met)]
+
+
+def test_torchs_layers_are_timed_and_their_nodes_counted(device):
+    (result,) = measure_steps([tiny("model/layers/short", device)], OPTIONS)
+    assert result.unavailable == {}
+    assert list(result.figures["wall"]) == ["ours", "eager", *COMPILE]
+    assert 0 < result.figures["nodes"]["ours"] < result.figures["nodes"]["eager"]
+    assert "Autograd nodes in a layer" in markdown(Run({}, [], True, [result]))
 
 
 def test_saved_bytes_count_shared_memory_once_and_parameters_never():
