@@ -8,6 +8,8 @@ KERNEL_NAME_LENGTH = 150
 def step_cells(result: StepResult, measure: str, scale: float) -> dict[str, str]:
     """A row of one measure's table. The wall clock's also says what was run, and which form of a peer won."""
     figures = result.figures.get(measure, {})
+    if measure == "nodes":
+        return {"case": result.case, **{name: f"{count:.0f}" for name, count in figures.items()}}
     cells = {name: f"{figure * scale:.{1 if figure * scale >= 10 else 2}f}" for name, figure in figures.items()}
     if measure != "wall":
         return {"case": result.case, **cells}
