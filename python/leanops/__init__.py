@@ -1,7 +1,7 @@
 """Dropout, bias and the ops around them, fused and at the speed of memory."""
 
 from leanops import _compat, distributed, nn
-from leanops._convert import convert, register_rule
+from leanops._convert import convert, explain, register_rule, restore
 from leanops._cudnn_dropout_state import CudnnDropoutState
 from leanops._loader import __version__, cmake_prefix_path
 from leanops._ops.bias_add import bias_add
@@ -27,9 +27,11 @@ __all__ = [
     "dropout",
     "dropout_",
     "dropout_mask",
+    "explain",
     "new_key",
     "nn",
     "register_rule",
+    "restore",
     "scaled_dot_product_attention",
     "value",
 ]

@@ -1,6 +1,8 @@
-"""`convert` and `register_rule`. Each family of models has its rules in a file of `families`."""
+"""`convert` and its companions. Each family of models has its rules in a file of `families`."""
 
 from leanops._convert.conversion import convert
+from leanops._convert.explanation import explain
+from leanops._convert.restoration import restore
 from leanops._convert.rules import register_rule
 
-__all__ = ["convert", "register_rule"]
+__all__ = ["convert", "explain", "register_rule", "restore"]

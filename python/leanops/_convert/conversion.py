@@ -1,77 +1,149 @@
 """`leanops.convert`."""
 
 import logging
-from collections import defaultdict
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch
+from torch.nn import Module
 
+from leanops._convert import gaps, routed, rules
 from leanops._convert.fused import Fused
-from leanops._convert.rules import fused_class_for
+from leanops._convert.scan import Scanner
+from leanops._routing.route import SHUT, Gate
+from leanops._torch import MissingFromTorch, routing
 from leanops.nn import Dropout
 
-Model = TypeVar("Model", bound=torch.nn.Module)
-
-logger = logging.getLogger("leanops")
+Model = TypeVar("Model", bound=Module)
+Verdicts = dict[Module, type[Module] | str]
+Plans = dict[Module, dict[str, Gate]]
 
 
 def convert(model: Model, *, portable: bool = False) -> Model:
     """Speeds up a model in place, and returns it.
 
-    Every `torch.nn.Dropout` becomes a `leanops.nn.Dropout`, and known blocks get the fused ops and leanops' attention.
-    Modules and parameters stay the same objects under the same names. The logger "leanops" tells what was fused
-    (INFO), and what was left and why (WARNING). If the call raises, the model is as it was.
+    Every dropout becomes leanops': modules, and the functions that a module's own code calls, attention among them.
+    Known blocks also get the fused ops. Modules and parameters stay the same objects under the same names. The logger
+    "leanops" tells what was done (INFO), and what was left and why (WARNING). A call that raises changes nothing.
 
     Args:
         model: Any module.
         portable: Draw keys on the CPU, so that one seed gives the same masks on every device.
     """
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, Module):
         raise TypeError(f"leanops.convert: model must be a torch.nn.Module, but got {type(model).__name__}")
-    modules = dict(model.named_modules(prefix="model"))
-    verdicts = {name: verdict for name, module in modules.items() if (verdict := fused_class_for(module))}
-    _change_classes({modules[name]: cls for name, cls in verdicts.items() if isinstance(cls, type)}, bool(portable))
-    _report(modules, verdicts)
+    names = {module: name for name, module in model.named_modules(prefix="model")}
+    verdicts = {module: verdict for module in names if (verdict := rules.fused_class_for(module))}
+    originals = [(module, type(module), dict(vars(module)), dict(module.named_children())) for module in names]
+    scanner = Scanner()
+    try:
+        for module, verdict in verdicts.items():
+            if isinstance(verdict, type):
+                _take_on(module, verdict, bool(portable))
+        plans = _plan_routes(list(names), verdicts, scanner)
+        told: set[str] = set()
+        for module, gates in plans.items():
+            routed.route(module, gates, bool(portable), told)
+    except BaseException:
+        for module, cls, attributes, children in originals:
+            if type(module) is not cls:
+                module.__class__, module.__dict__ = cls, attributes
+                for added in dict(module.named_children()).keys() - children.keys():
+                    delattr(module, added)
+        raise
+    _report(names, verdicts, plans)
+    if portable:
+        gaps.warn_of_gaps(model, "convert", "which is not portable", scanner)
     return model
 
 
-def _change_classes(classes: dict[torch.nn.Module, type[torch.nn.Module]], portable: bool) -> None:
-    """All or nothing. A module that only changes its class keeps its parameters, hooks, mode and every parent."""
-    originals = [(module, type(module), dict(vars(module)), dict(module.named_children())) for module in classes]
+def is_converted(module: Module) -> bool:
+    """Whether `convert` has changed this very module."""
+    if isinstance(module, Dropout):
+        return module._is_converted
+    return isinstance(module, Fused) or routed.is_routed(module) or "_stock_class" in vars(module)
+
+
+def _take_on(module: Module, cls: type[Module], portable: bool) -> None:
+    """A module that only changes its class keeps its parameters, hooks, mode and every parent."""
+    stock, module.__class__ = type(module), cls
+    if isinstance(module, Dropout):
+        fresh = Dropout(float(module.p), module.inplace, portable=portable)
+        vars(module).update({**vars(fresh), **vars(module), "p": fresh.p, "_is_converted": True})
+    elif isinstance(module, Fused):
+        module._adopt(portable)
+    else:
+        vars(module)["_stock_class"] = stock
+
+
+def _plan_routes(modules: list[Module], verdicts: Verdicts, scanner: Scanner) -> Plans:
+    """The methods to wrap. Adds to `verdicts` the reason for each dropout that must stay torch's."""
+    plans: Plans = {}
+    for module in modules:
+        if isinstance(module, Fused | torch.jit.ScriptModule) or routed.is_routed(module):
+            continue
+        if isinstance(verdicts.get(module), rules.Refusal):
+            continue
+        if gaps.drops_in_kernel(module):
+            verdicts[module] = "its dropout is inside torch's kernel"
+        if gates := scanner.draws_of(module).gates:
+            if obstacle := _obstacle(module):
+                verdicts[module] = obstacle
+            else:
+                plans[module] = gates
+    for module in list(plans):
+        for child in _called_children(module):
+            has_blocks = any(isinstance(each, Fused) for each in child.modules())
+            if has_blocks and not routed.is_routed(child) and not _obstacle(child):
+                plans[child] = {"forward": SHUT, **plans.get(child, {})}
+    return plans
+
+
+def _called_children(module: Module) -> Iterator[Module]:
+    for child in module.children():
+        yield from _called_children(child) if type(child).forward is Module.forward else [child]
+
+
+def _obstacle(module: Module) -> str | None:
+    """Why a change of class would not reach the module's code, if it would not."""
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    if isinstance(module, torch.fx.GraphModule):
+        return "it is a torch.fx graph, whose calls of dropout functions stay torch's"
     try:
-        for module, cls in classes.items():
-            module.__class__ = cls
-            if isinstance(module, Dropout):
-                fresh = Dropout(float(module.p), module.inplace, portable=portable)
-                vars(module).update({**vars(fresh), **vars(module), "p": fresh.p})
-            elif isinstance(module, Fused):
-                module._adopt(portable)
-    except BaseException:
-        for module, cls, attributes, children in originals:
-            module.__class__, module.__dict__ = cls, attributes
-            for added in dict(module.named_children()).keys() - children.keys():
-                delattr(module, added)
-        raise
+        routing.check()
+    except MissingFromTorch as error:
+        return str(error).removeprefix("leanops: ")
+    return None
 
 
-def _report(modules: dict[str, torch.nn.Module], verdicts: dict[str, type[torch.nn.Module] | str]) -> None:
-    """A line for each kind of module and outcome, rather than for each of a model's many layers."""
-    places: dict[tuple[int, str], list[str]] = defaultdict(list)
-    for name, verdict in verdicts.items():
-        module = modules[name]
-        kind = type(module).__name__
-        if isinstance(verdict, str):
-            places[logging.WARNING, f"left {kind} as it was, because {verdict}"].append(name)
-        elif isinstance(module, Fused):
-            places[logging.INFO, f"fused {kind}: {module._fuses}"].append(name)
-            for part, reason in module._obstacles():
-                places[logging.WARNING, f"left {kind}.{part} as it was, because {reason}"].append(name)
-        else:
-            places[logging.INFO, f"{'swapped' if isinstance(module, Dropout) else 'fused'} {kind}"].append(name)
-    for (level, outcome), names in places.items():
-        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-        logger.log(level, "leanops.convert: %s (%s%s)", outcome, names[0], more)
-    if not places:
-        logger.info("leanops.convert: found nothing to convert")
-    elif all(isinstance(modules[name], torch.nn.Dropout) for name in verdicts):
-        logger.info("leanops.convert: found no block that it has a rule for; see leanops.register_rule")
+def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans) -> None:
+    gaps.log_grouped(
+        "convert",
+        (
+            (level, outcome, name)
+            for module, name in names.items()
+            for level, outcome in _outcomes(module, verdicts.get(module), plans.get(module, {}))
+        ),
+    )
+    changed = [module for module, verdict in verdicts.items() if isinstance(verdict, type)]
+    if not verdicts and not plans:
+        level = logging.INFO if any(map(is_converted, names)) else logging.WARNING
+        gaps.logger.log(level, "leanops.convert: found nothing to convert")
+    elif (changed or plans) and all(isinstance(module, Dropout) for module in changed):
+        gaps.logger.info("leanops.convert: found no block that it has a rule for; see leanops.register_rule")
+
+
+def _outcomes(module: Module, verdict: type[Module] | str | None, gates: dict[str, Gate]) -> Iterator[tuple[int, str]]:
+    kind = type(module).__name__
+    is_routed = any(gate != SHUT for gate in gates.values())
+    if isinstance(verdict, str):
+        yield logging.WARNING, f"left {kind} {'unfused' if is_routed else 'as it was'}, because {verdict}"
+    elif verdict and isinstance(module, Fused):
+        yield logging.INFO, f"fused {kind}: {module._fuses}"
+        for part, reason in module._obstacles():
+            yield logging.WARNING, f"left {kind}.{part} as it was, because {reason}"
+    elif verdict:
+        yield logging.INFO, f"{'swapped' if isinstance(module, Dropout) else 'fused'} {kind}"
+    if is_routed:
+        yield logging.INFO, f"routed the dropout of {kind}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
-from types import BuiltinFunctionType
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +11,9 @@ from torch.nn import functional as F
 
 from leanops._convert import plain
 from leanops._ops.front import ops
+from leanops._patches import Original, is_intact, originals
+from leanops._routing.entrance import call_routed
+from leanops._routing.functions import is_attention_replaced
 from leanops.nn import ScaledDotProductAttention
 
 
@@ -21,13 +24,42 @@ class Fused(torch.nn.Module):
     """For the report."""
     _parts = ""
     """The names of the linear layers, norms, dropouts and activations that it computes itself while they are plain."""
+    _replaced: tuple[Original, ...] = ()
+    """The stock code that it stands in for. A class lists what is not its stock class's, and the rest is added."""
+    _methods: tuple[str, ...] = ()
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        stock = cls.__bases__[-1]
+        if not issubclass(stock, Fused) and cls.__module__.startswith("leanops."):
+            names = [name for name, each in vars(stock).items() if isinstance(each, FunctionType) and name[:2] != "__"]
+            cls._replaced += originals(stock, *names)
+            # A `forward` that is set on the instance runs in any case, and may well wrap ours.
+            cls._methods = tuple(name for name in names if name != "forward")
+        plain.REPLACED[cls] = (*cls._replaced, (cls, "forward", cls.forward))
+
+    @classmethod
+    def _stock(cls) -> type:
+        """The class that it is mixed in before."""
+        return cls.__bases__[-1]
+
     def _adopt(self, portable: bool) -> None:
         """Stands in for `__init__`."""
+
+    def _release(self) -> None:
+        """Takes away what it has added to the module."""
+        vars(self).pop("_scripted_activation", None)
+
+    def _is_patched(self) -> bool:
+        """Whether the stock code has been changed, on its class or on this module, and must therefore run."""
+        for name in self._methods:
+            if name in self.__dict__:
+                return True
+        return not is_intact(self._replaced)
 
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         """Each part that is not fused at present, and why."""
@@ -44,6 +76,21 @@ class FusedAttention(Fused):
     def _adopt(self, portable: bool) -> None:
         self.sdpa = ScaledDotProductAttention(self._rate(), portable=portable).train(self.training)
 
+    def _release(self) -> None:
+        del self.sdpa
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # Monte Carlo dropout sets the flag of this module alone.
+        if name == "training" and hasattr(self, "sdpa"):
+            self.sdpa.training = value
+
+    def _call_stock(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a stock `forward` of this module, with its dropout routed."""
+        if self.training and self._rate() > 0:
+            return call_routed(self.sdpa, type(self).__name__, forward, *args, **kwargs)
+        return forward(*args, **kwargs)
+
     def _rate(self) -> float:
         """The dropout probability, from where the stock class keeps it."""
         raise NotImplementedError
@@ -52,15 +99,22 @@ class FusedAttention(Fused):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
     ) -> Tensor:
         """From `[batch, heads, length, width]` to `[batch, length, heads, width]`."""
-        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
+        if not torch.jit.is_scripting():
             if self._is_tiled(query, value):
                 return self._attend_tiled(query, key, value, mask, None, is_causal, scale)
+            if is_attention_replaced():
+                options = {"dropout_p": self._rate() if self.training else 0.0, "is_causal": is_causal, "scale": scale}
+                replacement = F.scaled_dot_product_attention
+                attended: Tensor = self._call_stock(replacement, query, key, value, attn_mask=mask, **options)
+                return attended.transpose(1, 2)
         p = self._rate() if self.training else 0.0
         if p == 0:
             context = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale)
         else:
             if self.sdpa.p != p:
                 self.sdpa.p = p
+            if torch.jit.is_scripting():  # A script has no `__setattr__`.
+                self.sdpa.training = True
             context = self.sdpa(query, key, value, attn_mask=mask, is_causal=is_causal, scale=scale)
         return context.transpose(1, 2)
 
@@ -70,8 +124,7 @@ class FusedAttention(Fused):
             query.is_cuda
             and type(query) is Tensor
             and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-            # Context parallelism works by replacing this function.
-            and isinstance(F.scaled_dot_product_attention, BuiltinFunctionType)
+            and not is_attention_replaced()
             and plain.is_unhooked(self.sdpa)
             and ops._attention_is_tiled.default(query, value)
         )

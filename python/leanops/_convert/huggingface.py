@@ -15,6 +15,7 @@ from leanops._convert import fingerprint, plain, steps
 from leanops._convert.fused import FusedAttention
 from leanops._convert.rules import Rule
 from leanops._convert.steps import Branch, Sublayer
+from leanops._patches import originals
 from leanops._torch.modules import children_of
 
 plain.ACTIVATIONS |= {
@@ -27,6 +28,9 @@ plain.ACTIVATIONS |= {
         "SiLUActivation": "silu",
     }.items()
     if hasattr(activations, cls)
+}
+plain.REPLACED |= {
+    cls: originals(cls, "forward") for cls in plain.ACTIVATIONS if isinstance(cls, type) and cls not in plain.REPLACED
 }
 
 
@@ -50,12 +54,12 @@ class Attention(FusedAttention, Sublayer):
         """The output, and None for the attention weights, as with "sdpa"."""
         if self._is_sdpa(kwargs):
             return self._sdpa_forward(*args, **_with_cache_renamed(kwargs))
-        return super().forward(*args, **kwargs)
+        return self._call_stock(super().forward, *args, **kwargs)
 
     def _branch(self, *args: Any, **kwargs: Any) -> Branch:
         if self._is_sdpa(kwargs):
             return self._sdpa_branch(*args, **_with_cache_renamed(kwargs))
-        return Branch(super().forward(*args, **kwargs)[0])
+        return Branch(self._call_stock(super().forward, *args, **kwargs)[0])
 
     def _sdpa_forward(self, *args: Any, **kwargs: Any) -> Any:
         return steps.add(self._sdpa_branch(*args, **kwargs)), None
@@ -68,6 +72,7 @@ class Attention(FusedAttention, Sublayer):
         return (
             self.config._attn_implementation == "sdpa"
             and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention.sdpa_attention_forward
+            and not self._is_patched()
             and not kwargs.get("output_attentions")
             and kwargs.get("softcap") is None
             and (kwargs.get("cache") is None or isinstance(kwargs["cache"], Cache))
@@ -80,6 +85,8 @@ class Attention(FusedAttention, Sublayer):
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         if self._is_sdpa({}):
             yield from super()._obstacles()
+        elif self._is_patched():
+            yield "forward", "its code has been patched"
         else:
             yield "forward", f"its attention is {self.config._attn_implementation!r}, not transformers' own 'sdpa'"
 

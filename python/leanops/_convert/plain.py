@@ -1,4 +1,4 @@
-"""Whether a module is plain: known, unhooked and unquantised, so that an op may do its work without calling it.
+"""Whether a module is plain: known, unhooked, unpatched and unquantised, so that an op may do its work.
 
 Hooks and adapters come and go, so fused blocks ask on every call, and the `is_` functions must stay cheap.
 """
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leanops._torch.modules import fake_tensor_types
-from leanops._torch.modules import is_unhooked as is_unhooked
+from leanops._convert.recomputation import HOOKED, as_in_forward
+from leanops._patches import Original, is_intact, originals
+from leanops._torch import modules
 from leanops.nn import Dropout
+from leanops.nn._dropout import STOCK_CODE
 
 # The files that import transformers add its classes to these tables.
 LINEARS: dict[type, bool] = {nn.Linear: False}
@@ -20,9 +22,26 @@ NORMS: dict[type, tuple[str, str]] = {nn.LayerNorm: ("layer", "eps")}
 """The `norm` argument for each kind of norm, and the attribute that holds its epsilon."""
 ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
 """The `activation` argument for each class or function."""
+REPLACED: dict[type, tuple[Original, ...]] = {
+    cls: originals(cls, "forward") + originals(F, name)
+    for cls, name in {
+        nn.Linear: "linear",
+        nn.LayerNorm: "layer_norm",
+        nn.ReLU: "relu",
+        nn.GELU: "gelu",
+        nn.SiLU: "silu",
+    }.items()
+} | {Dropout: originals(Dropout, "forward") + STOCK_CODE}
+"""The code that does not run when an op does the work of a module of each class."""
 
-ORDINARY_TENSORS = (nn.Parameter, Tensor, *fake_tensor_types())
+ORDINARY_TENSORS = (nn.Parameter, Tensor, *modules.fake_tensor_types())
 """`torch.func` puts tensors in the parameters' places, and `torch.export` fake ones."""
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling the module would run the code that leanops knows for its class, and nothing else."""
+    unhooked = modules.is_unhooked(module) and is_intact(REPLACED.get(type(module), ()))
+    return True if unhooked and not HOOKED else as_in_forward(module, unhooked)
 
 
 def is_linear(module: Any) -> bool:
@@ -61,7 +80,7 @@ def obstacle(part: Any) -> str | None:
     if not isinstance(part, nn.Module):
         return f"leanops has no kernel for {getattr(part, '__name__', type(part).__name__)}"
     if not is_unhooked(part):
-        return "it has hooks"
+        return "its code has been patched" if modules.is_unhooked(part) else "it has hooks"
     if type(part) in LINEARS:
         return f"its weight is a {type(part.weight).__name__}"
     if type(part) in NORMS or type(part) is Dropout:

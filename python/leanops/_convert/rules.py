@@ -30,6 +30,10 @@ FAMILIES = {
 """The file in `families` for the classes of each Python module."""
 
 
+class Refusal(str):
+    """A reason that a registered rule gave. Such a module is not routed either."""
+
+
 def _dropout_rule(dropout: torch.nn.Dropout) -> type[torch.nn.Module] | str:
     rate: object = dropout.p
     return "its p is a tensor" if isinstance(rate, torch.Tensor) else Dropout
@@ -57,7 +61,7 @@ def register_rule(cls: type[Block], rule: Callable[[Block], type[Block] | str]) 
 def fused_class_for(module: torch.nn.Module) -> type[torch.nn.Module] | str | None:
     """The class for the module to take on, or the reason to leave it, or None if it is no concern of ours."""
     cls = type(module)
-    if isinstance(module, Fused) or not _results.isdisjoint(cls.__mro__):
+    if isinstance(module, Fused) or hasattr(cls, "_routed_methods") or not _results.isdisjoint(cls.__mro__):
         return None
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript; convert before scripting"
@@ -77,7 +81,7 @@ def _verdict(module: torch.nn.Module, known: type, rule: Rule) -> type[torch.nn.
         return f"it is a subclass of {known.__name__} with its own {method}"
     verdict = rule(module)
     if isinstance(verdict, str):
-        return verdict or "its rule said so"
+        return Refusal(verdict or "its rule said so") if known in _registered else verdict
     if not (isinstance(verdict, type) and issubclass(verdict, known) and verdict is not known):
         raise TypeError(
             f"leanops.convert: the rule for {known.__name__} must return a subclass of it or a string, "

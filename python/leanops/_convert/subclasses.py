@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from torch.nn.utils.parametrize import is_parametrized
 
 _NOT_COMPUTATION = {"extra_repr", "reset_parameters"}
 
@@ -24,6 +25,22 @@ def joined(cls: type, fused: type) -> type[torch.nn.Module]:
         return _blank, (cls, fused), module.__getstate__()
 
     return type(cls.__name__, (cls, fused), {"__reduce_ex__": reduce, "__module__": __name__})
+
+
+def parts_of(cls: type) -> tuple[type, ...]:
+    """The two classes that `joined` made it of, or else the class itself."""
+    return cls.__bases__ if cls.__module__ == __name__ else (cls,)
+
+
+def base_of(module: torch.nn.Module) -> Any:
+    """The module's class, without the one that torch puts on top for a parametrisation."""
+    return type(module).__base__ if is_parametrized(module) else type(module)
+
+
+def rebase(module: torch.nn.Module, base: Any) -> None:
+    """Replaces that class. Torch takes a parametrisation off by going back to the first base of its own class."""
+    cls = type(module)
+    module.__class__ = type(cls.__name__, (base,), dict(vars(cls))) if is_parametrized(module) else base
 
 
 def _blank(cls: type, fused: type) -> torch.nn.Module:

@@ -1,4 +1,4 @@
-"""The one seam to torch's private parts: their names by feature here, and their meanings in `graphs` and `modules`.
+"""The one seam to torch's private parts: their names by feature here, and their meanings in the files beside this.
 
 No name is looked up before its feature is used or installed, and one that is missing turns off that feature alone.
 """
@@ -59,6 +59,17 @@ onnx = Feature(
     FunctionalMode="torch._subclasses.functional_tensor:FunctionalTensorMode",
     all_op_names="torch._C:_dispatch_get_all_op_names",
     caller_by_key_of="OpOverload._op_dk",
+)
+
+routing = Feature(
+    "routing a model's own dropout calls",
+    DispatchMode="torch.utils._python_dispatch:TorchDispatchMode",
+    has_mode="torch._C:_is_torch_function_mode_enabled",
+    pop_mode="torch._C:_pop_torch_function_stack",
+    push_mode="torch._C:_push_on_torch_function_stack",
+    saving_hooks="torch._C._autograd:_top_saved_tensors_default_hooks",
+    schema_of="OpOverload._schema",
+    top_mode="torch.overrides:_get_current_function_mode",
 )
 
 scripting = Feature("calling its functions from TorchScript", register_builtin="torch.jit._builtins:_register_builtin")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from leanops._torch import MissingFromTorch, fusion
+from leanops._torch import MissingFromTorch, fusion, routing
 
 
 def is_unhooked(module: nn.Module) -> bool:
@@ -46,6 +46,7 @@ def fake_tensor_types() -> tuple[type, ...]:
 def check_fusion() -> None:
     """Raises MissingFromTorch if a fused block could not tell which of its parts it may skip."""
     fusion.check()
+    routing.check()
     module = nn.Module()
     is_unhooked(module)
     children_of(module)

@@ -1,35 +1,40 @@
 """`leanops.distributed.shard_batch`."""
 
+import logging
 from typing import Any
 
 import torch
 
 from leanops._checks import checked_int
+from leanops._convert import audit, gaps
 from leanops._ops import OPS
 from leanops._torch import baked_in_dropout
 from leanops.distributed._data_parallel import watch_generators
+from leanops.distributed._layouts import known_batch_dims
 from leanops.nn import CudnnDropout
 
 
-def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0) -> None:
-    """Tells the leanops modules in `model` that they see part `index` of `count` equal parts of each batch.
+def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int | None = None) -> None:
+    """Tells the dropouts in `model` that they see part `index` of `count` equal parts of each batch.
 
     Processes with the same seed then drop, between them, exactly what one process would drop from the whole batch.
     The setting is module state, so recomputation, scripts and compiled code see it. It is not in the state dict.
     If `model` is already wrapped in DDP or FSDP2, its forward also checks now and then that the ranks' seeds agree.
+    The logger "leanops" warns of randomness that does not follow, now or in a converted model's first training pass.
 
     Args:
         model: A module, which may be scripted.
         index: This process's part, usually its rank.
         count: The number of parts. 1 undoes the call.
-        dim: The batch dimension of every module's input.
+        dim: The batch dimension of each dropout's input, 0 by default. Torch's transformer layers, attention and
+            channel dropouts have a layout of their own.
     """
     owner = "distributed.shard_batch"
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"leanops.{owner}: model must be a torch.nn.Module, but got {type(model).__name__}")
     count = checked_int(owner, "count", count, minimum=1)
     index = checked_int(owner, "index", index, minimum=0)
-    dim = checked_int(owner, "dim", dim)
+    dim = None if dim is None else checked_int(owner, "dim", dim)
     if index >= count:
         raise ValueError(f"leanops.{owner}: index must be less than count, {count}, but got {index}")
     if count > 1:
@@ -37,11 +42,43 @@ def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int = 0)
             if obstacle := _obstacle(module):
                 raise ValueError(f"leanops.{owner}: {name} {obstacle}")
     # By attribute rather than class, since a scripted module has lost its class.
-    keyed = [module for module in model.modules() if hasattr(module, "_shard_count")]
-    for module in keyed:
-        for attribute, number in (("_shard_index", index), ("_shard_count", count), ("_shard_dim", dim)):
-            setattr(module, attribute, number)
-    watch_generators(model, keyed)
+    places: dict[torch.nn.Module, Any] = {module: vars(module).get("_route", module) for module in model.modules()}
+    places = {module: place for module, place in places.items() if hasattr(place, "_shard_count")}
+    known = known_batch_dims(model)
+    is_new = not places  # Whether there is more to the call than another index.
+    for module, place in places.items():
+        own_dim = known.get(module, dim or 0)
+        part = (0, 1, 0) if own_dim is None else (index, count, own_dim)
+        is_new |= (place._shard_count, place._shard_dim) != part[1:]
+        place._shard_index, place._shard_count, place._shard_dim = part
+    watch_generators(model, list(places))
+    if count == 1:
+        audit.cancel(model)
+    elif is_new:
+        _warn(model, dim, known)
+
+
+def _warn(model: torch.nn.Module, dim: int | None, known: dict[torch.nn.Module, int | None]) -> None:
+    owner, consequence = "distributed.shard_batch", "so shards may differ from one process"
+    reported = {gaps.kind_of(module) for module in gaps.warn_of_gaps(model, owner, consequence)}
+    is_unclear = dim is None and 1 in known.values()
+    if is_unclear:
+        message = "is taken to be batch first, but torch's layers in this model are not; pass dim to say which it is"
+        gaps.log_grouped(
+            owner,
+            (
+                (logging.WARNING, f"{gaps.kind_of(module)} {message}", name)
+                for name, module in model.named_modules(prefix="model")
+                if module not in known and _follows_dim(module)
+            ),
+        )
+    audit.arm(model, {0, 1 if is_unclear else dim or 0}, reported)
+
+
+def _follows_dim(module: Any) -> bool:
+    if (route := vars(module).get("_route")) is not None:
+        return any(gate.in_training and gate.has_rate(module) for gate in route.gates.values())
+    return hasattr(module, "_shard_count") and module.p > 0 and gaps.kind_of(module) != "ScaledDotProductAttention"
 
 
 def _obstacle(module: torch.nn.Module) -> str | None:

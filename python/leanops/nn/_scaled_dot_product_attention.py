@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from leanops._masks import weights_window_of
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops.nn._keyed import KeyedModule
 
@@ -49,18 +50,7 @@ class ScaledDotProductAttention(KeyedModule):
         """Places the weights in the whole batch. Attention is batch first, whatever the rest of the model is."""
         if self._shard_count == 1:
             return None, None
-        rank = max(query.dim(), max(key.dim(), value.dim()))  # TorchScript's max takes two numbers.
-        if rank < 3:
-            raise ValueError(f"leanops.distributed.shard_batch: attention needs a batch, but query is {query.shape}")
-        size, offset = [1] * rank, [0] * rank
-        for operand in (value, key, query):
-            for dim in range(-operand.dim(), -2):
-                if operand.size(dim) != 1:
-                    size[dim] = operand.size(dim)
-        size[-2], size[-1] = query.size(-2), key.size(-2)
-        offset[0] = size[0] * self._shard_index
-        size[0] *= self._shard_count
-        return size, offset
+        return weights_window_of(query, key, value, self._shard_index, self._shard_count)
 
     def extra_repr(self) -> str:
         """The arguments that `print` shows."""

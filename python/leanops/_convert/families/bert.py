@@ -50,6 +50,8 @@ class Intermediate(Fused):
     _parts = "dense intermediate_act_fn"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states)
         return steps.activate(self.dense, hidden_states, self.intermediate_act_fn)
 
 
@@ -58,6 +60,8 @@ class Output(Fused):
     _parts = "dense dropout LayerNorm"
 
     def forward(self, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states, input_tensor)
         return steps.add_norm(steps.linear(self.dense, hidden_states, self.dropout), input_tensor, self.LayerNorm)[0]
 
 
@@ -76,7 +80,7 @@ class Layer(Fused):
         **kwargs: Any,
     ) -> Any:
         kwargs.setdefault(CACHE, past_key_values)
-        if self.chunk_size_feed_forward > 0 or encoder_hidden_states is not None:
+        if self.chunk_size_feed_forward > 0 or encoder_hidden_states is not None or self._is_patched():
             kwargs |= {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
             return super().forward(hidden_states, attention_mask, **kwargs)
         return self.feed_forward_chunk(self.attention(hidden_states, attention_mask, **kwargs)[0])

@@ -28,10 +28,11 @@ class FFN(Sublayer, stock.FFN):
     _parts = "lin1 activation lin2 dropout"
 
     def ff_chunk(self, input: Tensor) -> Tensor:
-        return steps.add(self._chunk_branch(input))
+        return super().ff_chunk(input) if self._is_patched() else steps.add(self._chunk_branch(input))
 
     def _branch(self, x: Tensor) -> Branch:
-        return Branch(self.forward(x)) if self.chunk_size_feed_forward > 0 else self._chunk_branch(x)
+        is_whole = self.chunk_size_feed_forward <= 0 and not self._is_patched()
+        return self._chunk_branch(x) if is_whole else Branch(self.forward(x))
 
     def _chunk_branch(self, x: Tensor) -> Branch:
         return steps.linear(self.lin2, steps.activate(self.lin1, x, self.activation), self.dropout)
@@ -42,6 +43,8 @@ class TransformerBlock(Fused, stock.TransformerBlock):
     _parts = "sa_layer_norm output_layer_norm"
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states, attention_mask, **kwargs)
         attended = steps.branch_of(self.attention, hidden_states, attention_mask=attention_mask, **kwargs)
         x, _ = steps.add_norm(attended, hidden_states, self.sa_layer_norm)
         return steps.add_norm(steps.branch_of(self.ffn, x), x, self.output_layer_norm)[0]

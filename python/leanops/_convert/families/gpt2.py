@@ -11,8 +11,10 @@ from leanops._convert.fingerprint import if_known
 from leanops._convert.fused import Fused
 from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of, rate_of, split_heads
 from leanops._convert.steps import Branch, Sublayer
+from leanops._patches import originals
 
 plain.LINEARS[Conv1D] = True
+plain.REPLACED[Conv1D] = originals(Conv1D, "forward")
 CACHE = cache_keyword(stock.GPT2Block)
 
 
@@ -49,6 +51,8 @@ class GPT2MLP(Sublayer, stock.GPT2MLP):
     _parts = "c_fc act c_proj dropout"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states)
         return steps.add(self._branch(hidden_states))
 
     def _branch(self, x: Tensor) -> Branch:
@@ -72,6 +76,10 @@ class GPT2Block(Fused, stock.GPT2Block):
         use_cache: bool | None = False,
         **kwargs: Any,
     ) -> Tensor:
+        if self._is_patched():
+            encoder = {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
+            cache = kwargs.pop(CACHE, past_key_values)
+            return super().forward(hidden_states, cache, attention_mask, **encoder, use_cache=use_cache, **kwargs)
         if encoder_hidden_states is not None and not hasattr(self, "crossattention"):
             raise ValueError("leanops.convert: encoder_hidden_states needs a GPT-2 with config.add_cross_attention")
         shared = {CACHE: kwargs.pop(CACHE, past_key_values), "attention_mask": attention_mask}

@@ -13,15 +13,19 @@ from leanops._convert.fingerprint import if_known
 from leanops._convert.fused import Fused
 from leanops._convert.huggingface import Attention, attention_rule, cache_keyword, heads_of
 from leanops._convert.steps import Branch, Sublayer
+from leanops._patches import originals
 
 CACHE = cache_keyword(stock.T5Block)
 LAYERS = (stock.T5LayerSelfAttention, stock.T5LayerCrossAttention, stock.T5LayerFF)
+plain.REPLACED |= {cls: originals(cls, "forward") for cls in LAYERS}
 
 
 class T5LayerNorm(Fused, stock.T5LayerNorm):
     _fuses = "norm"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states)
         norm = epilogues.Norm("rms", self.weight, None, self.variance_epsilon, False)
         return epilogues.add_norm(hidden_states, None, epilogues.no_drop(), None, norm)[0]
 
@@ -81,6 +85,8 @@ class T5DenseActDense(_FeedForward, stock.T5DenseActDense):
     _parts = "wi act dropout"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states)
         return self._output(steps.activate(self.wi, hidden_states, self.act, self.dropout))
 
     def _only_multiplies(self) -> bool:
@@ -92,6 +98,8 @@ class T5DenseGatedActDense(_FeedForward, stock.T5DenseGatedActDense):
     _parts = "wi_0 act"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states)
         gate = steps.activate(self.wi_0, hidden_states, self.act)
         return self._output(self.dropout(gate * self.wi_1(hidden_states)))
 
@@ -118,7 +126,7 @@ class T5Block(Fused, stock.T5Block):
         layers = list(self.layer)
         kwargs.setdefault(CACHE, past_key_values)
         # The stock block clamps float16 between its layers.
-        if hidden_states.dtype == torch.float16 or not all(_is_plain(layer) for layer in layers):
+        if hidden_states.dtype == torch.float16 or self._is_patched() or not all(_is_plain(layer) for layer in layers):
             encoder = (encoder_hidden_states, encoder_attention_mask, encoder_decoder_position_bias)
             return super().forward(hidden_states, attention_mask, position_bias, *encoder, **kwargs)
 

@@ -1,7 +1,6 @@
 """`torch.nn.MultiheadAttention`. TorchScript compiles it."""
 
 import inspect
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,19 +10,69 @@ from torch.nn import functional as F
 from leanops._convert import plain, projections
 from leanops._convert.fused import FusedAttention
 from leanops._convert.rules import Rule
+from leanops._patches import originals
+from leanops._routing import multi_head
+from leanops._routing.entrance import disguised
 
 
 def stock_forward(cls: type[nn.Module]) -> Any:
-    """`cls.forward` as a method named `_stock_forward`, since TorchScript has no `super()`."""
-    forward: Any = cls.forward
-    method = FunctionType(forward.__code__, forward.__globals__, "_stock_forward", forward.__defaults__)
-    method.__annotations__ = forward.__annotations__
+    """`cls.forward`, as it is at the time, as a method named `_stock_forward`, since TorchScript has no `super()`."""
+
+    def _stock_forward(*args: Any, **kwargs: Any) -> Any:
+        return cls.forward(*args, **kwargs)
+
+    method = disguised(_stock_forward, inspect.unwrap(cls.forward))
+    method.__name__ = _stock_forward.__name__
     return method
 
 
-class MultiheadAttention(FusedAttention, nn.MultiheadAttention):
-    _fuses = "attention, in training with need_weights=False"
+class _Attention(FusedAttention):
+    _fuses = "attention, in training"
+    _replaced = originals(F, "multi_head_attention_forward", "scaled_dot_product_attention", "linear", "dropout")
     _stock_forward = stock_forward(nn.MultiheadAttention)
+
+    def _rate(self) -> float:
+        return float(self.dropout)
+
+    def _any_form(
+        self,
+        inputs: list[Tensor],
+        padding: Tensor | None,
+        need_weights: bool,
+        mask: Tensor | None,
+        average: bool,
+        causal: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`forward`, by the stock code unless it drops."""
+        query, key, value = inputs
+        outputs: tuple[Tensor, Tensor | None]
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
+            if self._is_patched():
+                outputs = self._call_stock(self._stock_forward, *inputs, padding, need_weights, mask, average, causal)
+                return outputs
+        if not self.training or self._rate() == 0 or query.is_nested:
+            outputs = self._stock_forward(query, key, value, padding, need_weights, mask, average, causal)
+            return outputs
+        if self.sdpa.p != self._rate():
+            self.sdpa.p = self._rate()
+        context, weights = multi_head.multi_head_attention(
+            inputs,
+            self.in_proj_weight,
+            [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight],
+            self.in_proj_bias,
+            (self.bias_k, self.bias_v, self.add_zero_attn),
+            self.num_heads,
+            self.batch_first,
+            (mask, padding, causal),
+            (self.sdpa.p, self.sdpa.portable, self.sdpa._shard_index, self.sdpa._shard_count),
+            need_weights,
+            average,
+        )
+        return F.linear(context, self.out_proj.weight, self.out_proj.bias), weights
+
+
+class OtherMultiheadAttention(_Attention, nn.MultiheadAttention):
+    """One with `kdim`, `vdim`, `add_bias_kv` or `add_zero_attn`. A fused layer calls it as it would a stock one."""
 
     def forward(
         self,
@@ -36,16 +85,33 @@ class MultiheadAttention(FusedAttention, nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        if need_weights or not self.training or query.is_nested:
-            outputs: tuple[Tensor, Tensor | None] = self._stock_forward(
-                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
-            )
-            return outputs
+        inputs = [query, key, value]
+        return self._any_form(inputs, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
+
+
+OtherMultiheadAttention.__name__ = "MultiheadAttention"
+
+
+class MultiheadAttention(_Attention, nn.MultiheadAttention):
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:
+        is_usual = self.training and not need_weights and not query.is_nested
+        if not torch.jit.is_scripting():
+            is_usual = is_usual and not self._is_patched()
+        if not is_usual:
+            inputs = [query, key, value]
+            return self._any_form(inputs, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
         context = self._context(query, key, value, attn_mask, key_padding_mask, is_causal)
         return F.linear(context, self.out_proj.weight, self.out_proj.bias), None
-
-    def _rate(self) -> float:
-        return float(self.dropout)
 
     def _unbiased(self, x: Tensor, memory: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool) -> Tensor:
         """The output without `out_proj.bias`."""
@@ -55,16 +121,13 @@ class MultiheadAttention(FusedAttention, nn.MultiheadAttention):
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
     ) -> Tensor:
         """The input of `out_proj`, laid out as `query` is."""
-        q, k, v = [self._heads(x) for x in self._project(query, key, value)]
-        if k.size(0) != q.size(0) or k.shape != v.shape:
-            raise ValueError(f"leanops.convert: query is {query.shape}, but key is {key.shape} and value {value.shape}")
-        if causal and mask is None:
-            raise ValueError("leanops.convert: is_causal is a hint about attn_mask, but got no attn_mask")
+        q, k, v = [
+            multi_head.split_heads(x, self.num_heads, self.batch_first) for x in self._project(query, key, value)
+        ]
+        multi_head.check_operands([query, key, value], q, k, v, mask, causal)
         causal = causal and padding is None
-        context = self._attend(q, k, v, None if causal else _joined(mask, padding, q, k.size(2)), causal, None)
-        if query.dim() == 2:
-            return context[0].flatten(1)
-        return (context if self.batch_first else context.transpose(0, 1)).flatten(2)
+        joined = None if causal else multi_head.joined_masks(mask, padding, q, k.size(2))
+        return multi_head.join_heads(self._attend(q, k, v, joined, causal, None), query, self.batch_first)
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         weight, bias = self.in_proj_weight, self.in_proj_bias
@@ -76,13 +139,6 @@ class MultiheadAttention(FusedAttention, nn.MultiheadAttention):
             for index, x in enumerate([query, key, value])
         ]
 
-    def _heads(self, x: Tensor) -> Tensor:
-        if x.dim() == 2:
-            x = x.unsqueeze(0)
-        elif not self.batch_first:
-            x = x.transpose(0, 1)
-        return torch.unflatten(x, -1, [self.num_heads, self.head_dim]).transpose(1, 2)
-
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
@@ -91,33 +147,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _joined(mask: Tensor | None, padding: Tensor | None, query: Tensor, keys: int) -> Tensor | None:
-    """The two masks as one that is added to scores of shape `[batch, heads, queries, keys]`."""
-    batch, heads, queries = query.size(0), query.size(1), query.size(2)
-    if mask is not None:
-        expected = [queries, keys] if mask.dim() == 2 else [batch * heads, queries, keys]
-        mask = _additive("attn_mask", mask, expected, query)
-        if mask.dim() == 3:
-            mask = mask.unflatten(0, [batch, heads])
-    if padding is None:
-        return mask
-    padding = _additive("key_padding_mask", torch.atleast_2d(padding), [batch, keys], query)[:, None, None, :]
-    return padding if mask is None else mask + padding
-
-
-def _additive(name: str, mask: Tensor, shape: list[int], query: Tensor) -> Tensor:
-    if not torch.jit.is_tracing() and list(mask.shape) != shape:
-        raise ValueError(f"leanops.convert: {name} must have shape {shape}, but got {list(mask.shape)}")
-    if mask.dtype == torch.bool:
-        return torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, float("-inf"))
-    if not mask.is_floating_point():
-        raise TypeError(f"leanops.convert: {name} must be bool or floating, but got {mask.dtype}")
-    return mask.to(query.dtype)
-
-
 def _rule(attention: nn.MultiheadAttention) -> type[nn.Module] | str:
     if attention.in_proj_weight is None or attention.bias_k is not None or attention.add_zero_attn:
-        return "it uses kdim, vdim, add_bias_kv or add_zero_attn"
+        return if_torchs_own(OtherMultiheadAttention)(attention)
     return if_torchs_own(MultiheadAttention)(attention)
 
 

@@ -36,7 +36,7 @@ class _Layer(Fused):
         for name, child in self._modules.items():
             if name in PLAIN and not PLAIN[name](child):
                 return ""
-        return plain.activation_name(self.activation) or ""
+        return "" if self._is_patched() else plain.activation_name(self.activation) or ""
 
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         for name in (*PLAIN, "activation"):

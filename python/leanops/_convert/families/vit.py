@@ -29,6 +29,8 @@ class ViTMLP(Sublayer, stock.ViTMLP):
     _parts = "fc1 activation_fn fc2"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states)
         return steps.add(self._branch(hidden_states))
 
     def _branch(self, x: Tensor) -> Branch:
@@ -43,6 +45,8 @@ class ViTLayer(Fused, stock.ViTLayer):
     _parts = "layernorm_before dropout layernorm_after"
 
     def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+        if self._is_patched():
+            return super().forward(hidden_states, attention_mask, **kwargs)
         normed, total = steps.pre_norm(hidden_states, self.layernorm_before, self.attention)
         x, bias, _ = steps.branch_of(self.attention, normed, attention_mask, **kwargs)
         normed, total = steps.add_norm(Branch(x, bias, self.dropout), total, self.layernorm_after, self.mlp)

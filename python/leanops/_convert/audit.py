@@ -1,0 +1,161 @@
+"""Watches the first training pass of a sharded model, for what its code alone does not show.
+
+That is a dropout whose input lacks the batch where `shard_batch` takes it to be, and a draw that routing has missed.
+"""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from leanops._convert import gaps, routed
+from leanops._convert.conversion import is_converted
+from leanops._convert.explanation import caller_among
+from leanops._convert.fused import Fused
+from leanops._routing.functions import ROUTED
+from leanops._routing.mode import Router, unpatched
+from leanops._routing.route import SHUT
+from leanops._torch import MissingFromTorch, routing
+from leanops._torch.dynamo import is_compiled, only_inlined
+from leanops.nn import Dropout
+
+
+class Audit:
+    """Waits in the route of a model's outermost module, and leaves after one pass."""
+
+    def __init__(self, batch_dims: set[int], reported: set[str]) -> None:
+        self._batch_dims, self._reported = batch_dims, reported
+
+    @contextmanager
+    def watching(self, model: Any, inputs: object, scope: AbstractContextManager[object] | None) -> Iterator[None]:
+        """Runs around `scope`, and so sees the calls that routing makes."""
+        first = next((x for x in _tensors_in(inputs) if x.dim() > 0 and not x.is_nested), None)
+        sizes = (
+            set()
+            if first is None
+            else {first.size(dim) for dim in self._batch_dims if -first.dim() <= dim < first.dim()}
+        )
+        watcher = _Watcher(model, sizes - {0})
+        model._route.audit = None
+        try:
+            # A compiled part would be compiled once more, for the mode.
+            with nullcontext() if any(map(is_compiled, model.modules())) else watcher, scope or nullcontext():
+                yield
+        finally:
+            cancel(model)
+        names = {module: name for name, module in model.named_modules(prefix="model")}
+        gaps.log_grouped(
+            "distributed.shard_batch",
+            (
+                (logging.WARNING, f"{gaps.kind_of(module)} {problem}", names[module])
+                for module, problem in watcher.problems
+                if module in names and gaps.kind_of(module) not in self._reported
+            ),
+        )
+
+
+def arm(model: Module, batch_dims: set[int], reported: set[str]) -> None:
+    """Audits the next training pass of a converted model. The batch is one of the `batch_dims` of its first input."""
+    root = _outermost(model)
+    if isinstance(root, Fused | Dropout | torch.jit.ScriptModule | torch.fx.GraphModule) or "forward" in vars(root):
+        return
+    if type(root).forward is Module.forward or not any(map(is_converted, root.modules())):
+        return
+    try:
+        routing.check()
+    except MissingFromTorch:
+        return
+    if not routed.is_routed(root):
+        routed.route(root, {"forward": SHUT}, False, set())
+    if "_route" in vars(root):
+        vars(root)["_route"].audit = Audit(batch_dims, reported)
+
+
+def cancel(model: Module) -> None:
+    """Ends an audit, and gives the model its class back if the audit alone has changed that."""
+    root = _outermost(model)
+    if (route := vars(root).get("_route")) is not None:
+        route.audit = None
+        if route.gates == {"forward": SHUT}:
+            routed.unroute(root)
+
+
+def _outermost(model: Module) -> Module:
+    return _outermost(model.module) if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, model: Module, batch_sizes: set[int]) -> None:
+        super().__init__()
+        self.problems: list[tuple[Module | None, str]] = []
+        self._modules_by_id, self._batch_sizes = set(map(id, model.modules())), batch_sizes
+        self._constants = WeakIdKeyDictionary(dict.fromkeys(model.buffers()))
+        """The tensors, other than parameters, that do not depend on the model's inputs."""
+
+    @only_inlined
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs)
+        func = unpatched(func)
+        before = _generator_states() if func in ROUTED and not _is_from_router() else None
+        result = func(*args, **kwargs)
+        if before is not None and before != _generator_states() and any(x.dim() for x in _tensors_in(result)):
+            self._note(f"calls {func.__name__} where convert did not find it, so shards may differ from one process")
+        if kwargs.get("global_size") is not None and args and not self._has_batch(args[0], kwargs["global_size"]):
+            self._note(
+                "drops from a tensor that seems not to have the batch along dim, so shards may differ from one "
+                "process. Call shard_batch on that module too, with its own dim, or with count=1 if it sees no batch"
+            )
+        is_constant = all(map(self._is_constant, _tensors_in((args, kwargs))))
+        for x in _tensors_in(args[0] if getattr(func, "__name__", "") == "__setitem__" else result):
+            if is_constant:
+                self._constants[x] = None
+            else:
+                self._constants.pop(x, None)
+        return result
+
+    def _is_constant(self, x: Tensor) -> bool:
+        return isinstance(x, torch.nn.Parameter) or x in self._constants
+
+    def _has_batch(self, x: Any, whole: list[int]) -> bool:
+        """Heads or windows may be folded into the batch, so a multiple of its size can pass."""
+        shape = x.shape if isinstance(x, Tensor) else x
+        split = next((dim for dim, (part, size) in enumerate(zip(shape, whole, strict=False)) if part != size), None)
+        if split is None or not self._batch_sizes or shape[split] in self._batch_sizes:
+            return True
+        if isinstance(x, Tensor) and self._is_constant(x):
+            return False
+        is_elsewhere = len(shape) == 3 and split < 2 and shape[1 - split] in self._batch_sizes
+        return not is_elsewhere and any(shape[split] % size == 0 for size in self._batch_sizes)
+
+    def _note(self, problem: str) -> None:
+        self.problems.append((caller_among(self._modules_by_id, sys._getframe()), problem))
+
+
+def _is_from_router() -> bool:
+    """A router that hands a call to torch has warned of it."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not Router.__torch_function__.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _generator_states() -> list[list[int]]:
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]
+
+
+def _tensors_in(tree: object) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for each in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _tensors_in(each)

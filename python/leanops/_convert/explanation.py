@@ -1,0 +1,160 @@
+"""`leanops.explain`."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from leanops._convert import gaps, plain, rules
+from leanops._convert.conversion import is_converted
+from leanops._convert.fused import Fused
+from leanops._torch import routing
+
+_FUSIBLE = {
+    **dict.fromkeys(["native_layer_norm", "layer_norm", "native_group_norm", "group_norm"], "norm"),
+    **dict.fromkeys(["rsqrt", "rms_norm", "_fused_rms_norm"], "norm"),
+    **dict.fromkeys(
+        ["gelu", "relu", "silu", "tanh", "sigmoid", "mish", "elu", "leaky_relu", "hardswish"], "activation"
+    ),
+    **dict.fromkeys(["addmm", "mm", "linear"], "linear layer"),
+    **dict.fromkeys(["_softmax", "_safe_softmax", "softmax"], "softmax"),
+    **dict.fromkeys(["_transformer_encoder_layer_fwd", "_native_multi_head_attention"], "inference path"),
+}
+"""Torch's ops that a rule could have replaced, and what a user calls them."""
+_KEY_OPS = {"new_key", "draw_key"}
+_ROUTED_OPS = {"dropout", "dropout_mask", "scaled_dot_product_attention"}
+
+
+class Line(NamedTuple):
+    """One thing that the modules of one class did."""
+
+    kind: str
+    what: str
+    modules: list[str]
+    calls: int
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What one forward pass ran. Print it."""
+
+    fused: list[Line]
+    routed: list[Line]
+    stock: list[Line]
+    random: list[Line]
+
+    def __repr__(self) -> str:
+        sections = {
+            "Fused": self.fused,
+            "Dropout and attention by leanops": self.routed,
+            "Stock": self.stock,
+            "Random ops that are not leanops'": self.random,
+        }
+        text = []
+        for title, lines in sections.items():
+            text.append(f"{title}:" if lines else f"{title}: none")
+            text += (f"  {line.calls} x {line.kind}: {line.what} ({gaps.some_of(line.modules)})" for line in lines)
+        return "\n".join(text)
+
+
+def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Runs `model(*args, **kwargs)` once, in the model's present mode, and returns a printable report.
+
+    It tells what ran fused, what stayed stock and why, and every random op that is not leanops'. Torch's default
+    generators and the model's buffers are left as they were.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"leanops.explain: model must be a torch.nn.Module, but got {type(model).__name__}")
+    names = {module: name for name, module in model.named_modules(prefix="model")}
+    parents = {child: module for module in names for child in module.children()}
+    sections: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    for module, section, what in _run(model, args, kwargs):
+        if section == "stock":
+            if what == "linear layer" and isinstance(module, Fused):
+                continue  # A fused block leaves its products to torch.
+            what = f"{what}, because {_why_stock(module, parents.get(module))}"
+        sections[section][gaps.kind_of(module), what].append(names[module])
+    return Explanation(
+        *(
+            [Line(kind, what, list(dict.fromkeys(calls)), len(calls)) for (kind, what), calls in sections[name].items()]
+            for name in ("fused", "routed", "stock", "random")
+        )
+    )
+
+
+def caller_among(modules: set[int], frame: FrameType | None) -> Module | None:
+    """The innermost module, of those with these ids, whose code is running. A hook would tell too, but stops fusion."""
+    while frame is not None:
+        if "self" in frame.f_code.co_varnames[:1] and id(module := frame.f_locals.get("self")) in modules:
+            return module
+        frame = frame.f_back
+    return None
+
+
+def _run(model: Module, args: Any, kwargs: Any) -> list[tuple[Module, str, str]]:
+    seen = []
+    modules = set(map(id, model.modules()))
+
+    class Watcher(routing.DispatchMode):  # type: ignore[name-defined, misc]
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
+            for section, what in _classify(op, args, kwargs or {}):
+                module = caller_among(modules, sys._getframe())
+                seen.append((model if module is None else module, section, what))
+            return op(*args, **(kwargs or {}))
+
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not torch.nn.parameter.is_lazy(buffer)]
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus), Watcher():
+            model(*args, **kwargs)
+    finally:
+        for buffer, before in buffers:
+            if buffer.shape == before.shape and not buffer.is_meta and not torch.equal(buffer, before):
+                buffer.data.copy_(before)
+    return seen
+
+
+def _classify(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, str]]:
+    """The section and the line for a call, if it has any."""
+    namespace, _, name = op.name().partition(".")[0].partition("::")
+    if namespace == "leanops":
+        name = name.strip("_")
+        if name not in _KEY_OPS and not name.endswith("is_tiled"):
+            yield "routed" if name in _ROUTED_OPS or "attention" in name else "fused", name
+    elif _draws(op, args, kwargs):
+        yield "random", f"{namespace}::{name}"
+    elif "scaled_dot_product" in name:
+        yield "stock", "attention"
+    elif name.removesuffix("_") in _FUSIBLE:
+        yield "stock", _FUSIBLE[name.removesuffix("_")]
+
+
+def _draws(op: Any, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    schema = routing.schema_of(op).arguments
+    given = {each.name: each.default_value for each in schema if each.has_default_value()}
+    given |= dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    if any(given.get(name) in (0, False) for name in ("dropout_p", "dropout", "train", "training")):
+        return False
+    return not (given.get("low") == -(2**63) and given.get("size") == [2])  # A key.
+
+
+def _why_stock(module: Module, parent: Module | None) -> str:
+    if isinstance(module, Fused):
+        if module._is_patched():
+            return "its code has been patched"
+        return next((reason for _, reason in module._obstacles()), "leanops leaves this call to torch")
+    if isinstance(parent, Fused):
+        return plain.obstacle(module) or _why_stock(parent, None)
+    for each in (module, parent):
+        verdict = None if each is None or is_converted(each) else rules.fused_class_for(each)
+        if verdict:
+            return verdict if isinstance(verdict, str) else "it has not been converted"
+    block = parent if parent is not None and not any(module.children()) else module
+    return f"leanops has no rule for {gaps.kind_of(block)}"

@@ -1,0 +1,76 @@
+"""The two ways into routed code: a method that wraps a stock one, and a call."""
+
+# For torch.jit.is_tracing.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from leanops._routing.mode import ENTRANCES, Router, Scope, is_routing
+from leanops._routing.route import Place
+from leanops._torch.dynamo import only_inlined
+
+
+def call_routed(place: Place, owner: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` under the mode. Warnings name `owner`."""
+    with _scope(Router(place, owner)):
+        return function(*args, **kwargs)
+
+
+ENTRANCES.add(call_routed.__code__.co_filename)
+
+
+def routed_method(cls: type, name: str) -> Callable[..., Any]:
+    """A method that runs the one of `cls`, as it is at the time, in the scope that the module's route asks for."""
+    scope_for, look_up = _scope_for, getattr  # `disguised` gives the method other globals.
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scope = scope_for(self, name, args, kwargs)
+        if scope is None:
+            return look_up(cls, name)(self, *args, **kwargs)
+        with scope:
+            return look_up(cls, name)(self, *args, **kwargs)
+
+    return disguised(method, getattr(cls, name))
+
+
+def disguised(wrapper: Any, original: Any) -> Callable[..., Any]:
+    """A copy of `wrapper`, which must use no global, that has the signature of `original` and scripts as that does.
+
+    TorchScript reads the source of the wrapped function, but looks its names up in the wrapper's globals. Dynamo keeps
+    graphs, and counts recompilations, by code object, so the copy has one of its own.
+    """
+    names = dict(getattr(original, "__globals__", {}))
+    if inspect.isfunction(original):
+        for name, cell in zip(original.__code__.co_freevars, original.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                names[name] = cell.cell_contents
+    code = wrapper.__code__.replace(co_name=getattr(original, "__name__", wrapper.__name__))
+    return functools.wraps(original)(FunctionType(code, names, closure=wrapper.__closure__))
+
+
+@only_inlined
+def _scope_for(module: Any, name: str, args: object, kwargs: object) -> AbstractContextManager[object] | None:
+    route = getattr(module, "_route", None)
+    scope: AbstractContextManager[object] | None = None
+    if route is None:
+        return None if is_dynamo_compiling() or not is_routing() else Scope(None)
+    if route.gates[name].is_open(module):
+        scope = _scope(Router(route, type(module).__name__))
+    elif not is_dynamo_compiling() and is_routing():
+        scope = Scope(None)
+    if not is_compiling() and route.audit is not None and module.training and not torch.jit.is_tracing():
+        scope = route.audit.watching(module, (args, kwargs), scope)
+    return scope
+
+
+@only_inlined
+def _scope(router: Router) -> AbstractContextManager[object]:
+    return router if is_dynamo_compiling() else Scope(router)

@@ -1,0 +1,149 @@
+"""The function mode, and the scope in which eager code runs under it."""
+
+import logging
+import sys
+from collections.abc import Callable
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodWrapperType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from leanops._routing.functions import IDLE, NOISE, ROUTED
+from leanops._routing.route import Place
+from leanops._torch import checkpoints, routing
+from leanops._torch.dynamo import only_inlined, run_while_tracing
+
+ENTRANCES: set[str] = set()
+"""The files whose functions enter scopes. The nearest of their frames is where the current scope began."""
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
+_BY_CODE = {function.__code__: function for function in ROUTED if isinstance(function, FunctionType)}
+_told: set[str] = set()
+"""The warnings given for places that keep no record of their own."""
+
+
+class Router(TorchFunctionMode):
+    """Runs our form of each function that drops, with the keys and the window of `place`.
+
+    Dynamo follows a mode across a graph break only if it is entered in the default way, so `Scope` does the rest.
+    """
+
+    def __init__(self, place: Place, owner: str) -> None:
+        super().__init__()
+        self.place, self.owner = place, owner
+        self.saving_hook: object = Ellipsis
+        """Autograd's when the scope was entered. Compiled code cannot tell."""
+
+    @only_inlined
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, _NATIVE) and not torch.compiler.is_dynamo_compiling():
+            func = unpatched(func)
+        if func not in ROUTED:
+            # Dynamo cannot trace the method under a mode, and breaks the graph.
+            if func is Tensor.unflatten and torch.compiler.is_dynamo_compiling():
+                return torch.unflatten(*args, **kwargs)
+            return func(*args, **kwargs)
+        if not (torch.compiler.is_dynamo_compiling() or func in NOISE or self._reaches_recomputation()):
+            self._warn(func, " inside a checkpoint or an autograd Function that leanops cannot follow")
+            return func(*args, **kwargs)
+        result = ROUTED[func](self.place, *args, **kwargs)
+        if result is NotImplemented:
+            self._warn(func, "" if func in NOISE else " with arguments that leanops does not serve")
+        elif result is not IDLE:
+            return result
+        return func(*args, **kwargs)
+
+    def _reaches_recomputation(self) -> bool:
+        """Has each checkpoint between the scope and this call recompute under the mode. False if one cannot.
+
+        A checkpoint restores no mode, so backward would otherwise get torch's mask where forward had ours.
+        """
+        replays: list[tuple[object, str]] = []
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame.f_code.co_filename not in ENTRANCES:
+            if checkpoints.is_foreign_function(frame):
+                return False
+            replays += checkpoints.replays_in(frame)
+            frame = frame.f_back
+        if self.saving_hook is not Ellipsis and checkpoints.saving_hook() is not self.saving_hook:
+            innermost, _ = checkpoints.current_checkpoint()
+            if not any(holder is innermost for holder, _ in replays):
+                return False
+        for holder, name in replays:
+            if not isinstance(function := getattr(holder, name), _Replay):
+                setattr(holder, name, _Replay(self, function))
+        return True
+
+    def _warn(self, func: Any, how: str) -> None:
+        if not self.place.portable and self.place._shard_count == 1:
+            return
+        message = f"{self.owner} calls {func.__name__}{how}"
+        if torch.compiler.is_dynamo_compiling():
+            _log(message)
+        elif message not in (told := getattr(self.place, "told", _told)):
+            told.add(message)
+            _log(message)
+
+
+def unpatched(func: Any) -> Any:
+    """For a mode's `__torch_function__` to call: the function that has handed the call to the mode.
+
+    One in `torch.nn.functional` hands over whatever has its name there. If that is a patch around it, which has already
+    begun, a mode that called `func` would apply the patch twice.
+    """
+    if getattr(func, "__globals__", None) is vars(F):
+        return func
+    try:
+        frame = sys._getframe(3)
+    except ValueError:
+        return func
+    if frame.f_globals is not vars(F) or vars(F).get(frame.f_code.co_name) is not func:
+        return func
+    return _BY_CODE.get(frame.f_code) or FunctionType(frame.f_code, frame.f_globals)
+
+
+@run_while_tracing
+def _log(message: str) -> bool:
+    logging.getLogger("leanops").warning(
+        "leanops: %s. That draws from torch's generator, and follows neither portable nor shard_batch", message
+    )
+    return True
+
+
+class _Replay:
+    def __init__(self, router: Router, function: Callable[..., object]) -> None:
+        self._place, self._owner, self._function = router.place, router.owner, function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> object:
+        from leanops._routing.entrance import call_routed
+
+        return call_routed(self._place, self._owner, self._function, *args, **kwargs)
+
+
+class Scope:
+    """Puts `router`, or none, in the place of the caller's, so that a call never passes through more than one."""
+
+    def __init__(self, router: Router | None) -> None:
+        self._router = router
+
+    @only_inlined
+    def __enter__(self) -> None:
+        self._outer = routing.pop_mode() if is_routing() else None
+        if self._router is not None:
+            self._router.saving_hook = checkpoints.saving_hook()
+            routing.push_mode(self._router)
+
+    @only_inlined
+    def __exit__(self, *error: object) -> None:
+        if self._router is not None:
+            routing.pop_mode()
+        if self._outer is not None:
+            routing.push_mode(self._outer)
+
+
+def is_routing() -> bool:
+    """Whether the innermost function mode is ours."""
+    return routing.has_mode() and type(routing.top_mode()) is Router

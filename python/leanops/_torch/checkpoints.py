@@ -1,0 +1,58 @@
+"""The private parts of `torch.utils.checkpoint`: which call a frame belongs to, and what backward will run again.
+
+Where torch has changed them, these functions find nothing, and their callers take the course that is always right.
+"""
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType, GeneratorType
+
+import torch.utils.checkpoint
+from torch.autograd.function import Function, FunctionCtx
+
+from leanops._torch import routing
+
+_APPLY = getattr(Function.apply, "__code__", None)
+
+
+def replays_in(frame: FrameType) -> Iterator[tuple[object, str]]:
+    """If the frame is one of torch's checkpoint, the object and attribute that hold the function to run again."""
+    if frame.f_globals is not vars(torch.utils.checkpoint):
+        return
+    for local in frame.f_locals.values():
+        if isinstance(local, GeneratorType) and local.gi_frame is not None:
+            state = local.gi_frame.f_locals.get("new_frame")
+            if hasattr(state, "recompute_fn"):
+                yield state, "recompute_fn"
+        elif isinstance(local, FunctionCtx) and hasattr(local, "run_function"):
+            yield local, "run_function"
+
+
+def is_foreign_function(frame: FrameType) -> bool:
+    """Whether the frame runs an autograd Function other than torch's checkpoint. Backward may repeat that."""
+    code = frame.f_code
+    if code is _APPLY:
+        return frame.f_locals.get("cls") is not torch.utils.checkpoint.CheckpointFunction
+    if _APPLY or code.co_name != "forward" or frame.f_globals is vars(torch.utils.checkpoint):
+        return False
+    return any(isinstance(local, FunctionCtx) for local in frame.f_locals.values())
+
+
+def saving_hook() -> object:
+    """The function that autograd packs saved tensors with at present, if any. A non-reentrant checkpoint sets one."""
+    hooks = routing.saving_hooks(False)
+    return hooks and hooks[0]
+
+
+def current_checkpoint() -> tuple[object, bool]:
+    """The innermost non-reentrant checkpoint that is running, or None, and whether it is recomputing."""
+    hook = saving_hook()
+    if not inspect.isfunction(hook):
+        return None, False
+    hook = inspect.unwrap(hook)
+    if hook.__module__ != torch.utils.checkpoint.__name__:
+        return None, False
+    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    if "target_frame_ref" in cells:
+        return cells["target_frame_ref"].cell_contents(), True
+    return cells["frame"].cell_contents if "frame" in cells else None, False
