@@ -39,7 +39,9 @@ def test_any_model_gets_its_dropouts_swapped_in_place(report):
     model = nn.Sequential(nn.Linear(3, 3), shared, nn.Sequential(shared, nn.Dropout(0).eval(), nn.Dropout2d(0.5)))
     assert leanops.convert(model, portable=True) is model
     assert model[1] is model[2][0] is shared
-    assert [type(module) for module in model[2]] == [leanops.nn.Dropout, leanops.nn.Dropout, nn.Dropout2d]
+    assert [type(module) for module in model[2][:2]] == [leanops.nn.Dropout, leanops.nn.Dropout]
+    assert isinstance(model[2][2], nn.Dropout2d)
+    assert "INFO leanops.convert: routed the dropout of Dropout2d (model.2.2)" in report()
     assert (shared.p, shared.inplace, shared.portable, shared.training) == (0.25, True, True, True)
     assert not model[2][1].training
     assert "INFO leanops.convert: swapped Dropout (model.1 and 1 more)" in report()
@@ -272,7 +274,8 @@ def test_a_subclass_with_its_own_forward_is_left_working_and_reported(report):
 
     model, x = nn.Sequential(Negated(8, 2, 8, 0.0), AlwaysOn(0.0)), torch.randn(3, 2, 8)
     expected = model(x)
-    assert [type(module) for module in leanops.convert(model)] == [Negated, AlwaysOn]
+    assert type(leanops.convert(model)[0]) is Negated
+    assert "did not fuse AlwaysOn, because it is a subclass of Dropout with its own forward" in report()
     assert (
         "left Negated as it was, because it is a subclass of TransformerEncoderLayer with its own forward" in report()
     )

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 import leanops
 from benchmarks.model_measure import saved_bytes
@@ -26,6 +25,7 @@ from model_table import (
     results_of,
     transformers,
 )
+from own_models import give_torch_our_masks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
 
@@ -38,26 +38,7 @@ def large(monkeypatch):
 
 @pytest.fixture
 def stock_draws_our_masks(monkeypatch):
-    """Stock code keeps its own places and rates, but drops by a key from the CPU's generator."""
-
-    def dropout(x, p=0.5, training=True, inplace=False):
-        if not training or p == 0:
-            return x
-        return x * leanops.dropout_mask(x.shape, p, leanops.new_key()).to(x.device) / (1 - p)
-
-    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
-        scores = query @ key.mT * (scale or query.size(-1) ** -0.5)
-        if is_causal:
-            attn_mask = torch.ones_like(scores, dtype=torch.bool).tril()
-        if attn_mask is not None:
-            scores = scores.where(attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
-        return dropout(scores.softmax(-1), dropout_p) @ value
-
-    def patch():
-        monkeypatch.setattr(F, "dropout", dropout)
-        monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
-
-    return patch
+    return lambda: give_torch_our_masks(monkeypatch)
 
 
 @each_model

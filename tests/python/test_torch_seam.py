@@ -65,7 +65,7 @@ def test_no_other_file_touches_a_private_name_of_torch():
     ours = {name for tree in trees.values() for name in defined_names(tree)} - set(dir(nn.Module()))
     ours -= {part for feature in FEATURES for name in feature.names.values() for part in re.split("[.:]", name)}
     ours |= {name.removeprefix("leanops::") for name in torch._C._dispatch_get_all_op_names() if "leanops::" in name}
-    ours |= {*TRANSFORMERS_NAMES, "_leanops_check"}
+    ours |= {*TRANSFORMERS_NAMES, "_getframe", "_leanops_check", "_route"}
     uses = {path: set(private_uses(tree, ours)) for path, tree in trees.items() if "families" not in path.parts}
     assert {path.parts[0] for path, names in uses.items() if names} == {"_torch"}, uses
 

@@ -107,7 +107,7 @@ class _Watcher(TorchFunctionMode):
         func = unpatched(func)
         before = _generator_states() if func in ROUTED and not _is_from_router() else None
         result = func(*args, **kwargs)
-        if before is not None and before != _generator_states() and any(x.dim() for x in _tensors_in(result)):
+        if before is not None and before != _generator_states() and any(x.numel() > 1 for x in _tensors_in(result)):
             self._note(f"calls {func.__name__} where convert did not find it, so shards may differ from one process")
         if kwargs.get("global_size") is not None and args and not self._has_batch(args[0], kwargs["global_size"]):
             self._note(

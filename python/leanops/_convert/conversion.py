@@ -66,6 +66,7 @@ def is_converted(module: Module) -> bool:
 
 def _take_on(module: Module, cls: type[Module], portable: bool) -> None:
     """A module that only changes its class keeps its parameters, hooks, mode and every parent."""
+    routed.unroute(module)  # An earlier call may have met an obstacle that has gone since.
     stock, module.__class__ = type(module), cls
     if isinstance(module, Dropout):
         fresh = Dropout(float(module.p), module.inplace, portable=portable)
@@ -138,7 +139,8 @@ def _outcomes(module: Module, verdict: type[Module] | str | None, gates: dict[st
     kind = type(module).__name__
     is_routed = any(gate != SHUT for gate in gates.values())
     if isinstance(verdict, str):
-        yield logging.WARNING, f"left {kind} {'unfused' if is_routed else 'as it was'}, because {verdict}"
+        outcome = f"did not fuse {kind}" if is_routed else f"left {kind} as it was"
+        yield logging.WARNING, f"{outcome}, because {verdict}"
     elif verdict and isinstance(module, Fused):
         yield logging.INFO, f"fused {kind}: {module._fuses}"
         for part, reason in module._obstacles():

@@ -103,10 +103,7 @@ class FusedAttention(Fused):
             if self._is_tiled(query, value):
                 return self._attend_tiled(query, key, value, mask, None, is_causal, scale)
             if is_attention_replaced():
-                options = {"dropout_p": self._rate() if self.training else 0.0, "is_causal": is_causal, "scale": scale}
-                replacement = F.scaled_dot_product_attention
-                attended: Tensor = self._call_stock(replacement, query, key, value, attn_mask=mask, **options)
-                return attended.transpose(1, 2)
+                return self._attend_by_replacement(query, key, value, mask, is_causal, scale)
         p = self._rate() if self.training else 0.0
         if p == 0:
             context = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale)
@@ -116,6 +113,15 @@ class FusedAttention(Fused):
             if torch.jit.is_scripting():  # A script has no `__setattr__`.
                 self.sdpa.training = True
             context = self.sdpa(query, key, value, attn_mask=mask, is_causal=is_causal, scale=scale)
+        return context.transpose(1, 2)
+
+    def _attend_by_replacement(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+    ) -> Tensor:
+        """`_attend` by whatever has taken the place of torch's function, as context parallelism does."""
+        p = self._rate() if self.training else 0.0
+        options = {"attn_mask": mask, "dropout_p": p, "is_causal": is_causal, "scale": scale}
+        context: Tensor = self._call_stock(F.scaled_dot_product_attention, query, key, value, **options)
         return context.transpose(1, 2)
 
     def _is_tiled(self, query: Tensor, value: Tensor) -> bool:

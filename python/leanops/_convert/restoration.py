@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from leanops._convert import routed, subclasses
+from leanops._convert import subclasses
 from leanops._convert.conversion import Model, is_converted
 from leanops._convert.fused import Fused
 from leanops.nn import Dropout
@@ -35,9 +35,7 @@ def restore(model: Model) -> Model:
 
 
 def _stock_class(module: Module, name: str) -> type:
-    cls: Any = subclasses.base_of(module)
-    if routed.is_routed_class(cls):
-        cls = cls.__base__
+    cls: Any = subclasses.unrouted(subclasses.base_of(module))
     if "_stock_class" in vars(module):
         return vars(module)["_stock_class"]  # type: ignore[no-any-return]
     cls = subclasses.parts_of(cls)[0]
@@ -45,7 +43,7 @@ def _stock_class(module: Module, name: str) -> type:
         return torch.nn.Dropout
     if issubclass(cls, Fused) and cls.__module__.startswith("leanops."):
         return cls._stock()
-    if issubclass(cls, Fused | Dropout) or hasattr(cls, "_routed_methods"):
+    if issubclass(cls, Fused | Dropout) or any(map(subclasses.is_routed_class, cls.__mro__)):
         raise ValueError(
             f"leanops.restore: {name} must have the class that convert gave it, but got {cls.__name__}; "
             "restore a model before FSDP or the like wraps it"

@@ -19,19 +19,14 @@ def route(module: torch.nn.Module, gates: Mapping[str, Gate], portable: bool, to
 
 def unroute(module: torch.nn.Module) -> None:
     """Undoes `route`, unless another tool has since given the module a class of its own."""
-    if is_routed_class(cls := subclasses.base_of(module)):
-        subclasses.rebase(module, cls.__base__)
-        del vars(module)["_route"]
+    if subclasses.is_routed_class(cls := subclasses.base_of(module)):
+        subclasses.rebase(module, subclasses.unrouted(cls))
+        vars(module).pop("_route", None)
 
 
 def is_routed(module: torch.nn.Module) -> bool:
     """Whether its class is one of these, or derives from one."""
-    return hasattr(type(module), "_routed_methods")
-
-
-def is_routed_class(cls: type) -> bool:
-    """Whether it is one of these."""
-    return "_routed_methods" in vars(cls)
+    return any(map(subclasses.is_routed_class, type(module).__mro__))
 
 
 @functools.cache

@@ -60,8 +60,8 @@ def register_rule(cls: type[Block], rule: Callable[[Block], type[Block] | str]) 
 
 def fused_class_for(module: torch.nn.Module) -> type[torch.nn.Module] | str | None:
     """The class for the module to take on, or the reason to leave it, or None if it is no concern of ours."""
-    cls = type(module)
-    if isinstance(module, Fused) or hasattr(cls, "_routed_methods") or not _results.isdisjoint(cls.__mro__):
+    cls = subclasses.unrouted(type(module))
+    if isinstance(module, Fused) or not _results.isdisjoint(cls.__mro__):
         return None
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript; convert before scripting"
@@ -76,7 +76,7 @@ def _verdict(module: torch.nn.Module, known: type, rule: Rule) -> type[torch.nn.
         return "its forward has been replaced"
     if is_parametrized(module):  # Torch can remove a parametrisation only from the class that it made for it.
         return "it is parametrised"
-    cls: type = type(module)
+    cls = subclasses.unrouted(type(module))
     if method := subclasses.own_method(cls, known):
         return f"it is a subclass of {known.__name__} with its own {method}"
     verdict = rule(module)

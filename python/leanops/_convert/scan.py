@@ -11,12 +11,13 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from leanops._convert.subclasses import is_routed_class
 from leanops._routing.functions import ATTENTIONS, DROPOUTS, PER_SAMPLE, ROUTED
 from leanops._routing.route import Gate
 from leanops._torch.modules import children_of
@@ -125,7 +126,8 @@ def _gate(findings: _Findings, module_reads_training: bool) -> Gate:
         in_eval = not module_reads_training and "training" not in findings.words
     rates_decide = not findings.has_other_rate and len(findings.rates) >= findings.sites
     rates = tuple(dict.fromkeys(findings.rates)) if rates_decide else ()
-    return Gate(True, in_eval or findings.ignores_training, rates)
+    checkpoints = any("checkpoint" in word.lower() for word in findings.words)
+    return Gate(True, in_eval or findings.ignores_training, rates, checkpoints)
 
 
 def _unrouted(module: nn.Module, name: str) -> object:
@@ -134,13 +136,13 @@ def _unrouted(module: nn.Module, name: str) -> object:
 
 
 def _stock_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if "_routed_methods" not in vars(base)]
+    return [base for base in cls.__mro__ if not is_routed_class(base)]
 
 
 def _own_methods(cls: type) -> Iterator[str]:
     """A framework's base class, which has no `forward`, has hundreds of methods that compute nothing."""
     for index, base in enumerate(_stock_classes(cls)):
-        if (index == 0 or "forward" in vars(base)) and not _is_library(base.__module__):
+        if (index == 0 or "forward" in vars(base)) and base.__module__.partition(".")[0] not in _LIBRARIES:
             yield from (name for name, member in vars(base).items() if _is_method(name, member))
 
 
@@ -150,12 +152,13 @@ def _is_method(name: str, member: object) -> bool:
 
 def _is_library(module_name: object) -> bool:
     name = str(module_name)
-    return name.partition(".")[0] in _LIBRARIES and not name.startswith("torch.nn.modules.")
+    has_layers = name.startswith("torch.nn.modules.") and name != nn.Module.__module__
+    return name.partition(".")[0] in _LIBRARIES and not has_layers
 
 
 def _read(target: Any, owner: Any, findings: _Findings, is_own: bool = False) -> None:
     """Follows anything that code can call. `owner` is what its first argument is, if that is known."""
-    if callable(target) and type(target).__hash__ and not isinstance(target, nn.Module) and target in ROUTED:
+    if isinstance(target, FunctionType | BuiltinFunctionType | MethodDescriptorType) and target in ROUTED:
         findings.functions.add(target)
     elif isinstance(target, FunctionType) and owner is None and findings.helpers is not None:
         _read_helper(target, findings.helpers, findings)
@@ -241,7 +244,9 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
             findings.training_reads += 1
         if is_own and attributes:
             _note_rate(target, attributes, is_self, findings)
-        sites += any(target is each for each in DROPOUTS)
+        if target is _UNKNOWN or target is None:
+            continue
+        sites += isinstance(target, FunctionType | BuiltinFunctionType) and target in DROPOUTS
         # A decorator holds the method in its closure.
         is_wrapped = root in cells and isinstance(target, FunctionType) and target.__code__.co_varnames[:1] == ("self",)
         _read(target, owner if is_wrapped else None, findings, is_own and is_wrapped)
@@ -274,6 +279,8 @@ def _variable(function: FunctionType, cells: dict[str, Any], path: _Path) -> obj
             return cells[name].cell_contents
         except ValueError:
             return _UNKNOWN
+    if not (function.__defaults__ or function.__kwdefaults__):
+        return _UNKNOWN
     code, defaults = function.__code__, function.__defaults__ or ()
     positional = code.co_varnames[: code.co_argcount][::-1]
     by_name = dict(zip(positional, defaults[::-1], strict=False)) | (function.__kwdefaults__ or {})

@@ -32,6 +32,16 @@ def parts_of(cls: type) -> tuple[type, ...]:
     return cls.__bases__ if cls.__module__ == __name__ else (cls,)
 
 
+def is_routed_class(cls: type) -> bool:
+    """Whether it is one that `routed` has put on top of a stock class."""
+    return "_routed_methods" in vars(cls)
+
+
+def unrouted(cls: type) -> type:
+    """The class beneath it if it is routed, else itself."""
+    return cls.__bases__[0] if is_routed_class(cls) else cls
+
+
 def base_of(module: torch.nn.Module) -> Any:
     """The module's class, without the one that torch puts on top for a parametrisation."""
     return type(module).__base__ if is_parametrized(module) else type(module)

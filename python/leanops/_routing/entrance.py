@@ -1,4 +1,4 @@
-"""The two ways into routed code: a method that wraps a stock one, and a call."""
+"""The ways into routed code: a method that wraps a stock one, a call, and a checkpoint's recomputation."""
 
 # For torch.jit.is_tracing.
 # mypy: disable-error-code="attr-defined, no-untyped-call"
@@ -15,12 +15,18 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from leanops._routing.mode import ENTRANCES, Router, Scope, is_routing
 from leanops._routing.route import Place
-from leanops._torch.dynamo import only_inlined
+from leanops._torch.dynamo import allow_modes, only_inlined
 
 
 def call_routed(place: Place, owner: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls `function` under the mode. Warnings name `owner`."""
     with _scope(Router(place, owner)):
+        return function(*args, **kwargs)
+
+
+def replay(router: Router, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` under a mode like `router`."""
+    with _scope(Router(router.place, router.owner, router.may_checkpoint)):
         return function(*args, **kwargs)
 
 
@@ -63,7 +69,7 @@ def _scope_for(module: Any, name: str, args: object, kwargs: object) -> Abstract
     if route is None:
         return None if is_dynamo_compiling() or not is_routing() else Scope(None)
     if route.gates[name].is_open(module):
-        scope = _scope(Router(route, type(module).__name__))
+        scope = _scope(Router(route, type(module).__name__, route.gates[name].checkpoints))
     elif not is_dynamo_compiling() and is_routing():
         scope = Scope(None)
     if not is_compiling() and route.audit is not None and module.training and not torch.jit.is_tracing():
@@ -73,4 +79,7 @@ def _scope_for(module: Any, name: str, args: object, kwargs: object) -> Abstract
 
 @only_inlined
 def _scope(router: Router) -> AbstractContextManager[object]:
-    return router if is_dynamo_compiling() else Scope(router)
+    if not is_dynamo_compiling():
+        return Scope(router)
+    allow_modes()
+    return router

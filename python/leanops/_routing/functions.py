@@ -197,17 +197,17 @@ def _uniform(place: Place, samples: int, dtype: torch.dtype, device: torch.devic
 def _rand_like(place: Place, input: Any, *others: object, **options: object) -> Any:
     if not isinstance(input, Tensor):
         return IDLE
+    if input.is_cpu and input.dim() < 2 and input.numel() == 1:
+        return IDLE  # LayerDrop's one number, which is the same in every process and for every device.
     if others or options or input.dtype not in _DTYPES or not _is_per_sample(input.shape):
         return NotImplemented
     return _uniform(place, input.size(0), input.dtype, input.device).view(input.shape)
 
 
 def _rand(place: Place, *size: Any, **options: Any) -> object:
-    if not set(options) <= {"dtype", "device"}:
+    if not set(options) <= {"size", "dtype", "device"}:
         return NotImplemented
-    like = torch.empty(*size, **options)
-    # LayerDrop's one number, which is the same in every process and on every device.
-    return IDLE if isinstance(like, Tensor) and like.is_cpu and like.dim() == 0 else _rand_like(place, like)
+    return _rand_like(place, torch.empty(*size, **options))
 
 
 def _uniform_(place: Place, x: Any, *others: object, **options: object) -> object:

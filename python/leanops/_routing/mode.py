@@ -1,20 +1,21 @@
 """The function mode, and the scope in which eager code runs under it."""
 
+import functools
 import logging
 import sys
-from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from leanops._routing.functions import IDLE, NOISE, ROUTED
 from leanops._routing.route import Place
 from leanops._torch import checkpoints, routing
-from leanops._torch.dynamo import only_inlined, run_while_tracing
+from leanops._torch.dynamo import is_traced_checkpoint, only_inlined, run_while_tracing
 
 ENTRANCES: set[str] = set()
 """The files whose functions enter scopes. The nearest of their frames is where the current scope began."""
@@ -30,23 +31,25 @@ class Router(TorchFunctionMode):
     Dynamo follows a mode across a graph break only if it is entered in the default way, so `Scope` does the rest.
     """
 
-    def __init__(self, place: Place, owner: str) -> None:
+    def __init__(self, place: Place, owner: str, may_checkpoint: bool = False) -> None:
         super().__init__()
-        self.place, self.owner = place, owner
+        self.place, self.owner, self.may_checkpoint = place, owner, may_checkpoint
         self.saving_hook: object = Ellipsis
         """Autograd's when the scope was entered. Compiled code cannot tell."""
 
     @only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, _NATIVE) and not torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
+            if func is Tensor.unflatten:  # Dynamo cannot trace the method under a mode, and breaks the graph.
+                return torch.unflatten(*args, **kwargs)
+            if is_traced_checkpoint(func):  # The mode is off while it handles a call, and so for the whole body.
+                return func(self._around(args[0]), *args[1:], **kwargs)
+        elif not isinstance(func, _NATIVE):
             func = unpatched(func)
         if func not in ROUTED:
-            # Dynamo cannot trace the method under a mode, and breaks the graph.
-            if func is Tensor.unflatten and torch.compiler.is_dynamo_compiling():
-                return torch.unflatten(*args, **kwargs)
             return func(*args, **kwargs)
-        if not (torch.compiler.is_dynamo_compiling() or func in NOISE or self._reaches_recomputation()):
+        if func not in NOISE and not self._reaches_recomputation():
             self._warn(func, " inside a checkpoint or an autograd Function that leanops cannot follow")
             return func(*args, **kwargs)
         result = ROUTED[func](self.place, *args, **kwargs)
@@ -56,11 +59,21 @@ class Router(TorchFunctionMode):
             return result
         return func(*args, **kwargs)
 
+    def _around(self, function: Any) -> Any:
+        def routed(*args: Any, **kwargs: Any) -> Any:
+            with Router(self.place, self.owner):
+                return function(*args, **kwargs)
+
+        return routed
+
     def _reaches_recomputation(self) -> bool:
         """Has each checkpoint between the scope and this call recompute under the mode. False if one cannot.
 
         A checkpoint restores no mode, so backward would otherwise get torch's mask where forward had ours.
         """
+        if is_dynamo_compiling():
+            # A checkpoint inside the graph repeats our op. One around the graph, in eager code, cannot be seen.
+            return self.saving_hook is Ellipsis or not self.may_checkpoint
         replays: list[tuple[object, str]] = []
         frame: FrameType | None = sys._getframe(2)
         while frame is not None and frame.f_code.co_filename not in ENTRANCES:
@@ -73,15 +86,17 @@ class Router(TorchFunctionMode):
             if not any(holder is innermost for holder, _ in replays):
                 return False
         for holder, name in replays:
-            if not isinstance(function := getattr(holder, name), _Replay):
-                setattr(holder, name, _Replay(self, function))
+            from leanops._routing.entrance import replay
+
+            if getattr(function := getattr(holder, name), "func", None) is not replay:
+                setattr(holder, name, functools.partial(replay, self, function))
         return True
 
     def _warn(self, func: Any, how: str) -> None:
         if not self.place.portable and self.place._shard_count == 1:
             return
         message = f"{self.owner} calls {func.__name__}{how}"
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             _log(message)
         elif message not in (told := getattr(self.place, "told", _told)):
             told.add(message)
@@ -111,16 +126,6 @@ def _log(message: str) -> bool:
         "leanops: %s. That draws from torch's generator, and follows neither portable nor shard_batch", message
     )
     return True
-
-
-class _Replay:
-    def __init__(self, router: Router, function: Callable[..., object]) -> None:
-        self._place, self._owner, self._function = router.place, router.owner, function
-
-    def __call__(self, *args: Any, **kwargs: Any) -> object:
-        from leanops._routing.entrance import call_routed
-
-        return call_routed(self._place, self._owner, self._function, *args, **kwargs)
 
 
 class Scope:

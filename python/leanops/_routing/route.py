@@ -20,6 +20,8 @@ class Gate(NamedTuple):
     in_eval: bool = True
     rates: tuple[tuple[str, ...], ...] = ()
     """Paths of attributes, from the module. If there are any, the method drops only while one is above zero."""
+    checkpoints: bool = False
+    """Whether its code speaks of a checkpoint."""
 
     def is_open(self, module: Any) -> bool:
         """Whether the method may drop at present."""

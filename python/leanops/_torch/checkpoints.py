@@ -15,6 +15,15 @@ from leanops._torch import routing
 _APPLY = getattr(Function.apply, "__code__", None)
 
 
+def _holds(hooks: str, variable: str) -> bool:
+    code = getattr(getattr(torch.utils.checkpoint, hooks, object).__init__, "__code__", None)  # type: ignore[misc]
+    return code is not None and variable in code.co_cellvars
+
+
+# Knowing recomputation but not the forward pass would be worse than knowing neither.
+_HOOKS_ARE_KNOWN = _holds("_checkpoint_hook", "frame") and _holds("_recomputation_hook", "target_frame_ref")
+
+
 def replays_in(frame: FrameType) -> Iterator[tuple[object, str]]:
     """If the frame is one of torch's checkpoint, the object and attribute that hold the function to run again."""
     if frame.f_globals is not vars(torch.utils.checkpoint):
@@ -47,7 +56,7 @@ def saving_hook() -> object:
 def current_checkpoint() -> tuple[object, bool]:
     """The innermost non-reentrant checkpoint that is running, or None, and whether it is recomputing."""
     hook = saving_hook()
-    if not inspect.isfunction(hook):
+    if not (inspect.isfunction(hook) and _HOOKS_ARE_KNOWN):
         return None, False
     hook = inspect.unwrap(hook)
     if hook.__module__ != torch.utils.checkpoint.__name__:

@@ -1,10 +1,11 @@
-"""Marks that torch's compiler reads. Its own decorators would import it, which takes seconds."""
+"""What a function mode needs of torch's compiler. Its own decorators would import it, which takes seconds."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import BaseTorchFunctionMode
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -25,6 +26,27 @@ def only_inlined(function: _Function) -> _Function:
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def is_traced_checkpoint(function: object) -> bool:
+    """While Dynamo traces, whether a function mode has been handed a checkpoint. The body is its first argument."""
+    return function is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def allow_modes() -> None:
+    """While Dynamo traces, lets a function mode be entered inside a checkpoint.
+
+    Dynamo takes the first change to the stack of modes for a side effect, even one that is undone, and would break the
+    graph for it there.
+    """
+    unchecked = getattr(torch._dynamo.utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    if unchecked is not None:
+        unchecked(_enter_a_mode)
+
+
+def _enter_a_mode() -> None:
+    with BaseTorchFunctionMode():
+        pass
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 from transformers.models.gpt2 import modeling_gpt2 as stock
 from transformers.pytorch_utils import Conv1D
 
@@ -14,7 +15,7 @@ from leanops._convert.steps import Branch, Sublayer
 from leanops._patches import originals
 
 plain.LINEARS[Conv1D] = True
-plain.REPLACED[Conv1D] = originals(Conv1D, "forward")
+plain.REPLACED[Conv1D] = originals(Conv1D, "forward") + originals(F, "linear")  # `steps.project` calls the latter.
 CACHE = cache_keyword(stock.GPT2Block)
 
 

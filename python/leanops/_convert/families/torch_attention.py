@@ -45,24 +45,27 @@ class _Attention(FusedAttention):
     ) -> tuple[Tensor, Tensor | None]:
         """`forward`, by the stock code unless it drops."""
         query, key, value = inputs
-        outputs: tuple[Tensor, Tensor | None]
         if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
             if self._is_patched():
-                outputs = self._call_stock(self._stock_forward, *inputs, padding, need_weights, mask, average, causal)
-                return outputs
+                arguments = (query, key, value, padding, need_weights, mask, average, causal)
+                patched: tuple[Tensor, Tensor | None] = self._call_stock(self._stock_forward, *arguments)
+                return patched
         if not self.training or self._rate() == 0 or query.is_nested:
-            outputs = self._stock_forward(query, key, value, padding, need_weights, mask, average, causal)
+            outputs: tuple[Tensor, Tensor | None] = self._stock_forward(
+                query, key, value, padding, need_weights, mask, average, causal
+            )
             return outputs
         if self.sdpa.p != self._rate():
             self.sdpa.p = self._rate()
+        separate: list[Tensor | None] = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         context, weights = multi_head.multi_head_attention(
             inputs,
             self.in_proj_weight,
-            [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight],
+            separate,
             self.in_proj_bias,
-            (self.bias_k, self.bias_v, self.add_zero_attn),
+            (self.bias_k, self.bias_v, bool(self.add_zero_attn)),
             self.num_heads,
-            self.batch_first,
+            bool(self.batch_first),
             (mask, padding, causal),
             (self.sdpa.p, self.sdpa.portable, self.sdpa._shard_index, self.sdpa._shard_count),
             need_weights,
@@ -122,12 +125,12 @@ class MultiheadAttention(_Attention, nn.MultiheadAttention):
     ) -> Tensor:
         """The input of `out_proj`, laid out as `query` is."""
         q, k, v = [
-            multi_head.split_heads(x, self.num_heads, self.batch_first) for x in self._project(query, key, value)
+            multi_head.split_heads(x, self.num_heads, bool(self.batch_first)) for x in self._project(query, key, value)
         ]
         multi_head.check_operands([query, key, value], q, k, v, mask, causal)
         causal = causal and padding is None
         joined = None if causal else multi_head.joined_masks(mask, padding, q, k.size(2))
-        return multi_head.join_heads(self._attend(q, k, v, joined, causal, None), query, self.batch_first)
+        return multi_head.join_heads(self._attend(q, k, v, joined, causal, None), query, bool(self.batch_first))
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         weight, bias = self.in_proj_weight, self.in_proj_bias
