@@ -240,10 +240,14 @@ def test_compiling_keeps_eagers_masks_and_adds_no_graph_break(breaks):
     class Model(Net):
         def forward(self, x):
             x = checkpoint(lambda x: F.dropout(x.sin(), 0.25, self.training), x, use_reentrant=False)
+            x = x * torch.rand(x.size(0), 1, 1, dtype=x.dtype)
             return super().forward(finish(x))
 
-    _, model = pair(Model())
-    model.blocks = model.blocks[:1]
+    class Stack(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=False)
+
+    _, model = pair(Stack(Model()) if not breaks else Model())
     leanops.distributed.shard_batch(model, 1, 2)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=not breaks, backend="aot_eager")
@@ -328,6 +332,21 @@ def test_the_mode_is_on_only_where_and_while_a_modules_own_code_may_drop():
     model[1].dropout = model[1].blocks[1].dropout = 0.0
     model.train()(batch())
     assert not any(seen.values())
+
+
+def test_one_rate_of_zero_does_not_switch_off_another():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.ratio = 0.0, 0.25
+
+        def forward(self, x):
+            if self.dropout > 0:
+                x = F.dropout(x, self.dropout, self.training)
+            return F.dropout(x, self.ratio, self.training)
+
+    model = leanops.convert(Model())
+    assert_close(results(model, batch()), results(model, batch(), lambda x: leanops.dropout(x, 0.25)))
 
 
 def test_an_exception_leaves_no_mode_behind():

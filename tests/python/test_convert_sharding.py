@@ -79,7 +79,9 @@ def test_torchs_layers_need_no_dim_whatever_their_layout(dim, scripted, caplog):
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.first, self.second = (nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=each) for each in (False, True))
+            self.first, self.second = (
+                nn.TransformerEncoderLayer(WIDTH, 2, 8, batch_first=each) for each in (False, True)
+            )
             self.pool = nn.MultiheadAttention(WIDTH, 2, 0.25, add_zero_attn=True)
 
         def forward(self, x):

@@ -56,7 +56,7 @@ class Audit:
             (
                 (logging.WARNING, f"{gaps.kind_of(module)} {problem}", names[module])
                 for module, problem in watcher.problems
-                if module in names and gaps.kind_of(module) not in self._reported
+                if module is not None and module in names and gaps.kind_of(module) not in self._reported
             ),
         )
 

@@ -100,7 +100,7 @@ def _run(model: Module, args: Any, kwargs: Any) -> list[tuple[Module, str, str]]
     seen = []
     modules = set(map(id, model.modules()))
 
-    class Watcher(routing.DispatchMode):  # type: ignore[name-defined, misc]
+    class Watcher(routing.DispatchMode):  # type: ignore[name-defined]
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
             for section, what in _classify(op, args, kwargs or {}):
                 module = caller_among(modules, sys._getframe())

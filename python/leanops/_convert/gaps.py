@@ -30,7 +30,7 @@ def warn_of_gaps(model: nn.Module, owner: str, consequence: str, scanner: Scanne
 
 def warn_of_scripting(module: Any) -> None:
     """TorchScript compiles a routed module's stock code, and runs no function mode."""
-    route = getattr(module, "_route", None)
+    route = vars(module).get("_route")
     if route is not None and (route.portable or route._shard_count > 1) and _can_open(route.gates.values(), module):
         message = f"leanops: in TorchScript, {kind_of(module)} drops with torch's masks, not portable or sharded ones"
         if message not in route.told:
@@ -67,7 +67,7 @@ def _gaps(module: Any, scanner: Scanner) -> Iterator[str]:
     if isinstance(module, torch.jit.ScriptModule):
         yield from _gaps_of_script(module)
         return
-    route = getattr(module, "_route", None)
+    route = vars(module).get("_route")
     if drops_in_kernel(module):
         yield "has dropout inside torch's kernel"
     drops = (
@@ -94,5 +94,5 @@ def _gaps_of_script(script: Any) -> Iterator[str]:
         return
     if baked_in_dropout.method_test_of(script)("forward") and (names := random_ops_in(script.graph)):
         yield f"may call {', '.join(sorted(names))} in TorchScript"
-    elif kind_of(script) in ("LSTM", "GRU", "RNN") and getattr(script, "dropout", 1) and script.num_layers > 1:
+    elif kind_of(script) in ("LSTM", "GRU", "RNN") and getattr(script, "dropout", True) and script.num_layers > 1:
         yield "has dropout inside torch's kernel"

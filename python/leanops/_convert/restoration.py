@@ -1,7 +1,5 @@
 """`leanops.restore`."""
 
-from typing import Any
-
 import torch
 from torch.nn import Module
 
@@ -35,9 +33,9 @@ def restore(model: Model) -> Model:
 
 
 def _stock_class(module: Module, name: str) -> type:
-    cls: Any = subclasses.unrouted(subclasses.base_of(module))
-    if "_stock_class" in vars(module):
-        return vars(module)["_stock_class"]  # type: ignore[no-any-return]
+    cls = subclasses.unrouted(subclasses.base_of(module))
+    if isinstance(recorded := vars(module).get("_stock_class"), type):
+        return recorded
     cls = subclasses.parts_of(cls)[0]
     if cls is Dropout:
         return torch.nn.Dropout
@@ -48,4 +46,4 @@ def _stock_class(module: Module, name: str) -> type:
             f"leanops.restore: {name} must have the class that convert gave it, but got {cls.__name__}; "
             "restore a model before FSDP or the like wraps it"
         )
-    return cls  # type: ignore[no-any-return]
+    return cls

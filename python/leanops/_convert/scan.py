@@ -26,6 +26,7 @@ _UNKNOWN = object()
 _LIBRARIES = {"torch", "numpy", "leanops", *sys.stdlib_module_names}
 """Their functions are known by name, and are not read."""
 _RATE = re.compile(r"drop|stochastic_depth|^p$", re.IGNORECASE)
+_NO_RATE = re.compile(r"scal|eps|softcap|multiplier", re.IGNORECASE)
 _DROPS_PATHS = re.compile(r"drop|stochastic_?depth|survival|keep_prob", re.IGNORECASE)
 _BY_NAME: dict[str, Any] = {function.__name__: function for function in ROUTED if hasattr(function, "__name__")}
 _TENSOR_METHODS = {name for name in _BY_NAME if getattr(Tensor, name, None) in ROUTED}
@@ -60,6 +61,8 @@ class _Findings:
     """The method's own mentions of a dropout function. The next two count what may switch those off."""
     training_reads: int = 0
     rates: list[tuple[str, ...]] = field(default_factory=list)
+    numbers: list[tuple[str, ...]] = field(default_factory=list)
+    """Attributes that may be rates under another name."""
     has_other_rate: bool = False
     ignores_training: bool = False
     seen: set[object] = field(default_factory=set)
@@ -124,8 +127,9 @@ def _gate(findings: _Findings, module_reads_training: bool) -> Gate:
         in_eval = not module_reads_training and any(_RATE.search(word) for word in findings.words)
     else:
         in_eval = not module_reads_training and "training" not in findings.words
-    rates_decide = not findings.has_other_rate and len(findings.rates) >= findings.sites
-    rates = tuple(dict.fromkeys(findings.rates)) if rates_decide else ()
+    needed = max(1, findings.sites + any(each in ATTENTIONS or each in PER_SAMPLE for each in findings.functions))
+    rates_decide = not findings.has_other_rate and len(findings.rates) >= needed
+    rates = tuple(dict.fromkeys(findings.rates + findings.numbers)) if rates_decide else ()
     checkpoints = any("checkpoint" in word.lower() for word in findings.words)
     return Gate(True, in_eval or findings.ignores_training, rates, checkpoints)
 
@@ -262,9 +266,12 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
 
 
 def _note_rate(target: object, attributes: list[str], is_self: bool, findings: _Findings) -> None:
-    if not _RATE.search(attributes[-1]) or callable(target):
+    if callable(target):
         return
-    if is_self and type(target) in (int, float):
+    if not _RATE.search(attributes[-1]):
+        if is_self and type(target) is float and not _NO_RATE.search(attributes[-1]):
+            findings.numbers.append(tuple(attributes))
+    elif is_self and type(target) in (int, float):
         findings.rates.append(tuple(attributes))
     else:
         findings.has_other_rate = True

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from leanops._routing.mode import ENTRANCES, Router, Scope, is_routing
 from leanops._routing.route import Place
-from leanops._torch.dynamo import allow_modes, only_inlined
+from leanops._torch.dynamo import only_inlined
 
 
 def call_routed(place: Place, owner: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -72,14 +72,11 @@ def _scope_for(module: Any, name: str, args: object, kwargs: object) -> Abstract
         scope = _scope(Router(route, type(module).__name__, route.gates[name].checkpoints))
     elif not is_dynamo_compiling() and is_routing():
         scope = Scope(None)
-    if not is_compiling() and route.audit is not None and module.training and not torch.jit.is_tracing():
-        scope = route.audit.watching(module, (args, kwargs), scope)
+    if not is_compiling() and (audit := route.audit) is not None and module.training and not torch.jit.is_tracing():
+        scope = audit.watching(module, (args, kwargs), scope)
     return scope
 
 
 @only_inlined
 def _scope(router: Router) -> AbstractContextManager[object]:
-    if not is_dynamo_compiling():
-        return Scope(router)
-    allow_modes()
-    return router
+    return router.traceable() if is_dynamo_compiling() else Scope(router)

@@ -5,7 +5,6 @@ do not serve, and `IDLE` for one that draws nothing. Torch's function then runs,
 """
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -111,11 +110,9 @@ def _attention(
 
 def _is_split_by_token(query: Any) -> bool:
     """As under context parallelism, where only torch's ring attention knows the order of the tokens."""
-    if type(query) is Tensor or not isinstance(
-        query, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    ):
+    if type(query) is Tensor:
         return False
-    return any(placement.is_shard(query.dim() - 2) for placement in query.placements)
+    return any(placement.is_shard(query.dim() - 2) for placement in getattr(query, "placements", ()))
 
 
 def _multi_head(
@@ -254,7 +251,7 @@ ATTENTIONS: dict[object, Callable[..., object]] = {
     F.scaled_dot_product_attention: _attention,
     F.multi_head_attention_forward: _multi_head,
 }
-PER_SAMPLE: dict[object, Callable[..., object]] = {
+PER_SAMPLE: dict[object, Any] = {
     torch.rand: _rand,
     torch.rand_like: _rand_like,
     torch.bernoulli: _bernoulli,

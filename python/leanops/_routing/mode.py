@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from leanops._routing.functions import IDLE, NOISE, ROUTED
 from leanops._routing.route import Place
 from leanops._torch import checkpoints, routing
-from leanops._torch.dynamo import is_traced_checkpoint, only_inlined, run_while_tracing
+from leanops._torch.dynamo import allow_modes, is_traced_checkpoint, only_inlined, run_while_tracing, show_to_modes
 
 ENTRANCES: set[str] = set()
 """The files whose functions enter scopes. The nearest of their frames is where the current scope began."""
@@ -59,9 +59,15 @@ class Router(TorchFunctionMode):
             return result
         return func(*args, **kwargs)
 
+    def traceable(self) -> "Router":
+        """Itself, for code that Dynamo is tracing to enter."""
+        _show_routed()
+        allow_modes()
+        return self
+
     def _around(self, function: Any) -> Any:
         def routed(*args: Any, **kwargs: Any) -> Any:
-            with Router(self.place, self.owner):
+            with Router(self.place, self.owner).traceable():
                 return function(*args, **kwargs)
 
         return routed
@@ -118,6 +124,12 @@ def unpatched(func: Any) -> Any:
     if frame.f_globals is not vars(F) or vars(F).get(frame.f_code.co_name) is not func:
         return func
     return _BY_CODE.get(frame.f_code) or FunctionType(frame.f_code, frame.f_globals)
+
+
+@run_while_tracing
+def _show_routed() -> bool:
+    show_to_modes(ROUTED)
+    return True
 
 
 @run_while_tracing

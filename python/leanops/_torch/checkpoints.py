@@ -16,7 +16,7 @@ _APPLY = getattr(Function.apply, "__code__", None)
 
 
 def _holds(hooks: str, variable: str) -> bool:
-    code = getattr(getattr(torch.utils.checkpoint, hooks, object).__init__, "__code__", None)  # type: ignore[misc]
+    code = getattr(getattr(torch.utils.checkpoint, hooks, object).__init__, "__code__", None)
     return code is not None and variable in code.co_cellvars
 
 

@@ -1,6 +1,6 @@
 """What a function mode needs of torch's compiler. Its own decorators would import it, which takes seconds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -30,7 +30,14 @@ def only_inlined(function: _Function) -> _Function:
 
 def is_traced_checkpoint(function: object) -> bool:
     """While Dynamo traces, whether a function mode has been handed a checkpoint. The body is its first argument."""
-    return function is torch.ops.higher_order.tag_activation_checkpoint
+    ops = torch.ops.higher_order
+    return function is ops.tag_activation_checkpoint or function is ops.wrap_activation_checkpoint
+
+
+def show_to_modes(functions: Iterable[object]) -> None:
+    """Has Dynamo hand these functions to a mode, as eager code does. It leaves out some, such as `torch.rand`."""
+    with suppress(AttributeError):
+        torch._dynamo.variables.torch.get_overridable_functions().update(functions)  # type: ignore[arg-type]
 
 
 def allow_modes() -> None:

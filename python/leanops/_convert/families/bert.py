@@ -49,7 +49,7 @@ class Intermediate(Fused):
     _fuses = "bias + activation"
     _parts = "dense intermediate_act_fn"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states)
         return steps.activate(self.dense, hidden_states, self.intermediate_act_fn)
@@ -59,7 +59,7 @@ class Output(Fused):
     _fuses = "bias + dropout + residual + norm"
     _parts = "dense dropout LayerNorm"
 
-    def forward(self, hidden_states: Tensor, input_tensor: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, input_tensor: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states, input_tensor)
         return steps.add_norm(steps.linear(self.dense, hidden_states, self.dropout), input_tensor, self.LayerNorm)[0]

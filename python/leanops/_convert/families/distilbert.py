@@ -42,7 +42,7 @@ class TransformerBlock(Fused, stock.TransformerBlock):
     _fuses = "bias + dropout + residual + norm"
     _parts = "sa_layer_norm output_layer_norm"
 
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
         if self._is_patched():
             return super().forward(hidden_states, attention_mask, **kwargs)
         attended = steps.branch_of(self.attention, hidden_states, attention_mask=attention_mask, **kwargs)

@@ -51,7 +51,7 @@ class GPT2MLP(Sublayer, stock.GPT2MLP):
     _fuses = "bias + activation"
     _parts = "c_fc act c_proj dropout"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states)
         return steps.add(self._branch(hidden_states))
@@ -76,7 +76,7 @@ class GPT2Block(Fused, stock.GPT2Block):
         encoder_attention_mask: Tensor | None = None,
         use_cache: bool | None = False,
         **kwargs: Any,
-    ) -> Tensor:
+    ) -> Any:
         if self._is_patched():
             encoder = {"encoder_hidden_states": encoder_hidden_states, "encoder_attention_mask": encoder_attention_mask}
             cache = kwargs.pop(CACHE, past_key_values)

@@ -23,7 +23,7 @@ plain.REPLACED |= {cls: originals(cls, "forward") for cls in LAYERS}
 class T5LayerNorm(Fused, stock.T5LayerNorm):
     _fuses = "norm"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states)
         norm = epilogues.Norm("rms", self.weight, None, self.variance_epsilon, False)
@@ -84,7 +84,7 @@ class T5DenseActDense(_FeedForward, stock.T5DenseActDense):
     _fuses = "activation + dropout"
     _parts = "wi act dropout"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states)
         return self._output(steps.activate(self.wi, hidden_states, self.act, self.dropout))
@@ -97,7 +97,7 @@ class T5DenseGatedActDense(_FeedForward, stock.T5DenseGatedActDense):
     _fuses = "activation"
     _parts = "wi_0 act"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states)
         gate = steps.activate(self.wi_0, hidden_states, self.act)

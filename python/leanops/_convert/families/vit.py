@@ -28,7 +28,7 @@ class ViTMLP(Sublayer, stock.ViTMLP):
     _fuses = "bias + activation"
     _parts = "fc1 activation_fn fc2"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor) -> Any:
         if self._is_patched():
             return super().forward(hidden_states)
         return steps.add(self._branch(hidden_states))
@@ -44,7 +44,7 @@ class ViTLayer(Fused, stock.ViTLayer):
     _fuses = "bias + dropout + residual + norm"
     _parts = "layernorm_before dropout layernorm_after"
 
-    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Tensor:
+    def forward(self, hidden_states: Tensor, attention_mask: Tensor | None = None, **kwargs: Any) -> Any:
         if self._is_patched():
             return super().forward(hidden_states, attention_mask, **kwargs)
         normed, total = steps.pre_norm(hidden_states, self.layernorm_before, self.attention)
