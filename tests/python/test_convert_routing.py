@@ -374,3 +374,12 @@ def test_threads_do_not_see_each_others_mode():
     assert is_clean
     torch.manual_seed(2)
     assert torch.equal(output.result(), leanops.dropout(batch()))
+
+
+@pytest.mark.parametrize("cls", [nn.MultiheadAttention, OwnAttention])
+def test_multihead_attention_with_weights_compiles_with_eagers_masks(cls):
+    _, model = pair(cls(WIDTH, 2, 0.25, add_bias_kv=True))
+    torch.compiler.reset()
+    calls = [lambda x: model(x, x, x)[1]]
+    calls.append(torch.compile(calls[0], fullgraph=True, backend="eager"))
+    assert_close(*(results(model, batch(), call) for call in calls))

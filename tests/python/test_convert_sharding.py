@@ -161,8 +161,9 @@ def test_a_dropout_without_a_batch_is_named_once_and_matches_when_told(caplog):
     [
         (lambda x: F.dropout(x.transpose(0, 1)), "not to have the batch"),
         (lambda x: getattr(F, "".join(["drop", "out"]))(x), "calls dropout where convert did not find it"),
+        (lambda x: leanops.dropout(x), "calls leanops.dropout without global_size"),
     ],
-    ids=["transposed", "hidden"],
+    ids=["transposed", "hidden", "ours"],
 )
 def test_the_first_sharded_pass_names_what_the_code_does_not_show(function, message, caplog):
     _, model = pair(nn.Sequential(nn.Dropout(), Calls(function)))

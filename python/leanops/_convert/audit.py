@@ -19,12 +19,16 @@ from leanops._convert import gaps, routed
 from leanops._convert.conversion import is_converted
 from leanops._convert.explanation import caller_among
 from leanops._convert.fused import Fused
+from leanops._ops import OPS
+from leanops._ops.front import ops
 from leanops._routing.functions import ROUTED
 from leanops._routing.mode import Router, unpatched
 from leanops._routing.route import SHUT
 from leanops._torch import MissingFromTorch, routing
 from leanops._torch.dynamo import is_compiled, only_inlined
 from leanops.nn import Dropout
+
+_OUR_DROPOUTS = {getattr(ops, op.name).default: op.name for op in OPS if op.drops_if}
 
 
 class Audit:
@@ -105,14 +109,18 @@ class _Watcher(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         func = unpatched(func)
-        before = _generator_states() if func in ROUTED and not _is_from_router() else None
+        is_whole = func in _OUR_DROPOUTS and kwargs.get("global_size") is None
+        before = _generator_states() if (func in ROUTED or is_whole) and not _is_from_router() else None
         result = func(*args, **kwargs)
         if before is not None and before != _generator_states() and any(x.numel() > 1 for x in _tensors_in(result)):
-            self._note(f"calls {func.__name__} where convert did not find it, so shards may differ from one process")
+            if not is_whole:
+                self._note(f"calls {func.__name__} where convert did not find it, {gaps.SHARDS_MAY_DIFFER}")
+            elif not hasattr(self._caller(), "_shard_count"):
+                self._note(f"calls leanops.{_OUR_DROPOUTS[func]} without global_size, {gaps.SHARDS_MAY_DIFFER}")
         if kwargs.get("global_size") is not None and args and not self._has_batch(args[0], kwargs["global_size"]):
             self._note(
-                "drops from a tensor that seems not to have the batch along dim, so shards may differ from one "
-                "process. Call shard_batch on that module too, with its own dim, or with count=1 if it sees no batch"
+                f"drops from a tensor that seems not to have the batch along dim, {gaps.SHARDS_MAY_DIFFER}. "
+                "Call shard_batch on that module too, with its own dim, or with count=1 if it sees no batch"
             )
         is_constant = all(map(self._is_constant, _tensors_in((args, kwargs))))
         for x in _tensors_in(args[0] if getattr(func, "__name__", "") == "__setitem__" else result):
@@ -137,7 +145,10 @@ class _Watcher(TorchFunctionMode):
         return not is_elsewhere and any(shape[split] % size == 0 for size in self._batch_sizes)
 
     def _note(self, problem: str) -> None:
-        self.problems.append((caller_among(self._modules_by_id, sys._getframe()), problem))
+        self.problems.append((self._caller(), problem))
+
+    def _caller(self) -> Module | None:
+        return caller_among(self._modules_by_id, sys._getframe())
 
 
 def _is_from_router() -> bool:

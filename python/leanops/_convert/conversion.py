@@ -93,16 +93,17 @@ def _plan_routes(modules: list[Module], verdicts: Verdicts, scanner: Scanner) ->
             else:
                 plans[module] = gates
     for module in list(plans):
-        for child in _called_children(module):
+        for child in called_children(module):
             has_blocks = any(isinstance(each, Fused) for each in child.modules())
             if has_blocks and not routed.is_routed(child) and not _obstacle(child):
                 plans[child] = {"forward": SHUT, **plans.get(child, {})}
     return plans
 
 
-def _called_children(module: Module) -> Iterator[Module]:
+def called_children(module: Module) -> Iterator[Module]:
+    """Its children, with the items of each `ModuleList` or the like in that one's place."""
     for child in module.children():
-        yield from _called_children(child) if type(child).forward is Module.forward else [child]
+        yield from called_children(child) if type(child).forward is Module.forward else [child]
 
 
 def _obstacle(module: Module) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from leanops._convert import gaps, plain, rules
-from leanops._convert.conversion import is_converted
+from leanops._convert.conversion import called_children, is_converted
 from leanops._convert.fused import Fused
 from leanops._torch import routing
 
@@ -71,7 +71,7 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     if not isinstance(model, Module):
         raise TypeError(f"leanops.explain: model must be a torch.nn.Module, but got {type(model).__name__}")
     names = {module: name for name, module in model.named_modules(prefix="model")}
-    parents = {child: module for module in names for child in module.children()}
+    parents = {child: module for module in reversed(names) for child in called_children(module)}
     sections: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     for module, section, what in _run(model, args, kwargs):
         if section == "stock":

@@ -15,6 +15,8 @@ from leanops._torch import baked_in_dropout
 
 logger = logging.getLogger("leanops")
 
+SHARDS_MAY_DIFFER = "so shards may differ from one process"
+
 
 def warn_of_gaps(model: nn.Module, owner: str, consequence: str, scanner: Scanner | None = None) -> set[nn.Module]:
     """Names each module that may draw from torch's generator, as far as its code shows, and returns them."""

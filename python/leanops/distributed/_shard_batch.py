@@ -59,8 +59,8 @@ def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int | No
 
 
 def _warn(model: torch.nn.Module, dim: int | None, known: dict[torch.nn.Module, int | None]) -> None:
-    owner, consequence = "distributed.shard_batch", "so shards may differ from one process"
-    reported = {gaps.kind_of(module) for module in gaps.warn_of_gaps(model, owner, consequence)}
+    owner = "distributed.shard_batch"
+    reported = {gaps.kind_of(module) for module in gaps.warn_of_gaps(model, owner, gaps.SHARDS_MAY_DIFFER)}
     is_unclear = dim is None and 1 in known.values()
     if is_unclear:
         message = "is taken to be batch first, but torch's layers in this model are not; pass dim to say which it is"

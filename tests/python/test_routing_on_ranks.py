@@ -1,0 +1,44 @@
+"""Routed code in several processes."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import Shard
+from torch.nn import functional as F
+
+import leanops
+from dtensors import spread
+from leanops.distributed import shard_batch
+from own_models import WIDTH, Calls, batch, pair
+from ranks import WORLD, on_ranks
+
+
+@on_ranks
+def test_ddp_ranks_of_a_routed_model_may_differ_in_length_but_not_in_seed():
+    rank = torch.distributed.get_rank()
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Calls(lambda x: F.dropout(x)))
+    model = nn.parallel.DistributedDataParallel(pair(model)[1])
+    shard_batch(model, rank, WORLD)
+    torch.manual_seed(rank)
+    with pytest.raises(ValueError, match="key must be the same on all ranks"):
+        model(batch())
+    torch.manual_seed(0)
+    for _ in range(4):
+        model(batch()[:, : 1 + rank]).sum().backward()
+
+
+@on_ranks
+def test_attention_that_is_split_by_token_is_left_to_context_parallelism():
+    class Ring(torch.overrides.TorchFunctionMode):
+        """Stands where torch's own attention would get the call, which has a ring only on a GPU."""
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return mock.sentinel.ring if func is F.scaled_dot_product_attention else func(*args, **(kwargs or {}))
+
+    model = leanops.convert(Calls(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)))
+    by_token, by_head = (spread(torch.ones(2, WORLD, WORLD, 8), [Shard(dim)]) for dim in (2, 1))
+    with Ring():
+        assert model(by_token) is mock.sentinel.ring
+        assert model(by_head).shape == by_head.shape
