@@ -28,8 +28,6 @@ from leanops._torch import MissingFromTorch, routing
 from leanops._torch.dynamo import is_compiled, only_inlined
 from leanops.nn import Dropout
 
-_OUR_DROPOUTS = {getattr(ops, op.name).default: op.name for op in OPS if op.drops_if}
-
 
 class Audit:
     """Waits in the route of a model's outermost module, and leaves after one pass."""
@@ -100,6 +98,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.problems: list[tuple[Module | None, str]] = []
         self._modules_by_id, self._batch_sizes = set(map(id, model.modules())), batch_sizes
+        self._our_dropouts = {getattr(ops, op.name).default: op.name for op in OPS if op.drops_if}
         self._constants = WeakIdKeyDictionary(dict.fromkeys(model.buffers()))
         """The tensors, other than parameters, that do not depend on the model's inputs."""
 
@@ -109,14 +108,14 @@ class _Watcher(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
         func = unpatched(func)
-        is_whole = func in _OUR_DROPOUTS and kwargs.get("global_size") is None
+        is_whole = func in self._our_dropouts and kwargs.get("global_size") is None
         before = _generator_states() if (func in ROUTED or is_whole) and not _is_from_router() else None
         result = func(*args, **kwargs)
         if before is not None and before != _generator_states() and any(x.numel() > 1 for x in _tensors_in(result)):
             if not is_whole:
                 self._note(f"calls {func.__name__} where convert did not find it, {gaps.SHARDS_MAY_DIFFER}")
             elif not hasattr(self._caller(), "_shard_count"):
-                self._note(f"calls leanops.{_OUR_DROPOUTS[func]} without global_size, {gaps.SHARDS_MAY_DIFFER}")
+                self._note(f"calls leanops.{self._our_dropouts[func]} without global_size, {gaps.SHARDS_MAY_DIFFER}")
         if kwargs.get("global_size") is not None and args and not self._has_batch(args[0], kwargs["global_size"]):
             self._note(
                 f"drops from a tensor that seems not to have the batch along dim, {gaps.SHARDS_MAY_DIFFER}. "
