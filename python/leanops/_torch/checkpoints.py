@@ -40,11 +40,11 @@ def replays_in(frame: FrameType) -> Iterator[tuple[object, str]]:
 def is_foreign_function(frame: FrameType) -> bool:
     """Whether the frame runs an autograd Function other than torch's checkpoint. Backward may repeat that."""
     code = frame.f_code
-    if code is _APPLY:
-        return frame.f_locals.get("cls") is not torch.utils.checkpoint.CheckpointFunction
-    if _APPLY or code.co_name != "forward" or frame.f_globals is vars(torch.utils.checkpoint):
-        return False
-    return any(isinstance(local, FunctionCtx) for local in frame.f_locals.values())
+    if _APPLY is not None:
+        return code is _APPLY and frame.f_locals.get("cls") is not torch.utils.checkpoint.CheckpointFunction
+    # Where `apply` is native it has no frame. A Function's `forward` is static, and a module's is not.
+    is_static = code.co_name == "forward" and code.co_varnames[:1] != ("self",)
+    return is_static and frame.f_globals is not vars(torch.utils.checkpoint)
 
 
 def saving_hook() -> object:
