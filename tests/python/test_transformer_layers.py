@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import leanops
-import our_masks
 from agreement import assert_identical
+from own_models import give_torch_our_masks
 
 BATCH, LENGTH, MEMORY_LENGTH, WIDTH, HEADS, HIDDEN = 3, 7, 5, 16, 2, 24
 LATER = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
@@ -74,7 +74,8 @@ def step(layer, inputs, masks=None, *, autocast=False, penalty=False, call=None)
 
 
 def stock_step(*arguments, **options):
-    with our_masks.in_stock_code():
+    with pytest.MonkeyPatch.context() as patches:
+        give_torch_our_masks(patches)
         return step(*arguments, **options)
 
 

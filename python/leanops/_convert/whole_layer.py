@@ -4,15 +4,14 @@ The op is private, so scripts and graphs must not hold it. `ops/transformer_laye
 """
 
 from collections.abc import Sequence
-from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from leanops._convert import plain
 from leanops._ops.front import ops
+from leanops._routing.functions import is_attention_replaced
 from leanops._torch.modules import children_of
 
 _REAL_TENSORS = (Tensor, nn.Parameter)
@@ -29,10 +28,7 @@ class Attending(NamedTuple):
 
 def run(layer: Any, x: Tensor, memory: Tensor | None, attending: Sequence[Attending], activation: str) -> Tensor | None:
     """The output of a layer whose parts are all plain, or None if something must see its ops one by one."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return None
-    # Context parallelism works by replacing torch's attention function.
-    if not isinstance(F.scaled_dot_product_attention, BuiltinFunctionType):
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_attention_replaced():
         return None
     parts: Any = children_of(layer)
     call = _Call()

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leanops._convert import plain, projections
+from leanops._convert import plain
 from leanops._convert.fused import FusedAttention
 from leanops._convert.rules import Rule
+from leanops._ops.linear import linear
 from leanops._patches import originals
 from leanops._routing import multi_head
 from leanops._routing.entrance import disguised
@@ -114,11 +115,11 @@ class MultiheadAttention(_Attention, nn.MultiheadAttention):
             inputs = [query, key, value]
             return self._any_form(inputs, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
         context = self._context(query, key, value, attn_mask, key_padding_mask, is_causal)
-        return F.linear(context, self.out_proj.weight, self.out_proj.bias), None
+        return _linear(context, self.out_proj.weight, self.out_proj.bias), None
 
     def _unbiased(self, x: Tensor, memory: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool) -> Tensor:
         """The output without `out_proj.bias`."""
-        return F.linear(self._context(x, memory, memory, mask, padding, causal), self.out_proj.weight)
+        return _linear(self._context(x, memory, memory, mask, padding, causal), self.out_proj.weight, None)
 
     def _context(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
@@ -145,9 +146,9 @@ class MultiheadAttention(_Attention, nn.MultiheadAttention):
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
-        if type(weight) in plain.ORDINARY_TENSORS:
-            return projections.project(x, [weight], [bias])[0].view(*x.shape[:-1], weight.size(0))
-    return F.linear(x, weight, bias)
+        if type(weight) not in plain.ORDINARY_TENSORS:  # A quantised one knows only torch's function.
+            return F.linear(x, weight, bias)
+    return linear(x, weight, bias)
 
 
 def _rule(attention: nn.MultiheadAttention) -> type[nn.Module] | str:
