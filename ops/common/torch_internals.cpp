@@ -97,6 +97,11 @@ void count_write(const at::Tensor& tensor) {
   torch::autograd::impl::bump_version(tensor);
 }
 
+void count_writes_together(const at::Tensor& view, const at::Tensor& base) {
+  if (view.is_same(base) || view.is_inference() || base.is_inference()) return;
+  torch::autograd::impl::set_version_counter(view, torch::autograd::impl::version_counter(base));
+}
+
 at::Tensor unchecked_alias(const at::Tensor& tensor) {
   return tensor.variable_data();
 }
@@ -142,6 +147,11 @@ bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const
   constexpr bool kMayJoin = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR <= 11;
   return kMayJoin && at::_fused_sdp_choice(query, key, value, attn_mask, dropout_p, /*is_causal=*/true, std::nullopt,
                                            enable_gqa) != static_cast<int64_t>(at::SDPBackend::math);
+}
+
+bool allows_tf32() {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
+         at::Float32Precision::TF32;
 }
 
 bool can_widen_product([[maybe_unused]] const at::Tensor& matrix) {

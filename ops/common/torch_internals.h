@@ -66,6 +66,9 @@ void check_write_is_differentiable(const at::Tensor& tensor);
 /// Tells autograd of a write, so that an op that saved the tensor refuses its backward.
 void count_write(const at::Tensor& tensor);
 
+/// Has a view that was made below autograd share its base's count of writes, as any other view does.
+void count_writes_together(const at::Tensor& view, const at::Tensor& base);
+
 /// The same memory, outside autograd, and with no part in the tensor's count of writes.
 at::Tensor unchecked_alias(const at::Tensor& tensor);
 
@@ -104,6 +107,9 @@ std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
 /// Whether torch's attention takes this mask beside `is_causal`. None of the operands is a wrapper.
 bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const at::Tensor& attn_mask, double dropout_p, bool enable_gqa);
+
+/// Whether cuBLAS may take float32 products on the tensor cores.
+bool allows_tf32();
 
 /// Whether `at::mm` can give a product of such 16-bit matrices in float32, unrounded.
 bool can_widen_product(const at::Tensor& matrix);

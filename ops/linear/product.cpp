@@ -32,7 +32,8 @@ at::Tensor shaped_like(const at::Tensor& like, const at::Tensor& matrix) {
 /// pass over the operands, which a small product does not repay.
 int64_t padded_width(int64_t width, int64_t rows, at::ScalarType dtype, at::Device device) {
   constexpr int64_t kSmallest = 128, kAlignment = 8, kWide = 1024, kWideAlignment = 64;
-  const bool has_matrix_units = c10::elementSize(dtype) == 2 || (dtype == at::kFloat && device.is_cuda());
+  const bool has_matrix_units =
+      c10::elementSize(dtype) == 2 || (dtype == at::kFloat && device.is_cuda() && internals::allows_tf32());
   if (!has_matrix_units || width % kAlignment == 0 || width < kSmallest || rows < kSmallest) return width;
   const int64_t step = width < kWide ? kAlignment : kWideAlignment;
   return (width + step - 1) / step * step;
@@ -144,9 +145,14 @@ at::Tensor Product::run(const OptionalTensor& bias, Copies& copies) const {
   const int64_t in = padded_width(weight.size(1), rows, narrow, x.device());
   const at::Tensor matrix = padded(as_matrix(copies.x.defined() ? copies.x : x), rows, in);
   weight = padded(weight, padded_width(out, rows, narrow, x.device()), in).t();
-  if (!bias) return shaped_like(x, unpadded(at::mm(matrix, weight), rows, out));
-  const at::Tensor row = weight.size(1) == out ? *bias : padded(bias->unsqueeze(0), 1, weight.size(1))[0];
-  return shaped_like(x, unpadded(at::addmm(row, matrix, weight), rows, out));
+  const auto padded_bias = [&] {
+    return weight.size(1) == out ? *bias : padded(bias->unsqueeze(0), 1, weight.size(1))[0];
+  };
+  const at::Tensor product = bias ? at::addmm(padded_bias(), matrix, weight) : at::mm(matrix, weight);
+  at::Tensor result = shaped_like(x, unpadded(product, rows, out));
+  // Selective checkpointing may have kept the product, and must notice an edit of the result.
+  internals::count_writes_together(result, product);
+  return result;
 }
 
 SavedProduct SavedProduct::of(const Product& product, const Copies& copies) {

@@ -28,6 +28,8 @@ at::Tensor as_ours(const at::Tensor& mask, at::ScalarType dtype) {
 Masks masks_of(const Layer& layer, const Attention& attention, const at::Tensor& x, const at::Tensor& source) {
   LEANOPS_CHECK_VALUE(attention.mask || !attention.is_causal, layer.name,
                       "is_causal is a hint about attn_mask, but got no attn_mask");
+  // Like torch, it takes the hint only where there is no padding, and then does not look at the mask.
+  if (attention.is_causal && !attention.padding) return {{}, {}, true};
   const bool has_batch = x.dim() == 3;
   const int64_t along_length = has_batch && layer.batch_first ? 1 : 0;
   const c10::SymInt batch = has_batch ? x.sym_size(1 - along_length) : 1;
@@ -39,8 +41,6 @@ Masks masks_of(const Layer& layer, const Attention& attention, const at::Tensor&
     const bool is_shared = given->dim() == 2;
     const c10::SymInt shape[] = {batch * attention.heads, queries, keys};
     check_mask(layer.name, "attn_mask", *given, c10::SymIntArrayRef(shape).slice(is_shared ? 1 : 0), x);
-    // Like torch, it takes the hint only where there is no padding.
-    if (attention.is_causal && !attention.padding) return {{}, {}, true};
     mask = as_ours(is_shared ? *given : given->unflatten_symint(0, {batch, attention.heads}), dtype);
   }
   if (const OptionalTensor& given = attention.padding) {

@@ -72,6 +72,11 @@ def torchs(query, key, value, attn_mask=None, *, is_causal, enable_gqa):
         sees = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
         attn_mask = attn_mask & sees if attn_mask.dtype == torch.bool else attn_mask.where(sees, -torch.inf)
         is_causal = False
+    # Where an operand is empty, torch 2.16 gives the output query's batch and heads, not the broadcast ones.
+    if 0 in (query.numel(), key.numel(), value.numel()):
+        own = 3 if enable_gqa else 2
+        leading = torch.broadcast_shapes(*(x.shape[:-own] for x in (query, key, value)))
+        query = query.expand(*leading, *query.shape[-own:])
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, enable_gqa=enable_gqa)
 

@@ -259,7 +259,7 @@ def test_a_subclass_that_only_builds_itself_differently_is_converted(duplicate):
     assert isinstance(converted.dropout2, leanops.nn.Dropout)
     assert_same(results_of(converted, arguments), results_of(stock, arguments))
     converted.dropout2 = leanops.nn.Dropout(0.05).eval()
-    assert "leanops::bias_dropout_add_norm" in ops_of(converted, arguments)
+    assert "leanops::_bias_dropout_add_norm" in ops_of(converted, arguments)
     assert_same(results_of(converted, arguments), results_of(stock, arguments))
 
 

@@ -79,6 +79,18 @@ def stock_step(*arguments, **options):
         return step(*arguments, **options)
 
 
+def assert_as_close_as_stock_under_autocast(stock, converted, inputs, masks, penalty=False):
+    exact = stock_step(copy.deepcopy(stock).double(), [x.double() for x in inputs], masks, penalty=penalty)
+    expected = stock_step(stock, inputs, masks, autocast=True, penalty=penalty)
+    actual = step(converted, inputs, masks, autocast=True, penalty=penalty)
+    assert [x.dtype for x in actual] == [x.dtype for x in expected]
+
+    def error(results):
+        return math.hypot(*((x - truth).norm() / truth.norm() for x, truth in zip(results, exact, strict=True)))
+
+    assert error(actual) < 2 * error(expected)
+
+
 def nodes_behind(output):
     """Their names, `AccumulateGrad` apart."""
     seen, pending = set(), [output.grad_fn]
@@ -125,7 +137,7 @@ def test_each_kind_of_mask_means_what_it_does_to_torch(masks, device):
 @pytest.mark.parametrize(
     ("cls", "masks", "penalty"),
     [
-        *((nn.TransformerEncoderLayer, name, False) for name in ["causal", "bool_and_padding", "added_and_padding"]),
+        *((nn.TransformerEncoderLayer, name, False) for name in MASKS if name not in ("none", "bool")),
         (nn.TransformerEncoderLayer, "none", True),
         (nn.TransformerDecoderLayer, "none", False),
     ],
@@ -134,16 +146,33 @@ def test_under_autocast_dtypes_are_stocks_and_the_error_is_at_most_twice_stocks(
     cls, norm_first, masks, penalty, device
 ):
     stock, converted = pair(cls, device, torch.float32, norm_first=norm_first, activation="gelu")
-    inputs, masks = inputs_for(stock), MASKS[masks]
-    exact = stock_step(copy.deepcopy(stock).double(), [x.double() for x in inputs], masks, penalty=penalty)
-    expected = stock_step(stock, inputs, masks, autocast=True, penalty=penalty)
-    actual = step(converted, inputs, masks, autocast=True, penalty=penalty)
-    assert [x.dtype for x in actual] == [x.dtype for x in expected]
+    assert_as_close_as_stock_under_autocast(stock, converted, inputs_for(stock), MASKS[masks], penalty)
 
-    def error(results):
-        return math.hypot(*((x - truth).norm() / truth.norm() for x, truth in zip(results, exact, strict=True)))
 
-    assert error(actual) < 2 * error(expected)
+def test_a_long_decoder_with_every_mask_is_as_close_as_stock_under_autocast(device):
+    stock, converted = pair(nn.TransformerDecoderLayer, device, torch.float32, batch_first=True, activation="gelu")
+    inputs = [torch.randn(2, length, WIDTH, device=device) for length in (150, 70)]
+    masks = {
+        "tgt_mask": torch.ones(150, 150, dtype=torch.bool).triu(1),
+        "tgt_key_padding_mask": torch.arange(150) >= torch.tensor([[150], [60]]),
+        "memory_mask": torch.randn(150, 70),
+        "memory_key_padding_mask": torch.arange(70) >= torch.tensor([[9], [70]]),
+    }
+    assert_as_close_as_stock_under_autocast(stock, converted, inputs, masks)
+
+
+def test_like_torch_a_causal_layer_does_not_look_at_its_mask(device):
+    stock, converted = pair(device=device)
+    (x,) = inputs_for(stock)
+    too_long_and_on_the_cpu = nn.Transformer.generate_square_subsequent_mask(LENGTH + 2)
+    torch.testing.assert_close(*(layer.eval()(x, too_long_and_on_the_cpu, None, True) for layer in (converted, stock)))
+
+
+def test_each_attention_has_its_own_layout():
+    stock, converted = pair(nn.TransformerDecoderLayer)
+    stock.multihead_attn.batch_first = converted.multihead_attn.batch_first = True
+    inputs = list(torch.randn(2, BATCH, BATCH, WIDTH, dtype=torch.float64))
+    torch.testing.assert_close(step(converted, inputs), stock_step(stock, inputs))
 
 
 @each_order

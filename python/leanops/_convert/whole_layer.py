@@ -31,11 +31,11 @@ def run(layer: Any, x: Tensor, memory: Tensor | None, attending: Sequence[Attend
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_attention_replaced():
         return None
     parts: Any = children_of(layer)
-    call = _Call()
+    call, batch_first = _Call(), parts["self_attn"].batch_first
     for position, (name, mask, padding, is_causal) in enumerate(attending, 1):
         attention = parts[name]
         own: Any = children_of(attention)
-        if not plain.is_unhooked(own["sdpa"]):
+        if not plain.is_unhooked(own["sdpa"]) or attention.batch_first != batch_first:
             return None
         rate = attention._rate() if attention.training else 0.0
         call.add_product(attention.in_proj_weight, attention.in_proj_bias, own["sdpa"], rate)
@@ -59,7 +59,7 @@ def run(layer: Any, x: Tensor, memory: Tensor | None, attending: Sequence[Attend
         call.heads,
         call.is_causal,
         activation,
-        parts["self_attn"].batch_first,
+        batch_first,
         layer.norm_first,
     )
     return output

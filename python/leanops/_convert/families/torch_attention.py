@@ -19,8 +19,8 @@ from leanops._routing.entrance import disguised
 def stock_forward(cls: type[nn.Module]) -> Any:
     """`cls.forward`, as it is at the time, as a method named `_stock_forward`, since TorchScript has no `super()`."""
 
-    def _stock_forward(*args: Any, **kwargs: Any) -> Any:
-        return cls.forward(*args, **kwargs)
+    def _stock_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return cls.forward(self, *args, **kwargs)
 
     method = disguised(_stock_forward, inspect.unwrap(cls.forward))
     method.__name__ = _stock_forward.__name__
