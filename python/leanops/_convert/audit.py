@@ -19,12 +19,12 @@ from leanops._convert import gaps, routed
 from leanops._convert.conversion import is_converted
 from leanops._convert.explanation import caller_among
 from leanops._convert.fused import Fused
+from leanops._convert.scan import Scanner
 from leanops._ops import OPS
 from leanops._ops.front import ops
 from leanops._routing.functions import ROUTED
 from leanops._routing.mode import Router, unpatched
 from leanops._routing.route import SHUT
-from leanops._torch import MissingFromTorch, routing
 from leanops._torch.dynamo import is_compiled, only_inlined
 from leanops.nn import Dropout
 
@@ -66,15 +66,13 @@ class Audit:
 def arm(model: Module, batch_dims: set[int], reported: set[str]) -> None:
     """Audits the next training pass of a converted model. The batch is one of the `batch_dims` of its first input."""
     root = _outermost(model)
-    if isinstance(root, Fused | Dropout | torch.jit.ScriptModule | torch.fx.GraphModule) or "forward" in vars(root):
+    if isinstance(root, Fused | Dropout | torch.jit.ScriptModule) or "forward" in vars(root):
         return
     if type(root).forward is Module.forward or not any(map(is_converted, root.modules())):
         return
-    try:
-        routing.check()
-    except MissingFromTorch:
-        return
     if not routed.is_routed(root):
+        if routed.obstacle(root, ["forward"], Scanner().draws_of(root).exact):
+            return
         routed.route(root, {"forward": SHUT}, False, set())
     if "_route" in vars(root):
         vars(root)["_route"].audit = Audit(batch_dims, reported)
@@ -159,7 +157,9 @@ def _is_from_router() -> bool:
 
 
 def _generator_states() -> list[list[int]]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    # While a CUDA graph is captured, its generator's state cannot be read.
+    is_readable = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+    on_gpu = [torch.cuda.get_rng_state()] if is_readable else []
     return [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]
 
 

@@ -11,12 +11,14 @@ from leanops._convert import gaps, routed, rules
 from leanops._convert.fused import Fused
 from leanops._convert.scan import Scanner
 from leanops._routing.route import SHUT, Gate
-from leanops._torch import MissingFromTorch, routing
 from leanops.nn import Dropout
 
 Model = TypeVar("Model", bound=Module)
 Verdicts = dict[Module, type[Module] | str]
 Plans = dict[Module, dict[str, Gate]]
+
+_MANY_MODULES = 8
+"""A child of this size is spared its parent's mode, which costs host time in each of its calls."""
 
 
 def convert(model: Model, *, portable: bool = False) -> Model:
@@ -80,22 +82,26 @@ def _take_on(module: Module, cls: type[Module], portable: bool) -> None:
 def _plan_routes(modules: list[Module], verdicts: Verdicts, scanner: Scanner) -> Plans:
     """The methods to wrap. Adds to `verdicts` the reason for each dropout that must stay torch's."""
     plans: Plans = {}
+    modules = [module for module in modules if not isinstance(module, Fused | torch.jit.ScriptModule)]
+    exact = {cls for module in modules for cls in scanner.draws_of(module).exact}
     for module in modules:
-        if isinstance(module, Fused | torch.jit.ScriptModule) or routed.is_routed(module):
-            continue
-        if isinstance(verdicts.get(module), rules.Refusal):
+        if routed.has_route(module) or isinstance(verdicts.get(module), rules.Refusal):
             continue
         if gaps.drops_in_kernel(module):
             verdicts[module] = "its dropout is inside torch's kernel"
         if gates := scanner.draws_of(module).gates:
-            if obstacle := _obstacle(module):
+            if obstacle := routed.obstacle(module, gates, exact):
                 verdicts[module] = obstacle
             else:
                 plans[module] = gates
     for module in list(plans):
         for child in called_children(module):
-            has_blocks = any(isinstance(each, Fused) for each in child.modules())
-            if has_blocks and not routed.is_routed(child) and not _obstacle(child):
+            inside = list(child.modules())
+            has_blocks = any(isinstance(each, Fused) for each in inside)
+            is_large = len(inside) >= _MANY_MODULES and child not in verdicts
+            if not (has_blocks or is_large) or routed.has_route(child) or isinstance(child, torch.jit.ScriptModule):
+                continue
+            if not routed.obstacle(child, ["forward"], exact):
                 plans[child] = {"forward": SHUT, **plans.get(child, {})}
     return plans
 
@@ -104,19 +110,6 @@ def called_children(module: Module) -> Iterator[Module]:
     """Its children, with the items of each `ModuleList` or the like in that one's place."""
     for child in module.children():
         yield from called_children(child) if type(child).forward is Module.forward else [child]
-
-
-def _obstacle(module: Module) -> str | None:
-    """Why a change of class would not reach the module's code, if it would not."""
-    if "forward" in vars(module):
-        return "its forward has been replaced"
-    if isinstance(module, torch.fx.GraphModule):
-        return "it is a torch.fx graph, whose calls of dropout functions stay torch's"
-    try:
-        routing.check()
-    except MissingFromTorch as error:
-        return str(error).removeprefix("leanops: ")
-    return None
 
 
 def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans) -> None:

@@ -1,7 +1,8 @@
 """The classes that modules take on when their own code drops. Each wraps some methods of a stock class."""
 
 import functools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,11 +10,41 @@ import torch
 from leanops._convert import gaps, subclasses
 from leanops._routing.entrance import routed_method
 from leanops._routing.route import Gate, Route
+from leanops._torch import MissingFromTorch, routing
+
+
+def obstacle(module: torch.nn.Module, methods: Iterable[str], exact: Collection[type]) -> str | None:
+    """Why a change of class would miss the module's code, or harm it. The model's code may test for `exact` classes."""
+    cls = subclasses.unrouted(subclasses.base_of(module))
+    if "forward" in vars(module):
+        return "its forward has been replaced"
+    if isinstance(module, torch.fx.GraphModule):
+        return "it is a torch.fx graph, whose calls of dropout functions stay torch's"
+    if cls in exact:
+        return "the model's code may depend on its exact class"
+    if type(cls).__module__ not in ("builtins", "abc", "typing", "typing_extensions"):
+        return f"a subclass would go through its metaclass, {type(cls).__name__}"
+    if any(map(_has_own_reduce, cls.__mro__[:-1])):
+        return "it pickles in its own way"
+    if getattr(cls, "cls_to_become", None) is not None:
+        return "it is lazy, and its first call will change its class; convert it after that"
+    for name in methods:
+        if not inspect.isfunction(inspect.getattr_static(cls, name, None)):
+            return f"its {name} is not a plain method"
+    try:
+        routing.check()
+    except MissingFromTorch as error:
+        return str(error).removeprefix("leanops: ")
+    return None
+
+
+def _has_own_reduce(cls: type) -> bool:
+    return not vars(cls).keys().isdisjoint({"__reduce__", "__reduce_ex__"}) and cls.__module__ != subclasses.__name__
 
 
 def route(module: torch.nn.Module, gates: Mapping[str, Gate], portable: bool, told: set[str]) -> None:
     """Wraps the methods that `gates` names."""
-    subclasses.rebase(module, _routed_class(subclasses.base_of(module), tuple(sorted(gates))))
+    subclasses.rebase(module, _routed_class(subclasses.unrouted(subclasses.base_of(module)), tuple(sorted(gates))))
     vars(module)["_route"] = Route(gates, portable, told)
 
 
@@ -22,6 +53,11 @@ def unroute(module: torch.nn.Module) -> None:
     if subclasses.is_routed_class(cls := subclasses.base_of(module)):
         subclasses.rebase(module, subclasses.unrouted(cls))
         vars(module).pop("_route", None)
+
+
+def has_route(module: torch.nn.Module) -> bool:
+    """A module that was built from a routed class, as a slice of a `Sequential` is, has none."""
+    return is_routed(module) and "_route" in vars(module)
 
 
 def is_routed(module: torch.nn.Module) -> bool:
@@ -43,7 +79,16 @@ def _routed_class(cls: Any, methods: tuple[str, ...]) -> Any:
     members: dict[str, Any] = {name: routed_method(cls, name) for name in methods if hasattr(cls, name)}
     members |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__reduce_ex__": reduce, "__prepare_scriptable__": prepare, "_routed_methods": methods}
-    return type(cls)(cls.__name__, (cls,), members)
+    routed = type(cls)(cls.__name__, (_Unannounced, cls), members)
+    routed.__bases__ = (cls,)
+    return routed
+
+
+class _Unannounced(torch.nn.Module):
+    """Comes first while a class is made. The user's `__init_subclass__` may register that, or need arguments."""
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 def _blank(parts: tuple[type, ...], methods: tuple[str, ...]) -> object:

@@ -7,6 +7,7 @@ module, or its children, which are scanned in their turn.
 import dis
 import functools
 import inspect
+import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -40,6 +41,8 @@ class Draws(NamedTuple):
     """For each method that must be routed."""
     noise: set[str]
     """The names of the random functions, outside those methods or beyond a mode's reach, that stay as they are."""
+    exact: set[type]
+    """The classes that the code may tell from their subclasses, as `type(child) is Block` does."""
 
 
 class _Path(NamedTuple):
@@ -57,6 +60,7 @@ class _Findings:
     foreign: set[str] = field(default_factory=set)
     methods: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
+    exact: set[type] = field(default_factory=set)
     sites: int = 0
     """The method's own mentions of a dropout function. The next two count what may switch those off."""
     training_reads: int = 0
@@ -80,7 +84,11 @@ class Scanner:
     def draws_of(self, module: nn.Module) -> Draws:
         """Scans `forward`, the methods that it calls, and the others of the classes that are the module's own."""
         if module not in self._draws:
-            self._draws[module] = _scan(module, self._helpers)
+            try:
+                self._draws[module] = _scan(module, self._helpers)
+            except Exception as error:  # Even to ask an object for its class can run its author's code.
+                self._helpers.clear()  # One may be half read.
+                self._draws[module] = Draws({}, {f"anything, since reading its code raised {error!r}"}, set())
         return self._draws[module]
 
 
@@ -101,10 +109,11 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
         visit(name)
 
     reads_training = any(findings.training_reads for findings in found.values())
-    draws = Draws({}, set())
+    draws = Draws({}, set(), {cls for findings in found.values() for cls in findings.exact})
     for name, findings in found.items():
         drops_paths = name in in_forward and _DROPS_PATHS.search(" ".join([type(module).__name__, *findings.words]))
-        if any(f in DROPOUTS or f in ATTENTIONS or (drops_paths and f in PER_SAMPLE) for f in findings.functions):
+        drops = any(f in DROPOUTS or f in ATTENTIONS or (drops_paths and f in PER_SAMPLE) for f in findings.functions)
+        if drops and not _runs_later(_unrouted(module, name)):
             draws.gates[name] = _gate(findings, reads_training)
         elif name in in_forward:
             draws.noise.update(function.__name__ for function in findings.functions)
@@ -152,6 +161,12 @@ def _own_methods(cls: type) -> Iterator[str]:
 
 def _is_method(name: str, member: object) -> bool:
     return isinstance(member, FunctionType) and not name.startswith("__")
+
+
+def _runs_later(method: object) -> bool:
+    """Whether its body runs after the call has returned, and so under the mode of whoever asks for the results."""
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return any(test(method) for test in tests)
 
 
 def _is_library(module_name: object) -> bool:
@@ -210,6 +225,7 @@ def _read_helper(function: FunctionType, helpers: dict[FunctionType, _Findings],
     known = helpers[function]
     findings.functions |= known.functions
     findings.foreign |= known.foreign
+    findings.exact |= known.exact
     findings.has_other_rate |= known.has_other_rate
     findings.ignores_training |= known.ignores_training
 
@@ -230,6 +246,9 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
         findings.has_other_rate |= has_fraction or takes_rate
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     sites = 0
+    asks_class = any(map(_is_class_of_instance, paths))
+    if isinstance(owner, nn.Module) and _calls_super_by_instance(paths):
+        findings.exact.add(_stock_classes(type(owner))[0])
     for path in paths:
         root, *attributes = path.names
         is_self = owner is not None and path.scope == "local" and (root,) == arguments[:1]
@@ -239,7 +258,10 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
             and isinstance(owner, nn.Module)
             and _is_method(attributes[0], _unrouted(owner, attributes[0]))
         ):
-            findings.methods.update(attributes[:1] if is_own else ())
+            if _runs_later(method := _unrouted(owner, attributes[0])):
+                _read(method, owner, findings, is_own)
+            elif is_own:
+                findings.methods.add(attributes[0])
             continue
         target = _follow(owner if is_self else _variable(function, cells, path), attributes, findings)
         if target is _UNKNOWN and attributes:
@@ -250,6 +272,8 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
             _note_rate(target, attributes, is_self, findings)
         if target is _UNKNOWN or target is None:
             continue
+        if asks_class and root != "__class__" and attributes[-1:] != ["__class__"]:
+            findings.exact.update(_module_classes_in(target))
         sites += isinstance(target, FunctionType | BuiltinFunctionType) and target in DROPOUTS
         # A decorator holds the method in its closure.
         is_wrapped = root in cells and isinstance(target, FunctionType) and target.__code__.co_varnames[:1] == ("self",)
@@ -263,6 +287,22 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
         for base in _stock_classes(type(owner)):
             for name in vars(base).keys() & {path.names[1] for path in paths if path.scope == "super"}:
                 _read(vars(base)[name], owner, findings, is_own)
+
+
+def _calls_super_by_instance(paths: list[_Path]) -> bool:
+    """`super(type(self), self)`, which in a subclass leads back to the same method, without end."""
+    return any(first.names == ("super",) and _is_class_of_instance(then) for first, then in itertools.pairwise(paths))
+
+
+def _is_class_of_instance(path: _Path) -> bool:
+    """`type` or `x.__class__`. A bare `__class__` is what `super()` loads."""
+    return (path.scope, path.names) == ("global", ("type",)) or path.names[1:][-1:] == ("__class__",)
+
+
+def _module_classes_in(target: Any) -> list[type]:
+    """It may be one, or a table that is looked up by them."""
+    is_table = type(target) in (dict, list, tuple, set, frozenset) and len(target) <= 100
+    return [each for each in (target if is_table else [target]) if isinstance(each, type) and nn.Module in each.__mro__]
 
 
 def _note_rate(target: object, attributes: list[str], is_self: bool, findings: _Findings) -> None:

@@ -44,7 +44,9 @@ def routed_method(cls: type, name: str) -> Callable[..., Any]:
         with scope:
             return look_up(cls, name)(self, *args, **kwargs)
 
-    return disguised(method, getattr(cls, name))
+    routed = disguised(method, getattr(cls, name))
+    vars(routed)["__signature__"] = inspect.signature(routed)  # `getfullargspec` does not unwrap.
+    return routed
 
 
 def disguised(wrapper: Any, original: Any) -> Callable[..., Any]:
@@ -66,7 +68,7 @@ def disguised(wrapper: Any, original: Any) -> Callable[..., Any]:
 def _scope_for(module: Any, name: str, args: object, kwargs: object) -> AbstractContextManager[object] | None:
     route = getattr(module, "_route", None)
     scope: AbstractContextManager[object] | None = None
-    if route is None:
+    if route is None or name not in route.gates or _is_exporting_onnx():
         return None if is_dynamo_compiling() or not is_routing() else Scope(None)
     if route.gates[name].is_open(module):
         scope = _scope(Router(route, type(module).__name__, route.gates[name].checkpoints))
@@ -75,6 +77,11 @@ def _scope_for(module: Any, name: str, args: object, kwargs: object) -> Abstract
     if not is_compiling() and (audit := route.audit) is not None and module.training and not torch.jit.is_tracing():
         scope = audit.watching(module, (args, kwargs), scope)
     return scope
+
+
+def _is_exporting_onnx() -> bool:
+    """ONNX has a form for torch's dropout, and none for ours. Some models drop in eval too."""
+    return not is_dynamo_compiling() and (is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 @only_inlined

@@ -17,7 +17,7 @@ from leanops._ops.dropout import dropout, dropout_
 from leanops._ops.dropout_mask import dropout_mask
 from leanops._ops.new_key import new_key
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
-from leanops._routing.multi_head import multi_head_attention
+from leanops._routing.multi_head import is_on_our_device, multi_head_attention
 from leanops._routing.route import Place
 
 IDLE = "idle"
@@ -36,7 +36,8 @@ def _refusal(x: Any, p: Any, training: object) -> object:
         return NotImplemented
     if not 0 < p < 1:
         return IDLE
-    return None if x.dtype in _DTYPES and x.layout in (torch.strided, torch.jagged) else NotImplemented
+    is_served = x.dtype in _DTYPES and x.layout in (torch.strided, torch.jagged) and is_on_our_device(x)
+    return None if is_served else NotImplemented
 
 
 def _drop(place: Place, x: Tensor, p: float, inplace: bool, first_shared: int | None) -> Tensor:
@@ -65,6 +66,9 @@ def _functional(
         if (refusal := _refusal(input, p, training)) is not None:
             return refusal
         if first_shared is None:
+            has_batch = place._shard_count == 1 or -input.dim() <= place._shard_dim < input.dim()
+            if not has_batch and not isinstance(input, torch.nn.Parameter):
+                return NotImplemented
             return drop(place, input, p, inplace, None)
         return drop(place, input, p, inplace, first_shared[input.dim()]) if input.dim() in first_shared else IDLE
 
@@ -90,10 +94,10 @@ def _attention(
 ) -> object:
     if (refusal := _refusal(query, dropout_p, True)) is not None:
         return refusal
-    if query.is_nested or _is_split_by_token(query):
+    if query.is_nested or _is_split_by_token(query) or (place._shard_count > 1 and query.dim() < 3):
         return NotImplemented
     size, offset = _masks.weights_window_of(query, key, value, place._shard_index, place._shard_count)
-    return scaled_dot_product_attention(
+    output = scaled_dot_product_attention(
         query,
         key,
         value,
@@ -106,6 +110,8 @@ def _attention(
         global_size=size,
         global_offset=offset,
     )
+    # Only at four dimensions has torch a kernel that follows the query's layout. Other callers may count on `view`.
+    return output if output.dim() == 4 else output.contiguous()
 
 
 def _is_split_by_token(query: Any) -> bool:
@@ -171,9 +177,9 @@ def is_attention_replaced() -> bool:
     return not isinstance(F.scaled_dot_product_attention, type(len))
 
 
-def _is_per_sample(size: Any) -> bool:
-    """Whether it is the shape of stochastic depth's draw, `[batch, 1, ..., 1]`."""
-    return len(size) > 1 and all(length == 1 for length in size[1:])
+def _is_per_sample(x: Tensor) -> bool:
+    """Whether it has the shape of stochastic depth's draw, `[batch, 1, ..., 1]`, and our ops can fill it."""
+    return x.dim() > 1 and is_on_our_device(x) and not x.is_nested and all(length == 1 for length in x.shape[1:])
 
 
 def _uniform(place: Place, samples: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -196,7 +202,7 @@ def _rand_like(place: Place, input: Any, *others: object, **options: object) -> 
         return IDLE
     if input.is_cpu and input.dim() < 2 and input.numel() == 1:
         return IDLE  # LayerDrop's one number, which is the same in every process and for every device.
-    if others or options or input.dtype not in _DTYPES or not _is_per_sample(input.shape):
+    if others or options or input.dtype not in _DTYPES or not _is_per_sample(input):
         return NotImplemented
     return _uniform(place, input.size(0), input.dtype, input.device).view(input.shape)
 
@@ -220,7 +226,7 @@ def _bernoulli(place: Place, input: Any, *others: object, **options: object) -> 
 def _bernoulli_(place: Place, x: Any, p: Any = 0.5, **options: object) -> object:
     if not isinstance(x, Tensor):
         return IDLE
-    if options or isinstance(p, Tensor) or not 0 <= p <= 1 or not _is_per_sample(x.shape):
+    if options or isinstance(p, Tensor) or not 0 <= p <= 1 or not _is_per_sample(x):
         return NotImplemented
     return x.copy_(_uniform(place, x.size(0), torch.float32, x.device).view(x.shape) < p)
 

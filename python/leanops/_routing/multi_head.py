@@ -69,6 +69,11 @@ def multi_head_attention(
     return context, weights[0] if inputs[0].dim() == 2 else weights
 
 
+def is_on_our_device(x: Tensor) -> bool:
+    """Whether the ops run where x is."""
+    return x.is_cpu or x.is_cuda or x.is_meta
+
+
 def split_heads(x: Tensor, heads: int, batch_first: bool) -> Tensor:
     """To `[batch, heads, length, width]`."""
     if x.dim() == 2:

@@ -51,7 +51,7 @@ class _Attention(FusedAttention):
                 arguments = (query, key, value, padding, need_weights, mask, average, causal)
                 patched: tuple[Tensor, Tensor | None] = self._call_stock(self._stock_forward, *arguments)
                 return patched
-        if not self.training or self._rate() == 0 or query.is_nested:
+        if not self.training or self._rate() == 0 or query.is_nested or not multi_head.is_on_our_device(query):
             outputs: tuple[Tensor, Tensor | None] = self._stock_forward(
                 query, key, value, padding, need_weights, mask, average, causal
             )
