@@ -64,19 +64,24 @@ def results_of(function, inputs, **options):
     return output, *torch.autograd.grad(output, inputs, random_like([output]), materialize_grads=True)
 
 
+def divides(grouped, query):
+    return grouped.size(-3) > 0 and query.size(-3) % grouped.size(-3) == 0
+
+
 def torchs(query, key, value, attn_mask=None, *, is_causal, enable_gqa):
     """Its unfused kernel, which takes most shapes, but needs a causal mask folded into the other."""
-    if enable_gqa and min(query.dim(), key.dim(), value.dim()) < 3:
-        raise IndexError("There are no heads to group. torch 2.16 notices only if no operand is empty.")
+    if enable_gqa and any(x.size(-3) != query.size(-3) and not divides(x, query) for x in (key, value)):
+        raise IndexError("The heads cannot be grouped. torch 2.16 notices only if no operand is empty.")
     if is_causal and attn_mask is not None:
         sees = torch.ones(query.size(-2), key.size(-2), dtype=torch.bool, device=query.device).tril()
         attn_mask = attn_mask & sees if attn_mask.dtype == torch.bool else attn_mask.where(sees, -torch.inf)
         is_causal = False
-    # Where an operand is empty, torch 2.16 gives the output query's batch and heads, not the broadcast ones.
+    # Where an operand is empty, torch 2.16 neither broadcasts the query nor checks that the mask broadcasts.
     if 0 in (query.numel(), key.numel(), value.numel()):
         own = 3 if enable_gqa else 2
         leading = torch.broadcast_shapes(*(x.shape[:-own] for x in (query, key, value)))
         query = query.expand(*leading, *query.shape[-own:])
+        attn_mask = None if attn_mask is None else attn_mask.expand(*query.shape[:-1], key.size(-2))
     with sdpa_kernel(SDPBackend.MATH):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, is_causal=is_causal, enable_gqa=enable_gqa)
 
