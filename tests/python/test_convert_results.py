@@ -269,5 +269,5 @@ def test_a_parametrised_block_is_left_so_that_it_can_be_made_plain_again(caplog)
     assert_same(leanops.convert(layer)(x), expected)
     assert "because it is parametrised" in caplog.text
     nn.utils.parametrize.remove_parametrizations(layer.self_attn, "in_proj_weight")
-    assert "leanops::bias_dropout_add_norm" in ops_of(leanops.convert(layer), {"src": x})
+    assert "leanops::_bias_dropout_add_norm" in ops_of(leanops.convert(layer), {"src": x})
     assert_same(layer(x), expected)

@@ -16,11 +16,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import model_measure
+from benchmarks import model_measure, model_schedule
 from benchmarks.model_measure import Options, Runner, autograd_nodes, build_no_mask, saved_bytes, unseen_lengths
 from benchmarks.model_results import COMPILE, StepResult, StepTarget
 from benchmarks.model_schedule import Schedule, measure_steps
-from benchmarks.model_workers import quick_start
+from benchmarks.model_workers import Worker, quick_start
 from benchmarks.models import CPU_STEPS, FEW_NODES, MAIN_STEPS, STEP_JOBS
 from benchmarks.networks import blocks, padding_mask
 from benchmarks.report import report
@@ -298,12 +298,16 @@ def test_steps_that_do_not_fit_together_wait_and_rest(tmp_path):
     assert events(tmp_path, "turn", "rest") == ["turn", "rest"] * 4
 
 
-def test_a_peer_that_raises_dies_or_hangs_is_unavailable(tmp_path):
-    list(scripted_run(tmp_path, [[]]))  # Otherwise the fork server's imports would count against the timeout.
-    (result,) = scripted_run(tmp_path, [["liger", "liger_logits", "compile"]], timeout=8)
+def test_a_peer_that_raises_dies_or_hangs_is_unavailable(tmp_path, monkeypatch):
+    def worker(job, name, options):
+        """Only the one that hangs is held to the short timeout, since a busy machine starts the others slowly."""
+        return Worker(job, name, options if name == "compile" else replace(options, timeout=180))
+
+    monkeypatch.setattr(model_schedule, "Worker", worker)
+    (result,) = scripted_run(tmp_path, [["liger", "liger_logits", "compile"]], timeout=5)
     assert list(result.figures["wall"]) == ["ours"]
     assert result.unavailable == {
-        "compile": "no first step within 8 s",
+        "compile": "no first step within 5 s",
         "liger": "its process died with status -9",
         "liger_logits": "ValueError: no such kernel",
     }
