@@ -66,12 +66,13 @@ struct LinearThenNorm : DirectFunction<LinearThenNorm, ops::linear::ThenNormArgs
     return {NormBackward::after(args.norm, total, statistics), SavedProduct::of(args.product, {x, weight})};
   }
 
-  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+  static variable_list gradients(const Saved& saved, const variable_list& grads, const Wanted& wanted) {
     // The arguments are x, the weight, and the norm's own but for its x.
     const c10::ArrayRef<WantedAs> operands = c10::ArrayRef<WantedAs>(wanted).slice(0, 2);
     const WantedAs of_product = widest(operands) ? WantedAs(saved.product.dtype()) : std::nullopt;
     const std::array of_norm{of_product, wanted[2], wanted[3], wanted[4], wanted[5]};
-    const variable_list from_norm = ops::bias_dropout_add_norm::gradients(saved, grads[0], grads[1], grads[2], of_norm);
+    const NormBackward& norm = saved;
+    const variable_list from_norm = ops::bias_dropout_add_norm::gradients(norm, grads[0], grads[1], grads[2], of_norm);
     variable_list results = saved.product.gradients(from_norm[0], {grads[3], grads[4]}, operands);
     results.insert(results.end(), from_norm.begin() + 1, from_norm.end());
     return results;
