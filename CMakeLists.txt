@@ -1,9 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
 include(cmake/compiler.cmake)
-project(leanops VERSION 0.1.0 LANGUAGES CXX)
+project(leanops VERSION 0.2.0 LANGUAGES CXX)
 
 set(LEANOPS_WITH_CUDA AUTO CACHE STRING "Build the CUDA, cuDNN and cuBLAS back ends: AUTO, ON or OFF")
 option(LEANOPS_BUILD_TESTS "Build the C++ tests" OFF)
+option(LEANOPS_RELOCATABLE "Record no folder of this machine: look for torch only beside leanops" OFF)
 option(LEANOPS_WERROR "Treat warnings as errors" OFF)
 
 include(cmake/toolchain.cmake)

@@ -1,4 +1,5 @@
 #include "autograd/function.h"
+#include "ops/bias_dropout_add_norm/args.h"
 #include "ops/norm/args.h"
 
 namespace leanops::autograd {
@@ -19,9 +20,28 @@ struct LoneNorm : Function<LoneNorm, ops::norm::Args> {
   }
 };
 
+struct NormBesideResidual : DirectFunction<NormBesideResidual, ops::norm::BesideArgs, 2> {
+  using Saved = ops::bias_dropout_add_norm::BackwardArgs;
+
+  static Saved saved(const Args& args, const Result& result) {
+    return {{}, {}, args.x, result[2], or_undefined(args.weight), {}, args.eps, {}, {}, {}, {}, {}, {}};
+  }
+
+  static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
+    // To the fused norm, x is a residual to which nothing was added.
+    const std::array of_fused{WantedAs(), WantedAs(), wanted[0], wanted[1], wanted[2]};
+    const variable_list all = ops::bias_dropout_add_norm::gradients(std::move(saved), grads[0], grads[1], {}, of_fused);
+    return {all.begin() + 2, all.end()};
+  }
+};
+
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   differentiate<LoneNorm::Args, LoneNorm::record>(library);
   differentiate<LoneNorm::Saved>(library);
 }
 
 }  // namespace leanops::autograd
+
+leanops::ops::norm::BesideArgs::Result leanops::ops::norm::as_one_node(const BesideArgs& args) {
+  return autograd::NormBesideResidual::record_if_needed(args);
+}

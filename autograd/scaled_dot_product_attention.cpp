@@ -37,28 +37,47 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
   }
 };
 
-struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedArgs> {
-  using Saved = ops::attention::PackedBackwardArgs;
+struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedArgs, 2> {
+  using BackwardArgs = ops::attention::PackedBackwardArgs;
+
+  struct Saved : BackwardArgs {
+    ops::attention::Rotation rotation;
+
+    auto fields() {
+      return std::tuple_cat(BackwardArgs::fields(), std::tie(rotation.cos, rotation.sin, rotation.interleaved));
+    }
+  };
 
   static Saved saved(const Args& args, const Result& result) {
-    const auto& [output, statistics] = result;
+    const auto& [output, turned, statistics] = result;
     const ops::attention::Args& split = args.split;
+    const at::Tensor& packed = turned.defined() ? turned : args.packed;
     const OptionalTensor kept = ops::attention::tiled_serves(split) ? OptionalTensor(output) : std::nullopt;
-    return {{},         args.packed,     split.attn_mask,   split.padding, statistics, kept,
-            split.mask, split.is_causal, split.given_scale, args.layout,   {}};
+    const BackwardArgs backward{{},         packed,          split.attn_mask,   split.padding, statistics, kept,
+                                split.mask, split.is_causal, split.given_scale, args.layout,   {}};
+    return {backward, args.rotation};
   }
 
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
-    saved.grad = grads[0];
-    saved.mask_dtype = wanted[1];
-    return call(saved);
+    variable_list results{grads[1]};
+    if (grads[0].defined()) {
+      saved.grad = grads[0];
+      saved.mask_dtype = wanted[1];
+      results = call<BackwardArgs>(saved);
+      if (grads[1].defined()) results[0] = results[0].add(grads[1]);
+    }
+    if (saved.rotation.cos) {
+      const bool is_ours = !grads[1].defined() && !c10::GradMode::is_enabled() && is_direct(results[0]);
+      results[0] = saved.rotation.applied(results[0], saved.layout, /*transposed=*/true, /*in_place=*/is_ours);
+    }
+    return results;
   }
 };
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   differentiate<ScaledDotProductAttention::Args, ScaledDotProductAttention::record>(library);
   differentiate<ScaledDotProductAttention::BackwardArgs>(library);
-  differentiate<PackedAttention::Saved>(library);
+  differentiate<PackedAttention::BackwardArgs>(library);
 }
 
 }  // namespace leanops::autograd

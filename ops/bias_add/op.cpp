@@ -16,7 +16,7 @@ at::Tensor public_op(const at::Tensor& x, const at::Tensor& bias, int64_t dim, s
   const Leader leader(Args::kOp, "x", x);
   const int64_t along = checked_dim(Args::kOp, "dim", dim, x.dim());
   leader.check_runs_along("bias", bias, dim);
-  // "auto" is "native": cuBLAS is no faster in either direction (docs/benchmarks.md).
+  // "auto" is "native": cuBLAS is no faster in either direction.
   checked_choice(Args::kOp, "backend", backend, {"auto", "native", "cublas"});
   return call(Args{x, bias, along, backend == "cublas"});
 }

@@ -6,15 +6,10 @@
 
 #include "ops/common/checks.h"
 #include "ops/common/python.h"
+#include "ops/common/rows.h"
 
 namespace leanops {
 namespace {
-
-c10::SymInt row_count(const at::Tensor& x) {
-  c10::SymInt rows = 1;
-  for (int64_t d = 0; d < x.dim() - 1; ++d) rows *= x.sym_size(d);
-  return rows;
-}
 
 at::Tensor row_mean(const at::Tensor& rows) {
   return rows.mean(-1, /*keepdim=*/true);
@@ -52,7 +47,7 @@ NormGradients NormGradients::empty(const at::Tensor& total, const Dtypes& dtypes
 }
 
 at::Tensor empty_statistics(const at::Tensor& x, bool centred, at::ScalarType dtype) {
-  return at::empty_symint({centred ? 2 : 1, row_count(x)}, x.options().dtype(dtype));
+  return at::empty_symint({centred ? 2 : 1, row_count(x.sym_sizes())}, x.options().dtype(dtype));
 }
 
 bool is_centred(const char* op, std::string_view norm) {
@@ -71,8 +66,9 @@ void check_statistics(const char* op, const at::Tensor& statistics, const char* 
                      dtype_name(least), ", but got ", dtype_name(statistics.scalar_type()));
   // A DTensor's statistics are those of its local rows, and are checked when the op reaches those.
   LEANOPS_CHECK_VALUE(statistics.dim() == 2 && (statistics.sym_size(0) == 2 || statistics.sym_size(0) == 1) &&
-                          (python::is_distributed(rows) || statistics.sym_size(1) == row_count(rows)),
-                      op, "statistics must be [1 or 2, ", row_count(rows), "], but got ", statistics.sym_sizes());
+                          (python::is_distributed(rows) || statistics.sym_size(1) == row_count(rows.sym_sizes())),
+                      op, "statistics must be [1 or 2, ", row_count(rows.sym_sizes()), "], but got ",
+                      statistics.sym_sizes());
 }
 
 std::pair<at::Tensor, at::Tensor> definition::normed(const at::Tensor& rows, const Norm& job) {

@@ -19,6 +19,7 @@
 #ifdef LEANOPS_WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
+#include <ATen/cuda/tunable/Tunable.h>
 #include <ATen/cudnn/Handle.h>
 #endif
 
@@ -43,6 +44,10 @@ bool is_fx_tracing() {
 
 bool is_tracing() {
   return is_active(Mode::PROXY) || is_active(Mode::FAKE) || is_active(Mode::FUNCTIONAL);
+}
+
+bool is_watched() {
+  return c10::impl::TorchDispatchModeTLS::any_modes_set();
 }
 
 bool is_transforming() {
@@ -159,6 +164,19 @@ bool can_widen_product([[maybe_unused]] const at::Tensor& matrix) {
   if (!matrix.is_cuda()) return false;
   if (matrix.scalar_type() == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS()) return false;
   return matrix.element_size() == 2 && at::cuda::getDeviceProperties(matrix.get_device())->major >= 8;
+#else
+  return false;
+#endif
+}
+
+bool may_bypass_aten_product([[maybe_unused]] const at::Tensor& matrix) {
+#ifdef LEANOPS_WITH_CUDA
+  if (!can_widen_product(matrix) || is_watched()) return false;
+  const at::Context& context = at::globalContext();
+  const bool is_half = matrix.scalar_type() == at::kHalf;
+  return (is_half ? context.allowFP16ReductionCuBLAS() : context.allowBF16ReductionCuBLAS()) ==
+             at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK &&
+         !context._SMCarveout_EXPERIMENTAL() && !at::cuda::tunable::getTuningContext()->IsTunableOpEnabled();
 #else
   return false;
 #endif

@@ -29,6 +29,9 @@ bool is_fx_tracing();
 /// The same, or new tensors are fake or functional. A user's own dispatch mode only looks on, and does not count.
 bool is_tracing();
 
+/// Whether any dispatch mode is active, such as that of a selective checkpoint.
+bool is_watched();
+
 /// Whether a torch.func transform is active.
 bool is_transforming();
 
@@ -113,6 +116,10 @@ bool allows_tf32();
 
 /// Whether `at::mm` can give a product of such 16-bit matrices in float32, unrounded.
 bool can_widen_product(const at::Tensor& matrix);
+
+/// Whether a product of such 16-bit matrices may go to cuBLAS itself: no dispatch mode looks on, and each of torch's
+/// settings for such products is at its default.
+bool may_bypass_aten_product(const at::Tensor& matrix);
 
 at::Generator default_cpu_generator();
 

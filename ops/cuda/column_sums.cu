@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "ops/cuda/epilogue.cuh"
+#include "ops/cuda/overlap.cuh"
 #include "ops/cuda/partial_sums.cuh"
 
 namespace leanops::cuda {
@@ -24,6 +25,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kOnlySums>)
   const int64_t left = int64_t{blockIdx.x} * kStrip, column = left + threadIdx.x * kPack;
   const int64_t start = (blockIdx.y * kWarps + threadIdx.y) * width + column, stride = gridDim.y * kWarps * width;
 
+  wait_for_earlier_kernels();
   Pack<T> sums(0);
   if (column < width && start < args.numel) {
     // Without an activation, the gradient does not depend on the bias.
@@ -45,20 +47,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kOnlySums>)
   }
   release_finish();
 
-  __shared__ Pack<T> warps[kWarps][kWarp];
-  warps[threadIdx.y][threadIdx.x] = sums;
-  __syncthreads();
-  static_assert(kWarps == kPack, "a thread for each of the strip's columns");
-  const int mine = threadIdx.y * kWarp + threadIdx.x;
-  if (left + mine < width) {
-    partial[blockIdx.y * width + left + mine] =
-        Pack<T>::from([&](int w) { return warps[w][mine / kPack][mine % kPack]; }).sum();
-  }
+  static_assert(kWarps == kPack);
+  const T sum = strip_sum(sums);
+  const int64_t mine = left + threadIdx.y * kWarp + threadIdx.x;
+  if (mine < width) partial[blockIdx.y * width + mine] = sum;
 }
 
 }  // namespace
 
 void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
+  if (step == 1 && try_dense_epilogue(Direction::kBackward, args, sums, channels, launch)) return;
   const bool only_sums = !args.out.data && !args.stages.dropout && args.stages.activation == Activation::kNone;
   // Rows are laid side by side until they are whole packs and, if they are narrow, whole strips.
   const int64_t period = channels * step, whole_strips = std::lcm<int64_t>(period, kStrip);
@@ -74,7 +72,8 @@ void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels,
     const int each = only_sums ? kBlocksPerMultiprocessor<true> : waves * kBlocksPerMultiprocessor<false>;
     const dim3 grid(across, blocks_down(each, across, divide_up(args.numel, width * kWarps * kLeastRows), launch));
     void* partial = launch.scratch(grid.y * width * launch.compute_bytes());
-    kernel<<<grid, dim3(kWarp, kWarps), 0, launch.stream>>>(args, width, static_cast<typename A::Compute*>(partial));
+    launch_overlapped(kernel, grid, dim3(kWarp, kWarps), 0, launch, args, width,
+                      static_cast<typename A::Compute*>(partial));
     launch_finish({partial, grid.y * (width / period), channels, step, 1, {sums}}, launch);
   });
 }

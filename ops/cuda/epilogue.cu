@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "ops/cuda/epilogue.cuh"
+#include "ops/cuda/overlap.cuh"
 
 namespace leanops::cuda {
 namespace {
@@ -23,6 +24,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<A>)
     epilogue_kernel(const __grid_constant__ EpilogueArgs args, const __grid_constant__ Bands bands) {
   using Epilogue = EpiloguePack<A, kForm>;
   constexpr int kPacks = kPacksInFlight<A, kForm>;
+  wait_for_earlier_kernels();
   int64_t band = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t column = take_digit(band, bands.packs) * kPack;
   int64_t next = band * bands.size + column;
@@ -118,13 +120,14 @@ int64_t band_rows(const EpilogueArgs& args) {
 }  // namespace
 
 void launch_epilogue(Direction direction, const EpilogueArgs& args, const Launch& launch) {
+  if (try_dense_epilogue(direction, args, {}, 1, launch)) return;
   with_kernel<true>(form_of(direction, args.stages), launch.access, [&](auto access, auto form) {
     using A = decltype(access);
     constexpr Form kForm = decltype(form)::value;
     const int64_t width = band_width(args);
     const Bands bands{Divisor(width / kPack), width, band_rows<A, kForm>(args) * width};
     const int64_t threads = divide_up(args.numel, bands.size) * (width / kPack);
-    epilogue_kernel<A, kForm><<<divide_up(threads, kThreads), kThreads, 0, launch.stream>>>(args, bands);
+    launch_overlapped(epilogue_kernel<A, kForm>, divide_up(threads, kThreads), kThreads, 0, launch, args, bands);
   });
 }
 

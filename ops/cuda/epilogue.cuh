@@ -103,7 +103,6 @@ class Batch {
     });
   }
 
- private:
   /// Choosing once for the batch keeps the instructions that run together in memory too.
   template <class Body>
   static LEANOPS_INLINE void with_activation(Activation activation, const Body& body) {
@@ -119,8 +118,20 @@ class Batch {
     }
   }
 
+ private:
   int64_t start_, stride_, end_;
   EpiloguePack<A, kForm> packs_[kPacks]{};
 };
+
+/// For a block of eight warps, whose lanes each hold the sums of one pack of a strip: adds up the warps, and gives each
+/// thread the column of its own number.
+template <class T>
+LEANOPS_INLINE T strip_sum(const Pack<T>& sums) {
+  __shared__ Pack<T> warps[kPack][kWarp];
+  warps[threadIdx.y][threadIdx.x] = sums;
+  __syncthreads();
+  const int mine = threadIdx.y * kWarp + threadIdx.x;
+  return Pack<T>::from([&](int w) { return warps[w][mine / kPack][mine % kPack]; }).sum();
+}
 
 }  // namespace leanops::cuda

@@ -25,6 +25,11 @@ void launch_crossed_epilogue(math::Direction direction, const EpilogueArgs& args
 /// Without stages or an output, that is the bias gradient alone. With stages, `step` is 1.
 void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch);
 
+/// Does the work of `launch_epilogue`, or of `launch_column_sums` with a step of 1, if a leaner kernel suits it.
+/// Without sums, `channels` is 1.
+bool try_dense_epilogue(math::Direction direction, const EpilogueArgs& args, Buffer sums, int64_t channels,
+                        const Launch& launch);
+
 /// The bias gradient alone, for a `step` of kShortestRun or more. Packs start afresh with each run of `step` positions.
 void launch_run_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch);
 constexpr int64_t kShortestRun = 64;

@@ -1,4 +1,5 @@
 #include "ops/cuda/norm_team.cuh"
+#include "ops/cuda/overlap.cuh"
 #include "ops/cuda/partial_sums.cuh"
 #include "ops/math/norm.h"
 
@@ -18,16 +19,6 @@ struct SumsLayout {
   void* partial;
 };
 
-/// Starts a row on its way into the L2 cache, which takes no register. A team has a thread for each of its lines.
-template <class A>
-LEANOPS_INLINE void prefetch_row(const Buffer& buffer, int64_t row, int64_t width) {
-  constexpr int kLineBytes = 128;
-  const DType dtype = A::dtype_of(buffer);
-  if (!buffer.data || threadIdx.x * kLineBytes >= static_cast<int>(width) * bytes_of(dtype)) return;
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(address_of(buffer.data, dtype, row * width) + threadIdx.x * kLineBytes));
-}
-
 template <class P>
 __global__ void __launch_bounds__(kMostThreads, 1)
     norm_backward_kernel(const __grid_constant__ NormBackwardArgs args, const __grid_constant__ SumsLayout layout,
@@ -39,6 +30,10 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   using A = typename P::Stream;
   constexpr int kPacks = P::kPacks;
   constexpr bool kChunked = P::kChunked, kLone = P::kLone == Lone::kAlways;
+  // With registers to spare, a thread loads its next row while it works on this one. With too few, the weight and the
+  // gradient of total take turns in theirs.
+  constexpr bool kOneDtype = A::kPacked && !std::is_same_v<A, Packed<Access::kMixed>>;
+  constexpr bool kAhead = kOneDtype && (kLone || kPacks <= (A::kNarrow ? 2 : 1)), kCrowded = kPacks == 4;
   const int threads = blockDim.x * blockDim.y, thread = threadIdx.y * blockDim.x + threadIdx.x;
 
   extern __shared__ uint4 shared_sums[];
@@ -48,89 +43,124 @@ __global__ void __launch_bounds__(kMostThreads, 1)
   const auto sums_of = [&](int owner, int slot) {
     return reinterpret_cast<SumPack<T>*>(block_sums + owner * thread_bytes) + slot * packs;
   };
-  for (Column i = 0; i < layout.outputs * packs; ++i) sums_of(thread, 0)[i] = {Pack<T>(0)};
-  // Reading a pack's sums before the maths, and writing them after it, hides the wait for them.
-  const auto fetch = [&](int output, Column pack) {
-    SumPack<T> sums{};
-    if (layout.slots[output] >= 0) sums = sums_of(thread, layout.slots[output])[pack];
-    return sums;
-  };
-  const auto keep = [&](int output, Column pack, const Pack<T>& sums) {
-    if (layout.slots[output] >= 0) sums_of(thread, layout.slots[output])[pack] = {sums};
+  const auto add_to = [&](int output, Column pack, const Pack<T>& terms) {
+    if (layout.slots[output] < 0) return;
+    SumPack<T>& sums = sums_of(thread, layout.slots[output])[pack];
+    const SumPack<T> before = sums;
+    sums = {before + terms};
   };
 
-  typename A::Raw weight[kPacks]{};
+  // Knowing that the copy has 16 bits saves registers.
+  const Buffer grad_copy{args.grad_copy.data,
+                         args.grad_copy.dtype == DType::kFloat16 ? DType::kFloat16 : DType::kBFloat16};
+  const bool has_copy = P::kMayCopy && grad_copy.data;
+  typename X::Raw grad[kPacks]{}, copy[kPacks]{};
+  typename A::Raw total[kPacks]{}, weight[kPacks]{};
+  T next_rstd = 0, next_mean = 0;
   const auto load_weight = [&](Column chunk) {
-    if (!P::has_weight(args)) return;
-    Team::for_each_pack(chunk, args.width,
+    for (auto& pack : weight) pack = {};
+    Team::for_each_pack(chunk, P::has_weight(args) ? args.width : 0,
                         [&](int k, Column column, int count) { weight[k] = A::load(args.weight, column, count); });
   };
-  if (!kChunked) load_weight(0);
+  const auto load_row = [&](int64_t row, Column chunk) {
+    const int64_t start = row * args.width;
+    // Or else the last row's bits would keep their registers, in case a load is skipped.
+    if (!kAhead) {
+      for (int k = 0; k < kPacks; ++k) {
+        grad[k] = copy[k] = {};
+        total[k] = {};
+      }
+    }
+    Team::for_each_pack(chunk, Team::width_of(args, row), [&](int k, Column column, int count) {
+      grad[k] = X::load(row_of<X>(args.grad_normed, start), column, count);
+      total[k] = A::load(row_of<A>(args.total, start), column, count);
+      if (has_copy) copy[k] = X::load(row_of<X>(grad_copy, start), column, count);
+    });
+  };
+  const auto load_statistics = [&](int64_t row) {
+    if (row >= args.rows) return;
+    next_rstd = static_cast<const T*>(args.statistics)[row];
+    if (args.centred) next_mean = static_cast<const T*>(args.statistics)[args.rows + row];
+  };
+  const auto pack_at = [&](Column chunk, int k) { return kChunked ? chunk / (blockDim.x * kPack) + k : k; };
+
+  wait_for_earlier_kernels();
+  for (Column i = 0; i < layout.outputs * packs; ++i) sums_of(thread, 0)[i] = {Pack<T>(0)};
+  const int64_t step = int64_t{gridDim.x} * blockDim.y;
+  if (kAhead) load_row(Team::first_row(), 0);
+  load_statistics(Team::first_row());
+  if (!kChunked && !kCrowded) load_weight(0);
 
   Team team;
-  team.for_each_row(args, [&](int64_t row) {
-    const int64_t start = row * args.width;
-    const T* statistics = static_cast<const T*>(args.statistics);
-    const Pack<T> rstd(statistics[row]), mean(args.centred ? statistics[args.rows + row] : 0);
-    typename X::Raw grad[kPacks]{};
-    typename A::Raw total[kPacks]{}, direct[kPacks]{};
-    const auto load_chunk = [&](Column chunk, bool with_direct) {
-      if (kChunked) load_weight(chunk);
+  for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < args.rows; top += step) {
+    const int64_t row = top + threadIdx.y, start = row * args.width;
+    team.take(args, row);
+    const Pack<T> rstd(next_rstd), mean(next_mean);
+    typename A::Raw direct[kPacks]{};
+    const auto load_direct = [&](Column chunk) {
+      if (kLone || !args.grad_total.data) return;
       team.for_each_pack(chunk, [&](int k, Column column, int count) {
-        grad[k] = X::load(row_of<X>(args.grad_normed, start), column, count);
-        total[k] = A::load(row_of<A>(args.total, start), column, count);
-        if (!kLone && with_direct && args.grad_total.data)
-          direct[k] = A::load(row_of<A>(args.grad_total, start), column, count);
-      });
-      if (!P::kMayCopy || !args.grad_copy.data) return;
-      // grad_normed is then float32, so the sum takes its registers and loses nothing.
-      team.for_each_pack(chunk, [&](int k, Column column, int count) {
-        const Pack<T> of_copy = read<X>(row_of<X>(args.grad_copy, start), column, count);
-        grad[k] = X::round(args.grad_normed, X::widen(args.grad_normed, grad[k]) + of_copy);
+        direct[k] = A::load(row_of<A>(args.grad_total, start), column, count);
       });
     };
-    const auto unit_at = [&](int k) { return (A::widen(args.total, total[k]) - mean) * rstd; };
-    const auto scaled_at = [&](int k) {
-      return X::widen(args.grad_normed, grad[k]) * P::scale(args, weight[k], addend);
+    Pack<T> held[kPacks], unit[kPacks];  // the upstream gradient, and then its product with the weight
+    const auto hold = [&](Column chunk) {
+      if (kChunked) {
+        load_weight(chunk);
+        load_row(row, chunk);
+      }
+      team.for_each_place(chunk, [&](int k, int count, bool) {
+        held[k] = X::widen(args.grad_normed, grad[k]);
+        if (has_copy) held[k] = held[k] + X::widen(grad_copy, copy[k]);
+        unit[k] = ((A::widen(args.total, total[k]) - mean) * rstd).first(count);
+      });
     };
-    const auto pack_at = [&](Column chunk, int k) { return kChunked ? chunk / (blockDim.x * kPack) + k : k; };
+    const auto scale = [&](int k) {
+      if (kPacks > 2) A::forget(weight[k]);
+      held[k] = held[k] * P::scale(args, weight[k], addend);
+    };
 
-    if (!kChunked) load_chunk(0, true);
+    if (!kAhead && !kChunked) load_row(row, 0);
+    if (kCrowded) load_weight(0);
+    if (!kChunked && !kCrowded) load_direct(0);
+    if (!kAhead) load_statistics(row + step);
     auto kept = team.mask(args, start, 0);
 
     T sums[2] = {0, 0};
     team.for_each_chunk([&](Column chunk) {
-      if (kChunked) load_chunk(chunk, false);
-      team.for_each_pack(chunk, [&](int k, Column, int count) {
-        A::forget(weight[k]);
+      hold(chunk);
+      if (kAhead) {
+        load_row(row + step, 0);
+        load_statistics(row + step);
+      }
+      team.for_each_pack(chunk, [&](int k, Column, int) {
         const Column pack = pack_at(chunk, k);
-        const Pack<T> weight_sums = fetch(1, pack), bias_sums = fetch(2, pack);
-        const Pack<T> upstream = X::widen(args.grad_normed, grad[k]), unit = unit_at(k).first(count);
-        const Pack<T> scaled = scaled_at(k);
-        sums[0] += scaled.sum();
-        sums[1] += scaled.dot(unit);
-        keep(1, pack, weight_sums + upstream * unit);
-        keep(2, pack, bias_sums + upstream);
+        add_to(1, pack, held[k] * unit[k]);
+        add_to(2, pack, held[k]);
+        scale(k);
+        sums[0] += held[k].sum();
+        sums[1] += held[k].dot(unit[k]);
       });
     });
+    if (kCrowded) load_direct(0);
     team.sum(sums);
     // The sums leave little of the L1 cache to loads in flight. Floats have enough on the way without this.
-    if (const int64_t next = row + int64_t{gridDim.x} * blockDim.y; A::kNarrow && next < args.rows) {
-      prefetch_row<X>(args.grad_normed, next, args.width);
-      prefetch_row<A>(args.total, next, args.width);
-      if (!kLone) prefetch_row<A>(args.grad_total, next, args.width);
+    if (A::kNarrow && !kAhead && row + step < args.rows) {
+      prefetch_row<X>(args.grad_normed, row + step, args.width);
+      prefetch_row<A>(args.total, row + step, args.width);
+      prefetch_row<A>(args.grad_total, row + step, args.width);
     }
 
     const Pack<T> mean_scaled(args.centred ? sums[0] * inverse_width : 0), mean_scaled_unit(sums[1] * inverse_width);
     team.for_each_chunk([&](Column chunk) {
-      if (kChunked) load_chunk(chunk, true);
-      if (chunk > 0) kept = team.mask(args, start, chunk);
+      if (kChunked) {
+        load_direct(chunk);
+        hold(chunk);
+        if (chunk > 0) kept = team.mask(args, start, chunk);
+      }
       team.for_each_pack(chunk, [&](int k, Column column, int count) {
-        A::forget(weight[k]);
-        X::forget(grad[k]);
-        A::forget(total[k]);
-        const Pack<T> bias_sums = fetch(0, pack_at(chunk, k));
-        const Pack<T> grad_rows = math::norm_gradient(scaled_at(k), unit_at(k), mean_scaled, mean_scaled_unit, rstd);
+        if (kChunked) scale(k);
+        const Pack<T> grad_rows = math::norm_gradient(held[k], unit[k], mean_scaled, mean_scaled_unit, rstd);
         if (kLone) {
           if (args.grad_x.data) write<X>(row_of<X>(args.grad_x, start), column, count, grad_rows);
           return;
@@ -139,25 +169,28 @@ __global__ void __launch_bounds__(kMostThreads, 1)
         const Pack<T> grad_x = grad_total * factors<T>(args.mask, kept[k]);
         if (args.grad_residual.data) write<A>(row_of<A>(args.grad_residual, start), column, count, grad_total);
         if (args.grad_x.data) write<X>(row_of<X>(args.grad_x, start), column, count, grad_x);
-        keep(0, pack_at(chunk, k), bias_sums + grad_x);
+        add_to(0, pack_at(chunk, k), grad_x);
       });
     });
-  });
+  }
 
   release_finish();
   __syncthreads();
-  for (Column column = thread; column < args.width; column += threads) {
-    const Column pack = column / kPack / blockDim.x;
-    const int owner = column / kPack - pack * blockDim.x;
-    for (int slot = 0; slot < layout.outputs; ++slot) {
-      T sum = 0;
-      const auto of_team = [&](int t) {
-        return t < blockDim.y ? sums_of(t * blockDim.x + owner, slot)[pack].lanes[column % kPack] : T(0);
-      };
-      // As trees of four, which round less than one long chain.
-      for (int t = 0; t < blockDim.y; t += 4) sum += (of_team(t) + of_team(t + 1)) + (of_team(t + 2) + of_team(t + 3));
-      static_cast<T*>(layout.partial)[(blockIdx.x * int64_t{layout.outputs} + slot) * args.width + column] = sum;
-    }
+  const Column row_packs = divide_up(args.width, kPack);
+  for (Column place = thread; place < layout.outputs * row_packs; place += threads) {
+    const int slot = place / row_packs;
+    const Column column = place % row_packs * kPack, pack = column / kPack / blockDim.x;
+    const int owner = column / kPack % blockDim.x;
+    const auto of_team = [&](int t) -> Pack<T> {
+      return t < blockDim.y ? sums_of(t * blockDim.x + owner, slot)[pack] : SumPack<T>{};
+    };
+    Pack<T> sum(0);
+    // As trees of four, which round less than one long chain.
+    for (int t = 0; t < blockDim.y; t += 4)
+      sum = sum + ((of_team(t) + of_team(t + 1)) + (of_team(t + 2) + of_team(t + 3)));
+    write<Scattered<T>>({layout.partial, sizeof(T) == 8 ? DType::kFloat64 : DType::kFloat32},
+                        (blockIdx.x * int64_t{layout.outputs} + slot) * args.width + column,
+                        pack_length<A>(args.width - column), sum);
   }
 }
 
@@ -180,8 +213,8 @@ void launch_as(const NormBackwardArgs& args, SumsLayout layout, PartialSums part
   } else if (!allow_shared_memory<kKernel>(launch, room)) {
     return;
   }
-  kKernel<<<partial.count, block, P::kChunked ? 0 : block_bytes, launch.stream>>>(args, layout, 1.0 / args.width,
-                                                                                  args.addend);
+  launch_overlapped(kKernel, partial.count, block, P::kChunked ? 0 : block_bytes, launch, args, layout,
+                    1.0 / args.width, args.addend);
   if (partial.outputs > 0) launch_finish(partial, launch);
 }
 
@@ -200,8 +233,17 @@ void launch_norm_backward(const NormBackwardArgs& args, const Launch& launch) {
   // A column takes its sums, and at most one byte of a thread's padding. A team's last warp may run past the row.
   const int64_t widest = room / (layout.outputs * launch.compute_bytes() + 1) - kWarp * 4 * kPack;
   const bool float_stream = all_float({args.total, args.weight, args.grad_total, args.grad_residual});
-  with_plan(args, launch.access, float_stream, widest,
-            [&](auto plan) { launch_as<decltype(plan)>(args, layout, partial, room, launch); });
+  const auto launch_plan = [&](auto plan) { launch_as<decltype(plan)>(args, layout, partial, room, launch); };
+  const auto launch_narrow = [&](auto access, const auto& fits) {
+    using A = decltype(access);
+    // A lone norm goes by the rows that a block gets through. A fused one spreads more work over a third pack.
+    const auto teams = [&](int held) { return kMostThreads / team_threads(args, held); };
+    const bool prefers_two = args.is_lone ? teams(2) * 3 >= teams(3) * 2 : fits_much_better(args, 2, 3);
+    if (fits(2) && prefers_two) return with_held_plan<A, A, 2>(args, launch_plan);
+    if (fits(3)) return with_held_plan<A, A, 3>(args, launch_plan);
+    launch_plan(Plan<A, A, 4, false>{});
+  };
+  with_plan(args, launch.access, float_stream, widest, launch_narrow, launch_plan);
 }
 
 }  // namespace leanops::cuda

@@ -11,7 +11,7 @@
 
 namespace leanops::cuda {
 
-constexpr int kLeastThreads = 8, kMostThreads = 512;
+constexpr int kLeastThreads = 2, kMostThreads = 512;
 
 /// Whether a kernel serves lone norms. The common plans have too few registers to leave that to run time.
 enum class Lone : uint8_t { kNever, kAlways, kSometimes };
@@ -53,15 +53,12 @@ class Team {
   using T = typename A::Compute;
   using Column = std::conditional_t<P::kChunked, int64_t, uint32_t>;
 
-  /// Calls `body(row)` on each of the team's rows. Past the last it gets no packs, but still joins its warp's sums.
-  template <class Body>
-  LEANOPS_INLINE void for_each_row(const NormArgs& args, const Body& body) {
-    for (int64_t top = int64_t{blockIdx.x} * blockDim.y; top < args.rows; top += int64_t{gridDim.x} * blockDim.y) {
-      const int64_t row = top + threadIdx.y;
-      width_ = row < args.rows ? args.width : 0;
-      body(min(row, args.rows - 1));
-    }
-  }
+  static LEANOPS_INLINE int64_t first_row() { return int64_t{blockIdx.x} * blockDim.y + threadIdx.y; }
+
+  /// Past the last row a team gets no packs, but still joins its warp's sums.
+  static LEANOPS_INLINE Column width_of(const NormArgs& args, int64_t row) { return row < args.rows ? args.width : 0; }
+
+  LEANOPS_INLINE void take(const NormArgs& args, int64_t row) { width_ = width_of(args, row); }
 
   LEANOPS_INLINE bool leads() const { return threadIdx.x == 0 && width_ > 0; }
 
@@ -80,7 +77,7 @@ class Team {
   static LEANOPS_INLINE void for_each_pack(Column chunk, Column width, const Body& body) {
 #pragma unroll
     for (int k = 0; k < P::kPacks; ++k) {
-      const Column column = chunk + (k * blockDim.x + threadIdx.x) * kPack;
+      const Column column = column_of(chunk, k);
       if (column < width) body(k, column, pack_length<A>(width - column));
     }
   }
@@ -90,16 +87,27 @@ class Team {
     for_each_pack(chunk, width_, body);
   }
 
+  /// Calls `body(k, count, is_in_row)` for those packs and for the ones past the row's end, with no branch.
+  template <class Body>
+  LEANOPS_INLINE void for_each_place(Column chunk, const Body& body) const {
+#pragma unroll
+    for (int k = 0; k < P::kPacks; ++k) {
+      const Column column = column_of(chunk, k);
+      body(k, column < width_ ? pack_length<A>(width_ - column) : kPack, column < width_);
+    }
+  }
+
   /// The mask of the thread's packs in a chunk of the row that starts at flat position `start`.
   static LEANOPS_INLINE BatchMask<P::kPacks> mask(const NormArgs& args, int64_t start, Column chunk) {
-    return {args.mask, args.drops, start + chunk + threadIdx.x * kPack, blockDim.x * kPack};
+    return {args.mask, P::kLone != Lone::kAlways && args.drops, start + column_of(chunk, 0), blockDim.x * kPack};
   }
 
   /// Sums each value over the team. Every thread gets the same bits.
   template <int kValues>
   LEANOPS_INLINE void sum(T (&values)[kValues]) {
-    sum_lanes(values, blockDim.x);
-    if (blockDim.x <= kWarp) return;
+    if (blockDim.x < kWarp) return sum_lanes(values, blockDim.x);
+    sum_lanes(values, kWarp);
+    if (blockDim.x == kWarp) return;
     // Two buffers by turns: a warp may start the next sum while another still reads this one.
     constexpr int kMostWarps = kMostThreads / kWarp;
     __shared__ T shared[2][kValues][kMostWarps];
@@ -120,6 +128,8 @@ class Team {
   }
 
  private:
+  static LEANOPS_INLINE Column column_of(Column chunk, int k) { return chunk + (k * blockDim.x + threadIdx.x) * kPack; }
+
   template <int kValues>
   static LEANOPS_INLINE void sum_lanes(T (&values)[kValues], int lanes) {
 #pragma unroll
@@ -140,10 +150,31 @@ LEANOPS_INLINE Buffer row_of(const Buffer& buffer, int64_t start) {
   return {address_of(buffer.data, A::dtype_of(buffer), start), buffer.dtype};
 }
 
+/// Starts a row on its way into the L2 cache, which takes no register. A team has a thread for each of its lines.
+template <class A>
+LEANOPS_INLINE void prefetch_row(const Buffer& buffer, int64_t row, int64_t width) {
+  constexpr int kLineBytes = 128;
+  const DType dtype = A::dtype_of(buffer);
+  if (!buffer.data || threadIdx.x * kLineBytes >= static_cast<int>(width) * bytes_of(dtype)) return;
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(address_of(buffer.data, dtype, row * width) + threadIdx.x * kLineBytes));
+}
+
 inline unsigned team_threads(const NormArgs& args, int held) {
   const int64_t needed = divide_up(args.width, held * kPack);
-  if (needed <= kWarp / 2) return needed <= kLeastThreads ? kLeastThreads : kWarp / 2;
-  return std::min<int64_t>(divide_up(needed, kWarp) * kWarp, kMostThreads);
+  if (needed > kWarp) return std::min<int64_t>(divide_up(needed, kWarp) * kWarp, kMostThreads);
+  unsigned threads = kLeastThreads;
+  while (threads < needed) threads *= 2;
+  return threads;
+}
+
+/// The packs that a team has room for. Those past the row's end take time too.
+inline unsigned team_places(const NormArgs& args, int held) {
+  return team_threads(args, held) * held;
+}
+
+inline bool fits_much_better(const NormArgs& args, int held, int other) {
+  return team_places(args, held) * 4 <= team_places(args, other) * 3;
 }
 
 /// Whether all that `Plan::Stream` reaches is float32.
@@ -162,20 +193,23 @@ void with_held_plan(const NormArgs& args, const Body& body) {
   }
 }
 
-/// Calls `body(plan)` with the best one for a kernel that can hold rows of up to `widest`.
-template <class Body>
-void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t widest, const Body& body) {
+/// Calls `body(plan)` with the best one for a kernel that can hold rows of up to `widest`. Where all is in one 16-bit
+/// dtype and four packs hold the row, the kernel chooses for itself, in `narrow(access, fits)`.
+template <class Narrow, class Body>
+void with_plan(const NormArgs& args, Access access, bool float_stream, int64_t widest, const Narrow& narrow,
+               const Body& body) {
   using Mixed = Packed<Access::kMixed>;
+  using Float = Packed<Access::kFloat32>;
   const auto fits = [&](int held) { return args.width <= std::min<int64_t>(widest, kMostThreads * held * kPack); };
   with_access<Scattered<float>>(access, [&](auto a) {
     using A = decltype(a);
     if constexpr (A::kNarrow) {
-      // Many widths are three times a power of two.
-      if (fits(3) && team_threads(args, 3) * 3 < team_threads(args, 4) * 4) return with_held_plan<A, A, 3>(args, body);
-      if (fits(4)) return with_held_plan<A, A, 4>(args, body);
+      if (fits(4)) return narrow(a, fits);
     } else if (fits(2)) {
       if constexpr (std::is_same_v<A, Mixed>) {
-        if (float_stream) return with_held_plan<A, Packed<Access::kFloat32>, 2>(args, body);
+        if (float_stream && !args.is_lone && fits(1) && fits_much_better(args, 1, 2))
+          return body(Plan<A, Float, 1, false, Lone::kNever>{});
+        if (float_stream) return with_held_plan<A, Float, 2>(args, body);
       }
       return with_held_plan<A, A, 2>(args, body);
     }

@@ -1,59 +1,61 @@
 #include "ops/cuda/access.cuh"
+#include "ops/cuda/overlap.cuh"
 #include "ops/cuda/partial_sums.cuh"
 
 namespace leanops::cuda {
 namespace {
 
-/// A block takes eight channels, which is one sector of float partial sums.
-constexpr int kFinishChannels = 8, kFinishRows = 32;
+constexpr int kMostThreads = 512, kLoadsInFlight = 2 * kPack;
 
+/// A block's columns are channels, and its rows share out their partial sums.
 template <class T>
-__global__ void __launch_bounds__(kFinishChannels* kFinishRows)
+__global__ void __launch_bounds__(kMostThreads, 8 / sizeof(T))
     finish_kernel(const __grid_constant__ PartialSums partial) {
-  const int64_t channel = int64_t{blockIdx.x} * kFinishChannels + threadIdx.x;
-  const int64_t pitch = partial.outputs * partial.channels * partial.step;
+  const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int64_t pitch = partial.outputs * partial.channels * partial.step, stride = blockDim.y * pitch;
+  const int rows = blockDim.y;
   T sum = 0;
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
+  wait_for_earlier_kernels();
   if (channel < partial.channels) {
     const T* first = static_cast<const T*>(partial.data) + (blockIdx.y * partial.channels + channel) * partial.step;
     for (int64_t i = 0; i < partial.step; ++i) {
+      const T* next = first + threadIdx.y * pitch + i;
 #pragma unroll 1
-      for (int64_t row = threadIdx.y; row < partial.count; row += kPack * kFinishRows) {
-        sum += Pack<T>::from([&](int k) {
-                 return row + k * kFinishRows < partial.count ? first[(row + k * kFinishRows) * pitch + i] : T(0);
-               }).sum();
+      for (int left = static_cast<int>(partial.count) - static_cast<int>(threadIdx.y); left > 0;) {
+        const auto take = [&](int /*lane*/) {
+          const T value = left > 0 ? *next : T(0);
+          left -= rows;
+          next += stride;
+          return value;
+        };
+        const Pack<T> front = Pack<T>::from(take), back = Pack<T>::from(take);
+        sum += (front + back).sum();
       }
     }
   }
 
-  // A warp then takes a channel.
-  __shared__ T sums[kFinishChannels][kFinishRows + 1];
-  sums[threadIdx.x][threadIdx.y] = sum;
+  __shared__ T sums[kMostThreads];
+  sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
-  const int thread = threadIdx.y * kFinishChannels + threadIdx.x;
-  const int64_t my_channel = int64_t{blockIdx.x} * kFinishChannels + thread / kWarp;
-  sum = warp_sum(sums[thread / kWarp][thread % kWarp]);
-  if (thread % kWarp == 0 && my_channel < partial.channels) store_element(partial.sums[blockIdx.y], my_channel, sum);
+  if (threadIdx.y > 0 || channel >= partial.channels) return;
+  Pack<T> totals(0);
+  for (int top = 0; top < rows; top += kPack) {
+    totals = totals +
+             Pack<T>::from([&](int k) { return top + k < rows ? sums[(top + k) * blockDim.x + threadIdx.x] : T(0); });
+  }
+  store_element(partial.sums[blockIdx.y], channel, totals.sum());
 }
 
 }  // namespace
 
 void launch_finish(const PartialSums& partial, const Launch& launch) {
+  // Few channels are spread over the GPU, a sector of floats to a block. Many are best taken by few, busy threads.
+  const bool is_wide = partial.channels * partial.outputs >= 8192;
+  const int columns = is_wide ? kWarp : kPack;
+  const dim3 block(columns, std::clamp<int64_t>(divide_up(partial.count, kLoadsInFlight), is_wide ? 1 : kWarp,
+                                                kMostThreads / columns));
   const auto kernel = launch.access == Access::kScatteredDouble ? finish_kernel<double> : finish_kernel<float>;
-  const dim3 grid(divide_up(partial.channels, kFinishChannels), partial.outputs), block(kFinishChannels, kFinishRows);
-  static OncePerDevice built_for;
-  const int architecture = built_for.get(launch, [&] {
-    cudaFuncAttributes built{};
-    return cudaFuncGetAttributes(&built, kernel) == cudaSuccess ? built.ptxVersion : 0;
-  });
-  if (architecture == 0) return;
-  // Code for Hopper and later waits for the partial sums itself, so its launch can overlap the kernel that makes them.
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid, block, 0, launch.stream, &overlap, architecture >= 90 ? 1U : 0U};
-  cudaLaunchKernelEx(&config, kernel, partial);
+  launch_overlapped(kernel, dim3(divide_up(partial.channels, columns), partial.outputs), block, 0, launch, partial);
 }
 
 }  // namespace leanops::cuda

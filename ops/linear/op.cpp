@@ -8,18 +8,23 @@
 namespace leanops::ops::linear {
 namespace {
 
-/// All the weights' biases as one, with zeros for those that have none, or none if none has. Unless it is given a
-/// dtype, it rounds nothing.
-OptionalTensor joined_bias(const Args& args, WantedAs dtype = std::nullopt) {
+/// A bias for each weight, with zeros for those that have none, or no bias if none has.
+Tensors all_biases(const Args& args) {
   const auto given = std::find_if(args.biases.begin(), args.biases.end(), [](const auto& b) { return b.defined(); });
-  if (given == args.biases.end()) return std::nullopt;
+  if (given == args.biases.end()) return {};
   Tensors parts = args.biases;
-  at::ScalarType exact = given->scalar_type();
   for (size_t i = 0; i < parts.size(); ++i) {
     if (!parts[i].defined()) parts[i] = given->new_zeros_symint({args.product.weights[i].sym_size(0)});
-    exact = c10::promoteTypes(exact, parts[i].scalar_type());
   }
-  return stacked(parts, dtype.value_or(exact));
+  return parts;
+}
+
+/// Unless it is given a dtype, it rounds nothing.
+OptionalTensor joined(const Tensors& biases, WantedAs dtype = std::nullopt) {
+  if (biases.empty()) return std::nullopt;
+  at::ScalarType exact = biases[0].scalar_type();
+  for (const at::Tensor& bias : biases) exact = c10::promoteTypes(exact, bias.scalar_type());
+  return stacked(biases, dtype.value_or(exact));
 }
 
 /// Whether there is a stage after the bias.
@@ -27,12 +32,7 @@ bool has_epilogue(const Args& args) {
   return args.activation != Activation::kNone || args.mask.drops() || args.residual;
 }
 
-OptionalTensor bias_for_product(const Args& args) {
-  return args.product_adds_bias() ? joined_bias(args, args.product.dtype()) : std::nullopt;
-}
-
-at::Tensor finished(const Args& args, const at::Tensor& product, bool has_gaps) {
-  const OptionalTensor bias = args.product_adds_bias() ? std::nullopt : joined_bias(args);
+at::Tensor finished(const Args& args, const at::Tensor& product, const OptionalTensor& bias, bool has_gaps) {
   if (!bias && !has_epilogue(args) && !has_gaps) return product;
   return call(bias_dropout_add::Args{product, bias, args.residual, args.mask, static_cast<int64_t>(args.activation)});
 }
@@ -89,14 +89,18 @@ bool Args::product_adds_bias() const {
 
 Args::Result Args::run() const {
   Copies copies;
-  const at::Tensor z = product.run(bias_for_product(*this), copies);
+  Tensors inside = all_biases(*this), after;
+  if (!product_adds_bias()) std::swap(inside, after);
+  const at::Tensor z = product.run(inside, copies);
   const bool keeps_product = activation != Activation::kNone && !keeps_output();
-  return {finished(*this, z, /*has_gaps=*/!z.is_contiguous()), keeps_product ? z : at::Tensor(), std::move(copies.x),
-          std::move(copies.weight)};
+  return {finished(*this, z, joined(after), /*has_gaps=*/!z.is_contiguous()), keeps_product ? z : at::Tensor(),
+          std::move(copies.x), std::move(copies.weight)};
 }
 
 at::Tensor Args::definition() const {
-  return finished(*this, product.definition(bias_for_product(*this)), /*has_gaps=*/false);
+  Tensors inside = all_biases(*this), after;
+  if (!product_adds_bias()) std::swap(inside, after);
+  return finished(*this, product.definition(joined(inside, product.dtype())), joined(after), /*has_gaps=*/false);
 }
 
 at::Tensor apply(const Args& args) {

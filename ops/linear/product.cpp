@@ -1,32 +1,16 @@
 #include "ops/linear/product.h"
 
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
-#include <ATen/ops/mm.h>
 
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
+#include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
+#include "ops/linear/matrix.h"
 
 namespace leanops::ops::linear {
 namespace {
-
-int64_t rows_in(const at::Tensor& tensor) {
-  return c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
-}
-
-at::Tensor as_matrix(const at::Tensor& tensor) {
-  return tensor.dim() == 2 ? tensor : tensor.reshape({rows_in(tensor), tensor.size(-1)});
-}
-
-/// Undoes `as_matrix`, for a matrix of any width.
-at::Tensor shaped_like(const at::Tensor& like, const at::Tensor& matrix) {
-  if (like.dim() == 2) return matrix;
-  at::DimVector shape(like.sizes());
-  shape.back() = matrix.size(1);
-  return matrix.view(shape);
-}
 
 /// Matrix units want rows that start on 16 bytes, and without that cuBLAS takes five times as long. Padding costs a
 /// pass over the operands, which a small product does not repay.
@@ -39,22 +23,6 @@ int64_t padded_width(int64_t width, int64_t rows, at::ScalarType dtype, at::Devi
   return (width + step - 1) / step * step;
 }
 
-/// With zeros below and to the right.
-at::Tensor padded(const at::Tensor& matrix, int64_t rows, int64_t columns) {
-  const int64_t own_rows = matrix.size(0), own_columns = matrix.size(1);
-  if (rows == own_rows && columns == own_columns) return matrix;
-  const at::Tensor whole = at::empty({rows, columns}, matrix.options()), top = whole.narrow(0, 0, own_rows);
-  top.narrow(1, 0, own_columns).copy_(matrix);
-  if (columns > own_columns) top.slice(1, own_columns).zero_();
-  if (rows > own_rows) whole.slice(0, own_rows).zero_();
-  return whole;
-}
-
-at::Tensor unpadded(at::Tensor matrix, int64_t rows, int64_t columns) {
-  if (matrix.size(0) != rows) matrix = matrix.narrow(0, 0, rows);
-  return matrix.size(1) == columns ? matrix : matrix.narrow(1, 0, columns);
-}
-
 int64_t total_rows(at::TensorList parts) {
   int64_t rows = 0;
   for (const at::Tensor& part : parts) rows += part.size(0);
@@ -65,40 +33,64 @@ bool all_have(at::ScalarType dtype, at::TensorList tensors) {
   return std::all_of(tensors.begin(), tensors.end(), [&](const at::Tensor& t) { return t.scalar_type() == dtype; });
 }
 
-/// The products of one backward pass, which share the gradient's padded copy.
-class Backward {
- public:
-  explicit Backward(const at::Tensor& grad)
-      : is_direct_(!c10::GradMode::is_enabled() && is_direct(grad)), grad_(as_matrix(grad)), out_(grad_.size(1)) {
-    grad_ = padded(grad_, grad_.size(0), padded_width(out_)).contiguous();
-  }
+Matrices matrices_of(at::TensorList tensors, Matrix (*as_matrix)(const at::Tensor&) = Matrix::of) {
+  Matrices matrices;
+  for (const at::Tensor& tensor : tensors) matrices.push_back(as_matrix(tensor));
+  return matrices;
+}
 
-  at::Tensor of_x(const at::Tensor& weight, at::ScalarType dtype) const {
-    const int64_t in = weight.size(1);
-    return unpadded(multiply(grad_, padded(weight, grad_.size(1), padded_width(in)), dtype), grad_.size(0), in);
-  }
+at::DimVector with_width(at::IntArrayRef sizes, int64_t width) {
+  at::DimVector shape(sizes);
+  shape.back() = width;
+  return shape;
+}
 
-  at::Tensor of_weight(const at::Tensor& x, bool is_column_major, at::ScalarType dtype) const {
-    const int64_t in = x.size(-1);
-    const at::Tensor rows = padded(as_matrix(x), grad_.size(0), padded_width(in));
-    return unpadded(is_column_major ? multiply(rows.t(), grad_, dtype).t() : multiply(grad_.t(), rows, dtype), out_,
-                    in);
-  }
+/// The product without the padding of its operands, which leaves gaps between its rows.
+at::Tensor unpadded_product(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
+                            at::IntArrayRef shape) {
+  const int64_t rows = row_count(shape), columns = shape.back();
+  if (rows == left.rows && columns == right.columns) return multiply(left, right, bias, dtype, shape);
+  const at::Tensor whole = multiply(left, right, bias, dtype, {left.rows, right.columns});
+  at::Tensor result = whole.narrow(0, 0, rows).narrow(1, 0, columns).view(shape);
+  internals::count_writes_together(result, whole);
+  return result;
+}
 
- private:
-  int64_t padded_width(int64_t width) const {
-    return is_direct_ ? linear::padded_width(width, grad_.size(0), grad_.scalar_type(), grad_.device()) : width;
-  }
-
-  at::Tensor multiply(const at::Tensor& left, const at::Tensor& right, at::ScalarType dtype) const {
-    const bool widens = is_direct_ && dtype == at::kFloat && left.numel() > 0 && internals::can_widen_product(left);
-    return widens ? at::mm(left, right, dtype) : at::mm(left, right).to(dtype);
-  }
-
-  bool is_direct_;  // Otherwise the calls are being differentiated or batched, and must be ordinary ones.
-  at::Tensor grad_;
-  int64_t out_;
+struct OperandGradients {
+  at::Tensor x, weight;
 };
+
+/// In ordinary calls, which can be differentiated or batched.
+OperandGradients gradients_by_definition(const SavedProduct& saved, const at::Tensor& grad, WantedAs x_dtype,
+                                         WantedAs weight_dtype) {
+  const auto as_matrix = [](const at::Tensor& t) { return t.reshape({row_count(t.sizes()), t.size(-1)}); };
+  OperandGradients out;
+  if (x_dtype) out.x = grad.matmul(stacked(saved.weights, saved.dtype())).to(*x_dtype);
+  if (weight_dtype) out.weight = as_matrix(grad).t().mm(as_matrix(*saved.x)).to(*weight_dtype);
+  return out;
+}
+
+OperandGradients direct_gradients(const SavedProduct& saved, const at::Tensor& grad, WantedAs x_dtype,
+                                  WantedAs weight_dtype) {
+  const at::ScalarType dtype = grad.scalar_type();
+  const int64_t rows = row_count(grad.sizes()), out = grad.size(-1);
+  const int64_t wide_out = padded_width(out, rows, dtype, grad.device());
+  const int64_t wide_in = padded_width(saved.in, rows, dtype, grad.device());
+  Copier copier;
+  // Both products read it, so any copy that they need is made once.
+  const Matrix upstream = copier.joined(Matrix::of(wide_out == out ? grad.contiguous() : grad), dtype, rows, wide_out);
+  const Matrix weight = x_dtype ? copier.joined(matrices_of(saved.weights), dtype, wide_out, wide_in) : Matrix{};
+  const Matrix x = weight_dtype ? copier.joined(Matrix::of(*saved.x), dtype, rows, wide_in) : Matrix{};
+  copier.run();
+
+  OperandGradients results;
+  if (x_dtype) results.x = unpadded_product(upstream, weight, {}, *x_dtype, with_width(grad.sizes(), saved.in));
+  if (weight_dtype) {
+    results.weight = saved.is_column_major ? unpadded_product(x.t(), upstream, {}, *weight_dtype, {saved.in, out}).t()
+                                           : unpadded_product(upstream.t(), x, {}, *weight_dtype, {out, saved.in});
+  }
+  return results;
+}
 
 }  // namespace
 
@@ -134,25 +126,33 @@ at::Tensor Product::definition(const OptionalTensor& bias) const {
   return at::linear(x.dim() > 2 ? x.contiguous() : x, weights.size() == 1 ? weights[0] : at::cat(weights), bias);
 }
 
-at::Tensor Product::run(const OptionalTensor& bias, Copies& copies) const {
+at::Tensor Product::run(at::TensorList biases, Copies& copies) const {
   const at::ScalarType narrow = dtype();
   const internals::WithoutAutocast guard;
-  at::Tensor weight = stacked(weights, narrow);
-  if (!all_have(narrow, weights)) copies.weight = weight;
-  if (x.scalar_type() != narrow) copies.x = x.to(narrow, false, false, at::MemoryFormat::Contiguous);
+  const int64_t rows = row_count(x.sizes()), in = x.size(-1), out = total_rows(weights);
+  const int64_t wide_in = padded_width(in, rows, narrow, x.device());
+  const int64_t wide_out = padded_width(out, rows, narrow, x.device());
 
-  const int64_t rows = rows_in(x), out = weight.size(0);
-  const int64_t in = padded_width(weight.size(1), rows, narrow, x.device());
-  const at::Tensor matrix = padded(as_matrix(copies.x.defined() ? copies.x : x), rows, in);
-  weight = padded(weight, padded_width(out, rows, narrow, x.device()), in).t();
-  const auto padded_bias = [&] {
-    return weight.size(1) == out ? *bias : padded(bias->unsqueeze(0), 1, weight.size(1))[0];
-  };
-  const at::Tensor product = bias ? at::addmm(padded_bias(), matrix, weight) : at::mm(matrix, weight);
-  at::Tensor result = shaped_like(x, unpadded(product, rows, out));
-  // Selective checkpointing may have kept the product, and must notice an edit of the result.
-  internals::count_writes_together(result, product);
-  return result;
+  Copier copier;
+  const Matrices parts = matrices_of(weights);
+  const Matrix weight = copier.joined(parts, narrow, wide_out, wide_in);
+  if (!all_have(narrow, weights)) {
+    copies.weight = wide_out == out && wide_in == in ? weight.holder : copier.joined(parts, narrow, out, in).holder;
+  }
+  const Matrix given = Matrix::of(x);
+  if (x.scalar_type() != narrow) {
+    copies.x = at::empty(x.sizes(), x.options().dtype(narrow));
+    copier.add(given, Matrix::of(copies.x));
+  }
+  const Matrix matrix =
+      copies.x.defined() && wide_in == in ? Matrix::of(copies.x) : copier.joined(given, narrow, rows, wide_in);
+  at::Tensor bias = biases.empty() ? at::Tensor() : biases[0];
+  if (bias.defined() && (bias.scalar_type() != narrow || bias.size(0) != wide_out)) {
+    bias = at::empty({wide_out}, x.options().dtype(narrow));
+    copier.add(matrices_of(biases, Matrix::column), Matrix::column(bias));
+  }
+  copier.run();
+  return unpadded_product(matrix, weight.t(), bias, narrow, with_width(x.sizes(), out));
 }
 
 SavedProduct SavedProduct::of(const Product& product, const Copies& copies) {
@@ -179,8 +179,7 @@ void SavedProduct::check(const at::Tensor& grad) const {
   LEANOPS_CHECK_VALUE(weights.empty() || total_rows(weights) == grad.size(-1), kOp, "weight must still have ",
                       grad.size(-1), " rows in backward, but got ", total_rows(weights));
   if (!x) return;
-  at::DimVector shape(grad.sizes());
-  shape.back() = in;
+  const at::DimVector shape = with_width(grad.sizes(), in);
   LEANOPS_CHECK_VALUE(x->sizes() == at::IntArrayRef(shape), kOp, "x must still be ", at::IntArrayRef(shape),
                       " in backward, but got ", x->sizes());
   check_storage(kOp, "x", *x);
@@ -188,17 +187,16 @@ void SavedProduct::check(const at::Tensor& grad) const {
 
 std::vector<at::Tensor> SavedProduct::gradients(const at::Tensor& grad, const Copies& grad_copies,
                                                 c10::ArrayRef<WantedAs> wanted) const {
-  const WantedAs x_dtype = wanted[0], weight_dtype = widest(wanted.slice(1));
-  at::Tensor grad_x, grad_weight;
+  const WantedAs x_dtype = wanted[0], weight_dtype = x ? widest(wanted.slice(1)) : std::nullopt;
+  OperandGradients own;
   if (grad.defined() && (x_dtype || weight_dtype)) {
     check(grad);
     const internals::WithoutAutocast guard;
-    const Backward backward(grad);
-    if (x_dtype) grad_x = shaped_like(grad, backward.of_x(stacked(weights, dtype()), *x_dtype));
-    if (x && weight_dtype) grad_weight = backward.of_weight(*x, is_column_major, *weight_dtype);
+    const bool is_recorded = c10::GradMode::is_enabled() || !is_direct(grad);
+    own = (is_recorded ? gradients_by_definition : direct_gradients)(*this, grad, x_dtype, weight_dtype);
   }
-  std::vector<at::Tensor> results = parts_of(sum_of(grad_weight, grad_copies.weight));
-  results.insert(results.begin(), sum_of(grad_x, grad_copies.x));
+  std::vector<at::Tensor> results = parts_of(sum_of(own.weight, grad_copies.weight));
+  results.insert(results.begin(), sum_of(own.x, grad_copies.x));
   return results;
 }
 
@@ -208,18 +206,7 @@ std::vector<at::Tensor> SavedProduct::parts_of(const at::Tensor& stacked) const 
 }
 
 at::Tensor stacked(at::TensorList parts, at::ScalarType dtype) {
-  if (parts.size() == 1) return parts[0].to(dtype);
-  if (all_have(dtype, parts)) return at::cat(parts);
-  if (c10::GradMode::is_enabled() || !is_direct(parts[0])) return at::cat(parts).to(dtype);
-  at::DimVector shape(parts[0].sizes());
-  shape[0] = total_rows(parts);
-  const at::Tensor whole = at::empty(shape, parts[0].options().dtype(dtype));
-  int64_t start = 0;
-  for (const at::Tensor& part : parts) {
-    whole.narrow(0, start, part.size(0)).copy_(part);
-    start += part.size(0);
-  }
-  return whole;
+  return (parts.size() == 1 ? parts[0] : at::cat(parts)).to(dtype);
 }
 
 WantedAs widest(c10::ArrayRef<WantedAs> dtypes) {

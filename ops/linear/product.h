@@ -1,7 +1,6 @@
 #pragma once
 
-// The matrix product inside `linear`, and its gradients. They are ATen's products, and so obey torch's precision
-// settings, but their casts and views make no autograd nodes.
+// The matrix product inside `linear`, and its gradients. Their casts and views make no autograd nodes.
 
 #include "ops/common/outputs.h"
 
@@ -28,8 +27,8 @@ struct Product {
   /// In differentiable calls that torch's tools know. A bias has the product's dtype.
   at::Tensor definition(const OptionalTensor& bias) const;
 
-  /// Below autograd. If it runs at a padded width, there are gaps between the result's rows.
-  at::Tensor run(const OptionalTensor& bias, Copies& copies) const;
+  /// Below autograd, with a bias for each weight or with none. At a padded width, gaps lie between the result's rows.
+  at::Tensor run(at::TensorList biases, Copies& copies) const;
 };
 
 /// What a product's backward needs: x for the weights' gradients, and the weights for that of x.

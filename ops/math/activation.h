@@ -104,7 +104,26 @@ struct Gelu {
   }
   template <class M, class V>
   static LEANOPS_INLINE V gradient(const V& z, const V& grad) {
-    return grad * M::fma(z * V(kNormalPeak), M::exp2(z * z * V(-kLog2E / 2)), normal_cdf<M>(z));
+    if constexpr (M::kBFloat16Output) {
+      return grad * short_slope<M>(z);
+    } else {
+      return grad * M::fma(z * V(kNormalPeak), M::exp2(z * z * V(-kLog2E / 2)), normal_cdf<M>(z));
+    }
+  }
+
+ private:
+  /// Within 3e-7. At -a the slope is density(a) (cdf(-a) / density(a) - a), and that ratio is a polynomial in
+  /// 1 / (1 + 0.2316419 a) (Abramowitz and Stegun, 26.2.17). In b = kUnit a, the density is a multiple of 2^(-b^2).
+  template <class M, class V>
+  static LEANOPS_INLINE V short_slope(const V& z) {
+    constexpr double kUnit = 0.84932180028801904;      // sqrt(kLog2E / 2)
+    constexpr double kLog2Peak = -1.0901312512086083;  // log2(kNormalPeak / kUnit)
+    const V minus_b = M::abs(z) * V(-kUnit);
+    const V t = M::divide(V(1), M::fma(M::abs(z), V(0.2316419), V(1)));
+    const V ratio = horner<M>(t, V(1.330274429 * kUnit), -1.821255978 * kUnit, 1.781477937 * kUnit,
+                              -0.356563782 * kUnit, 0.319381530 * kUnit);
+    const V tail = M::exp2(M::fma(minus_b, M::abs(minus_b), V(kLog2Peak))) * M::fma(t, ratio, minus_b);
+    return M::if_positive(z, V(1) - tail, tail);
   }
 };
 

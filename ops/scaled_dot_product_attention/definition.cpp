@@ -31,7 +31,11 @@ at::Tensor widened(const at::Tensor& operand, const at::Tensor& query) {
 /// Sums the gradient of a `widened` operand over each group of heads.
 at::Tensor summed_to_heads_of(const at::Tensor& operand, const at::Tensor& gradient) {
   const c10::SymInt heads = gradient.sym_size(-3), own = operand.sym_size(-3);
-  return own == heads ? gradient : gradient.unflatten_symint(-3, {own, heads / own}).sum(-3);
+  if (own == heads) return gradient;
+  at::SymDimVector groups(gradient.sym_sizes());
+  groups.end()[-3] = own;
+  groups.insert(groups.end() - 2, heads / own);
+  return gradient.reshape_symint(groups).sum(-3);  // The vmap behind `is_grads_batched` has no `unflatten`.
 }
 
 at::Tensor scaled_query(const Args& args) {

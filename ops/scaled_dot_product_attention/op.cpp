@@ -10,7 +10,7 @@
 #include "ops/common/torch_internals.h"
 #include "ops/dropout/args.h"
 #include "ops/scaled_dot_product_attention/definition.h"
-#include "ops/scaled_dot_product_attention/request.h"
+#include "ops/scaled_dot_product_attention/packed.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
@@ -58,7 +58,7 @@ bool is_zero(const c10::SymInt& size) {
 OptionalTensor by_torch(const Request& request, c10::SymIntArrayRef weights_shape, double p) {
   const auto& [query, key, value, given_mask, padding] = request.operands;
   // On the CPU it would store the mask, and on a GPU it divides by 1 - p.
-  if (padding || (p > 0 && (query.is_cpu() || p == 1))) return std::nullopt;
+  if (request.avoids_torch || padding || (p > 0 && (query.is_cpu() || p == 1))) return std::nullopt;
   if ((p > 0 || request.prefers_tiled) && tiled_serves(request.operands)) return std::nullopt;
   // Its CPU kernel takes no DTensors, and its GPU kernels would give every shard the same mask.
   if ((p > 0 || query.is_cpu()) && python::is_distributed(query)) return std::nullopt;
@@ -92,16 +92,52 @@ at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::T
                  generator, Window{{}, global_size, global_offset}});
 }
 
-/// The public op as converted models want it. On the tiled kernels it stays there without dropout, since torch would
-/// pick cuDNN, which plans for each new length. There it also takes a bool `padding` beside an additive `attn_mask`.
+/// Without dropout torch picks cuDNN, which takes a third of a second to plan for each new length, and then a fifth
+/// less time than our kernels on long rows. Long, round lengths are few.
+bool repays_planning(const Operands& masks, const c10::SymInt& length) {
+  constexpr int64_t kShortest = 1024, kStep = 512;
+  return !masks.attn_mask && !masks.padding && length >= kShortest && length % kStep == 0;
+}
+
+bool repays_planning(const Operands& operands) {
+  const at::Tensor &query = operands.query, &key = operands.key;
+  return query.dim() == 4 && key.dim() == 4 && repays_planning(operands, query.sym_size(2)) &&
+         key.sym_size(2) == query.sym_size(2);
+}
+
+/// The public op as converted models want it. On the tiled kernels it mostly stays there without dropout, and it also
+/// takes a bool `padding` beside an additive `attn_mask`.
 at::Tensor for_converted_models(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                 const OptionalTensor& attn_mask, const OptionalTensor& padding, double dropout_p,
                                 bool is_causal, std::optional<double> scale, const OptionalTensor& dropout_key,
-                                at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+                                at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
+                                bool enable_gqa) {
   Operands operands = autocast(query, key, value, attn_mask);
   operands.padding = padding;
+  const bool prefers_tiled = !repays_planning(operands);
+  // Torch's kernel gives wrong gradients for a row that a huge finite bias hides whole. Spelled-out attention does not.
+  const bool avoids_torch = query.is_cpu() && attn_mask && attn_mask->is_floating_point();
+  return answer({std::move(operands), dropout_p, is_causal, scale, enable_gqa, dropout_key, std::nullopt,
+                 Window{{}, global_size, global_offset}, prefers_tiled, avoids_torch});
+}
+
+/// The same on one batch-first projection, which has the dtype of autocast if that is on. With `cos` and `sin`, query
+/// and key are turned first, perhaps in place, so nothing else may read `packed`.
+at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, const OptionalTensor& attn_mask,
+                                       const OptionalTensor& padding, double dropout_p, bool is_causal,
+                                       std::optional<double> scale, const OptionalTensor& dropout_key,
+                                       at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
+                                       std::optional<int64_t> key_heads, const OptionalTensor& cos,
+                                       const OptionalTensor& sin, bool interleaved) {
+  Operands operands = autocast({}, {}, {}, attn_mask);
+  operands.padding = padding;
+  const HeadLayout layout{heads, /*batch_first=*/true, key_heads.value_or(heads)};
+  // At plain heads, one packed gradient saves about as much as cuDNN's kernel would.
+  const bool is_plain = !cos && layout.key_heads == heads;
+  const bool prefers_tiled = is_plain || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
   return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
-                 Window{{}, global_size, global_offset}, /*prefers_tiled=*/true});
+                 Window{{}, global_size, global_offset}, prefers_tiled},
+                packed, layout, {cos, sin, interleaved});
 }
 
 bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
@@ -147,8 +183,13 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_random(library,
                 "_attention_for_convert(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? padding, "
                 "float dropout_p, bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, "
-                "SymInt[]? global_offset) -> Tensor",
+                "SymInt[]? global_offset, bool enable_gqa=False) -> Tensor",
                 TORCH_FN(for_converted_models));
+  define_random(library,
+                "_packed_attention(Tensor packed, int heads, Tensor? attn_mask, Tensor? padding, float dropout_p, "
+                "bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, SymInt[]? global_offset, "
+                "int? key_heads=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False) -> Tensor",
+                TORCH_FN(packed_for_converted_models));
   define_composite(library, torch::schema("_attention_is_tiled(Tensor query, Tensor value) -> bool"),
                    TORCH_FN(is_tiled));
   define_private<Args>(library);

@@ -5,6 +5,7 @@
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
+#include "ops/rotary/args.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
@@ -19,31 +20,45 @@ void take_parts(Operands& operands, const at::Tensor& packed, const HeadLayout& 
   operands.value = std::move(parts[2]);
 }
 
-void check_rows(const char* name, const at::Tensor& rows, int64_t heads, int64_t parts) {
+void check_rows(const char* name, const at::Tensor& rows, const HeadLayout& layout, int64_t parts) {
   check_floating(kOp, name, rows);
-  LEANOPS_CHECK_VALUE(heads > 0 && heads <= INT32_MAX, kOp, "heads must be between 1 and 2^31, but got ", heads);
-  LEANOPS_CHECK_VALUE((rows.dim() == 2 || rows.dim() == 3) && rows.sym_size(-1) % (parts * heads) == 0, kOp, name,
-                      " must have 2 or 3 dimensions, and ", parts * heads, " heads along the last, but got ",
-                      rows.sym_sizes());
+  LEANOPS_CHECK_VALUE(layout.heads > 0 && layout.heads <= INT32_MAX, kOp, "heads must be between 1 and 2^31, but got ",
+                      layout.heads);
+  LEANOPS_CHECK_VALUE(layout.key_heads > 0 && layout.heads % layout.key_heads == 0, kOp, "key_heads must divide ",
+                      layout.heads, ", but got ", layout.key_heads);
+  LEANOPS_CHECK_VALUE((rows.dim() == 2 || rows.dim() == 3) && rows.sym_size(-1) % layout.heads_in(parts) == 0, kOp,
+                      name, " must have 2 or 3 dimensions, and ", layout.heads_in(parts),
+                      " heads along the last, but got ", rows.sym_sizes());
+}
+
+rotary::Args turning(const Rotation& rotation, const at::Tensor& query, const at::Tensor& key, bool transposed) {
+  return {query, key, or_undefined(rotation.cos), or_undefined(rotation.sin), rotation.interleaved, transposed};
 }
 
 /// Where torch's function is the better choice, or may be, `answer` decides.
-bool runs_as_one_node(const Request& request, const at::Tensor& packed, const HeadLayout& layout) {
+bool runs_as_one_node(const Request& request, const at::Tensor& packed, const HeadLayout& layout,
+                      const Rotation& rotation) {
   const OptionalTensor& attn_mask = request.operands.attn_mask;
   if (!is_direct(packed) || (attn_mask && !is_direct(*attn_mask))) return false;
-  return packed.is_cpu() ? request.dropout_p > 0
-                         : tiled_serves(packed.device(), packed.scalar_type(), packed.size(-1) / kParts / layout.heads);
+  for (const OptionalTensor* table : {&rotation.cos, &rotation.sin}) {
+    if (*table && (!is_direct(**table) || (*table)->requires_grad() || (*table)->is_neg())) return false;
+  }
+  if (packed.is_cpu()) return request.dropout_p > 0;
+  return (request.dropout_p > 0 || request.prefers_tiled) &&
+         tiled_serves(packed.device(), packed.scalar_type(), packed.size(-1) / layout.heads_in(kParts));
 }
 
 }  // namespace
 
 std::vector<at::Tensor> HeadLayout::split(const at::Tensor& rows, int64_t parts) const {
   const at::Tensor batched = rows.dim() == 2 ? rows.unsqueeze(batch_first ? 0 : 1) : rows;
-  const int64_t all_heads = parts * heads;
+  const int64_t all_heads = heads_in(parts);
   const at::Tensor all =
       batched.view_symint({batched.sym_size(0), batched.sym_size(1), all_heads, batched.sym_size(2) / all_heads})
           .permute({batch_first ? 0 : 1, 2, batch_first ? 1 : 0, 3});
-  return parts == 1 ? std::vector{all} : all.split(heads, 1);
+  if (parts == 1) return {all};
+  const std::array counts{heads, key_heads, key_heads};
+  return all.split_with_sizes(at::IntArrayRef(counts).slice(kParts - parts), 1);
 }
 
 at::Tensor HeadLayout::joined(const at::Tensor& split, int64_t rank) const {
@@ -53,15 +68,34 @@ at::Tensor HeadLayout::joined(const at::Tensor& split, int64_t rank) const {
   return by_rows.reshape_symint(rank == 2 ? alone : batched);
 }
 
+at::Tensor Rotation::applied(const at::Tensor& packed, const HeadLayout& layout, bool transposed, bool in_place) const {
+  if (in_place) {
+    const internals::BelowAutograd guard;
+    const std::vector<at::Tensor> parts = layout.split(packed, kParts);
+    rotary::run_in_place(turning(*this, parts[0], parts[1], transposed));
+    return packed.alias();
+  }
+  const std::vector<at::Tensor> parts = layout.split(packed, kParts);
+  const auto [query, key] = call(turning(*this, parts[0], parts[1], transposed));
+  const auto rows = [&](const at::Tensor& heads) { return layout.joined(heads, packed.dim()); };
+  return at::cat({rows(query), rows(key), rows(parts[2])}, -1);
+}
+
 PackedArgs::Result PackedArgs::run() const {
-  auto [output, statistics] = call(split);
-  return {layout.joined(output, packed.dim()), std::move(statistics)};
+  Args args = split;
+  at::Tensor turned;
+  if (rotation.cos) {
+    turned = rotation.applied(packed, layout, /*transposed=*/false, in_place);
+    if (!in_place) take_parts(args, turned, layout);
+  }
+  auto [output, statistics] = call(args);
+  return {layout.joined(output, packed.dim()), std::move(turned), std::move(statistics)};
 }
 
 void PackedBackwardArgs::check() const {
-  check_rows("packed", packed, layout.heads, kParts);
-  check_rows("the gradient", grad, layout.heads, 1);
-  if (output) check_rows("output", *output, layout.heads, 1);
+  check_rows("packed", packed, layout, kParts);
+  check_rows("the gradient", grad, layout, 1);
+  if (output) check_rows("output", *output, layout, 1);
 }
 
 BackwardArgs PackedBackwardArgs::split_args() const {
@@ -94,21 +128,30 @@ PackedBackwardArgs::Result PackedBackwardArgs::definition() const {
   return only_defined({rows.contiguous(), mask_dtype ? parts.back() : at::Tensor()});
 }
 
-at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout) {
-  check_rows("packed", packed, layout.heads, kParts);
-  if (!runs_as_one_node(request, packed, layout)) {
-    take_parts(request.operands, packed, layout);
+at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
+  check_rows("packed", packed, layout, kParts);
+  request.enable_gqa = layout.key_heads != layout.heads;
+  Operands& operands = request.operands;
+  if (!runs_as_one_node(request, packed, layout, rotation)) {
+    take_parts(operands, packed, layout);
+    if (rotation.cos) {
+      std::tie(operands.query, operands.key) = call(turning(rotation, operands.query, operands.key, false));
+    }
     return layout.joined(answer(request), packed.dim());
   }
+  // A selective checkpoint may keep the product, and must meet the same calls in both of its passes.
+  const bool in_place =
+      !internals::is_watched() && packed.is_contiguous() && !packed.is_neg() && packed.storage().unique();
   {
     const internals::BelowAutograd guard;
-    take_parts(request.operands, packed, layout);
+    take_parts(operands, packed, layout);
   }
-  const at::SymDimVector shape = checked_weights_shape(request.operands, /*enable_gqa=*/false);
+  if (rotation.cos) turning(rotation, operands.query, operands.key, false).check();
+  const at::SymDimVector shape = checked_weights_shape(operands, request.enable_gqa);
   Mask mask = mask_for(kOp, packed, shape, request.dropout_p, /*training=*/true, request.dropout_key, request.generator,
                        request.window);
-  return as_one_node(
-      {packed, layout, {aligned(request.operands, shape), std::move(mask), request.is_causal, request.scale}});
+  Args split{aligned(operands, shape), std::move(mask), request.is_causal, request.scale};
+  return as_one_node({packed, layout, rotation, in_place, std::move(split)});
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

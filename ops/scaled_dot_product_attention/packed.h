@@ -1,7 +1,10 @@
 #pragma once
 
 // Self-attention on one projection that holds query, key and value side by side. As one autograd node it makes no
-// nodes for its views, and backward writes the three gradients into one tensor.
+// nodes for its views, and backward writes the three gradients into one tensor. A rotary embedding turns query and key
+// where they lie, so backward saves no second copy of them.
+
+#include <array>
 
 #include "ops/scaled_dot_product_attention/args.h"
 #include "ops/scaled_dot_product_attention/request.h"
@@ -12,6 +15,13 @@ namespace leanops::ops::attention {
 struct HeadLayout {
   int64_t heads;
   bool batch_first;
+  int64_t key_heads = heads;  // and value's
+
+  c10::SymInt batch_of(const at::Tensor& rows) const { return rows.dim() == 3 ? rows.sym_size(!batch_first) : 1; }
+  c10::SymInt length_of(const at::Tensor& rows) const { return rows.sym_size(rows.dim() == 3 && batch_first); }
+
+  /// The heads in rows of one part (query), of two (key and value), or of all three.
+  int64_t heads_in(int64_t parts) const { return (parts % 2 * heads) + (parts / 2 * 2 * key_heads); }
 
   /// Views of `[batch, heads, length, width]`.
   std::vector<at::Tensor> split(const at::Tensor& rows, int64_t parts) const;
@@ -19,11 +29,24 @@ struct HeadLayout {
   at::Tensor joined(const at::Tensor& split, int64_t rank) const;
 };
 
+/// The tables of `rotary`, which need no gradient. Without them nothing is turned.
+struct Rotation {
+  OptionalTensor cos, sin;
+  bool interleaved = false;
+
+  /// Packed rows with query and key turned, or with that step's transpose applied. If `in_place`, the rows are
+  /// contiguous and `is_direct`, and autograd is not told.
+  at::Tensor applied(const at::Tensor& packed, const HeadLayout& layout, bool transposed, bool in_place) const;
+};
+
 struct PackedArgs {
-  using Result = Args::Result;
+  /// The output's rows; the turned rows, if there is a rotation, which second derivatives go through; the statistics.
+  using Result = std::array<at::Tensor, 3>;
 
   at::Tensor packed;
   HeadLayout layout;
+  Rotation rotation;
+  bool in_place;
   Args split;  // whose query, key and value are views that autograd does not know of
 
   auto fields() { return std::tie(packed, split.attn_mask); }
@@ -44,7 +67,7 @@ struct PackedBackwardArgs {
   static constexpr const char* kSchema =
       "_packed_attention_backward(Tensor grad, Tensor packed, Tensor? attn_mask, Tensor? padding, Tensor statistics, "
       "Tensor? output, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, int heads, "
-      "bool batch_first, ScalarType? mask_dtype) -> Tensor[]";
+      "bool batch_first, int key_heads, ScalarType? mask_dtype) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad, packed;
@@ -59,7 +82,7 @@ struct PackedBackwardArgs {
 
   auto fields() {
     return std::tie(grad, packed, attn_mask, padding, statistics, output, mask.key, mask.p, mask.index_map, is_causal,
-                    scale, layout.heads, layout.batch_first, mask_dtype);
+                    scale, layout.heads, layout.batch_first, layout.key_heads, mask_dtype);
   }
   /// Only that the rows can be split. `split_args` checks the rest, so that the views are made once.
   void check() const;
@@ -70,8 +93,9 @@ struct PackedBackwardArgs {
   BackwardArgs split_args() const;
 };
 
-/// Answers a request that has no query, key or value yet, with rows like `packed`.
-at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout);
+/// Answers a request that has no query, key or value yet, with rows like `packed`. A rotation may write over
+/// `packed`, unless another tensor shares its memory.
+at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation = {});
 
 /// `run`, as one node if a gradient is needed. It is in the op's autograd file.
 at::Tensor as_one_node(const PackedArgs& args);

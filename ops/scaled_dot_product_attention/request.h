@@ -17,6 +17,7 @@ struct Request {
   Window window;
   /// Whether the tiled GPU kernel is wanted even where nothing is dropped.
   bool prefers_tiled = false;
+  bool avoids_torch = false;
 };
 
 /// Checks the call, and runs it on torch's function or on our private op.

@@ -53,7 +53,8 @@ class Pass {
     if (!layer_.norm_first) return {x, x};
     const LayerNorm& norm = layer_.self_attention.norm;
     const auto dtype_id = static_cast<int64_t>(internals::autocast_dtype(x));
-    return {std::get<0>(call(norm::Args{x, norm.weight, norm.bias, /*centred=*/true, norm.eps, 0, dtype_id})), x};
+    auto [normed, residual] = norm::apply({{x, norm.weight, norm.bias, /*centred=*/true, norm.eps, 0, dtype_id}});
+    return {std::move(normed), std::move(residual)};
   }
 
   /// The input of attention's last product. Without a memory, x attends to itself.
@@ -61,9 +62,8 @@ class Pass {
                     const OptionalTensor& memory) const {
     const attention::HeadLayout layout{attention.heads, layer_.batch_first};
     const Dropout& dropout = attention.weights_dropout;
-    const int64_t length = x.dim() == 3 && layer_.batch_first ? 1 : 0;
-    const c10::SymInt batch = x.dim() == 3 ? x.sym_size(1 - length) : 1;
-    const Draw draw(dropout, {batch, attention.heads, x.sym_size(length), (memory ? *memory : x).sym_size(length)}, 0);
+    const Draw draw(
+        dropout, {layout.batch_of(x), attention.heads, layout.length_of(x), layout.length_of(memory ? *memory : x)}, 0);
     const OptionalTensor no_key;
     attention::Request request{{{}, {}, {}, masks.attn_mask, masks.padding},
                                dropout.p,

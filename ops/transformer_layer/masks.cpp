@@ -4,6 +4,7 @@
 
 #include "ops/common/checks.h"
 #include "ops/common/torch_internals.h"
+#include "ops/scaled_dot_product_attention/packed.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::transformer_layer {
@@ -30,10 +31,8 @@ Masks masks_of(const Layer& layer, const Attention& attention, const at::Tensor&
                       "is_causal is a hint about attn_mask, but got no attn_mask");
   // Like torch, it takes the hint only where there is no padding, and then does not look at the mask.
   if (attention.is_causal && !attention.padding) return {{}, {}, true};
-  const bool has_batch = x.dim() == 3;
-  const int64_t along_length = has_batch && layer.batch_first ? 1 : 0;
-  const c10::SymInt batch = has_batch ? x.sym_size(1 - along_length) : 1;
-  const c10::SymInt queries = x.sym_size(along_length), keys = source.sym_size(along_length);
+  const attention::HeadLayout layout{attention.heads, layer.batch_first};
+  const c10::SymInt batch = layout.batch_of(x), queries = layout.length_of(x), keys = layout.length_of(source);
   const at::ScalarType dtype = internals::autocast_dtype(x);
 
   OptionalTensor mask, padding;

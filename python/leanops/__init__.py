@@ -1,4 +1,4 @@
-"""Dropout, bias and the ops around them, fused and at the speed of memory."""
+"""Fused transformer ops with reproducible dropout, and `convert`, which puts them in a model."""
 
 from leanops import _compat, distributed, nn
 from leanops._convert import convert, explain, register_rule, restore
@@ -7,12 +7,16 @@ from leanops._loader import __version__, cmake_prefix_path
 from leanops._ops.bias_add import bias_add
 from leanops._ops.bias_dropout_add import bias_dropout_add
 from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
+from leanops._ops.cross_entropy import cross_entropy
 from leanops._ops.cudnn_dropout import cudnn_dropout
 from leanops._ops.dropout import dropout, dropout_
 from leanops._ops.dropout_mask import dropout_mask
+from leanops._ops.gated import gated
 from leanops._ops.linear import linear
+from leanops._ops.lora_linear import lora_linear
 from leanops._ops.new_key import new_key
 from leanops._ops.norm import norm
+from leanops._ops.rotary import rotary
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops._ops.value import value
 
@@ -24,18 +28,22 @@ __all__ = [
     "bias_dropout_add_norm",
     "cmake_prefix_path",
     "convert",
+    "cross_entropy",
     "cudnn_dropout",
     "distributed",
     "dropout",
     "dropout_",
     "dropout_mask",
     "explain",
+    "gated",
     "linear",
+    "lora_linear",
     "new_key",
     "nn",
     "norm",
     "register_rule",
     "restore",
+    "rotary",
     "scaled_dot_product_attention",
     "value",
 ]

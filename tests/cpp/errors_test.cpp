@@ -4,12 +4,16 @@
 #include <leanops/bias_add.h>
 #include <leanops/bias_dropout_add.h>
 #include <leanops/bias_dropout_add_norm.h>
+#include <leanops/cross_entropy.h>
 #include <leanops/cudnn_dropout.h>
 #include <leanops/dropout.h>
 #include <leanops/dropout_mask.h>
+#include <leanops/gated.h>
 #include <leanops/linear.h>
+#include <leanops/lora_linear.h>
 #include <leanops/new_key.h>
 #include <leanops/norm.h>
+#include <leanops/rotary.h>
 #include <leanops/value.h>
 
 #include <cmath>
@@ -74,10 +78,20 @@ const BadCall kBadCalls[] = {
      "leanops.linear: weight must be float32",
      true},
     {{"residual_of_the_inputs_shape"}, [](X x) { linear(x, x, {}, x, 0.1); }, "leanops.linear: residual is [3, 4]"},
+    {{"up_of_another_rank"},
+     [](X x) { lora_linear(x, x, {}, x, x, 2.0, 0.1); },
+     "leanops.lora_linear: up must be [out, rank], which is [3, 3], but got [3, 4]"},
     {{"norm_of_undefined_x"}, [](X) { norm({}); }, "leanops.norm: x is an undefined tensor"},
     {{"offset_without_a_weight"},
      [](X x) { norm(x, {}, {}, NormOptions().weight_offset(1)); },
      "leanops.norm: weight_offset"},
+    {{"up_of_another_shape"}, [](X x) { gated(x, x.t(), 0.1); }, "leanops.gated: up is [4, 3], but gate is [3, 4]"},
+    {{"tables_of_odd_width"},
+     [](X x) { rotary(x, x, x.slice(1, 1), x.slice(1, 1), RotaryOptions().interleaved(true)); },
+     "leanops.rotary: cos must have an even number of channels"},
+    {{"unknown_reduction"},
+     [](X x) { cross_entropy(x, x.t()[0].to(at::kLong), CrossEntropyOptions().reduction("max")); },
+     R"(leanops.cross_entropy: reduction must be one of "none", "mean", "sum")"},
     {{"state_of_wrong_size"},
      [](X x) { CudnnDropoutState(1).set_state(x[0].cpu().to(at::kByte)); },
      "leanops.CudnnDropoutState"},

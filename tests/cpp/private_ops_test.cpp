@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
 #include <leanops/cudnn_dropout_state.h>
 
 #include <algorithm>
@@ -30,6 +31,11 @@ const std::set<std::string> kLeftOut = {
     "_value_to_json",          // takes a tensor of any shape
     "_attention_for_convert",  // a composite, with the checks of the public op
     "_attention_is_tiled",     // a predicate, which reads no element
+    "_gated_halves",           // a composite, with the checks of `gated`
+    "_linear_then_norm",       // a composite, with the checks of `linear` and the fused norm
+    "_norm_beside_residual",   // a composite, with the checks of `norm`
+    "_packed_attention",       // a composite, with the checks of attention
+    "_lora_added",             // a composite, with the checks of `lora_linear`
     "_projections",            // a composite, with the checks of `linear`
     "_transformer_layer",      // a composite, with the checks of the ops that it calls
 };
@@ -96,6 +102,35 @@ Arguments rows_with_a_copy(at::Device device) {
               {{"copy_dtype_id", at::kBFloat16}, {"grad_copy", normal(device, {3, 5, 21}).to(at::kBFloat16)}});
 }
 
+Arguments gated(at::Device device) {
+  return with(rows(device), {{"gate", normal(device, {3, 5, 21})},
+                             {"up", normal(device, {3, 5, 21})},
+                             {"x", normal(device, {3, 5, 42})},
+                             {"gate_first", true},
+                             {"gate_dtype", at::kFloat},
+                             {"up_dtype", at::kFloat}});
+}
+
+template <int64_t kTurned>
+Arguments rotary(at::Device device) {
+  return {{"query", normal(device, {3, 4, 5, 64})},
+          {"key", normal(device, {3, 7, 5, 64})},
+          {"cos", normal(device, {3, 1, 5, kTurned})},
+          {"sin", normal(device, {3, 1, 5, kTurned})},
+          {"interleaved", false},
+          {"transposed", false}};
+}
+
+Arguments loss(at::Device device) {
+  return {{"logits", normal(device, {3, 5, 302}).slice(-1, 1)},
+          {"target", at::zeros({3, 5}, at::kLong).to(device)},
+          {"ignore_index", -100},
+          {"reduction", 0},
+          {"label_smoothing", 0.1},
+          {"grad", normal(device, {3, 5})},
+          {"statistics", normal(device, {16})}};
+}
+
 Arguments value(at::Device device) {
   return {{"data", normal(device, {5})}, {"batch_shape", Sizes{3, 4}}, {"dtype_id", at::kHalf}};
 }
@@ -136,6 +171,7 @@ Arguments packed_attention(at::Device device) {
                             {"is_causal", false},
                             {"scale", 0.5},
                             {"heads", 4},
+                            {"key_heads", 4},
                             {"batch_first", true},
                             {"mask_dtype", kDtype},
                             {"grad", normal(device, {3, 5, 64}).to(kDtype)}};
@@ -170,6 +206,8 @@ std::vector<Sample> samples() {
                                       "norm_bias precision", "norm_bias missing"};
   const std::vector<std::string> forward{"value shape dim 3", "attn_mask missing", "padding missing"};
   const std::vector<std::string> backward{"output missing", "padding missing"};
+  const std::vector<std::string> any_heads{"query shape dim 1", "key shape dim 1", "query precision",
+                                           "key precision",     "cos precision",   "sin precision"};
   const char *attend = "_scaled_dot_product_attention", *attend_backward = "_scaled_dot_product_attention_backward";
   return {
       {{"dropout"}, "_dropout", rows, dropout},
@@ -210,6 +248,13 @@ std::vector<Sample> samples() {
        rows,
        {"grad precision half", "x precision half", "weight precision half", "statistics precision double",
         "statistics shape dim 0 shorter"}},
+      {{"gated"}, "_gated", gated, {"gate precision", "up precision"}},
+      {{"gated_backward"}, "_gated_backward", gated, {"grad precision", "gate precision", "up precision"}},
+      {{"gated_halves_backward"}, "_gated_halves_backward", gated, {"grad precision", "x precision"}},
+      {{"rotary"}, "_rotary", rotary<32>, any_heads},
+      {{"rotary_odd"}, "_rotary", rotary<22>, any_heads},
+      {{"cross_entropy"}, "_cross_entropy", loss, {"logits precision", "logits shape dim 2"}},
+      {{"cross_entropy_backward"}, "_cross_entropy_backward", loss, {"logits precision half", "logits shape dim 2"}},
       {{"value"}, "_value", value, {"data shape", "data precision", "data device"}},
       {{"attention"}, attend, attention<at::kFloat, false>, forward},
       {{"attention_padded"}, attend, attention<at::kBFloat16, true>, forward},
@@ -229,8 +274,9 @@ struct Change {
   c10::IValue value;
 };
 
+/// Class 0 is a target at any width, and a bad target would stop a GPU.
 at::Tensor resized(const at::Tensor& tensor, at::IntArrayRef size) {
-  return at::ones(size, tensor.options());
+  return tensor.scalar_type() == at::kLong ? at::zeros(size, tensor.options()) : at::ones(size, tensor.options());
 }
 
 /// The same shape over memory that really is this short.
@@ -287,14 +333,14 @@ Values bad_lists(const Sizes& good) {
 /// For an argument that is no tensor.
 Values bad_values(const c10::Argument& argument, const c10::IValue& good) {
   const std::string& name = argument.name();
-  if (good.isBool() || name == "scale" || name == "state") return {};
-  if (name == "p") return {-0.1, 1.5, std::nan("")};
+  if (good.isBool() || name == "scale" || name == "state" || name == "ignore_index") return {};
+  if (name == "p" || name == "label_smoothing") return {-0.1, 1.5, std::nan("")};
   if (name == "eps") return {-1.0, HUGE_VAL, std::nan("")};
   if (name == "weight_offset") return {HUGE_VAL, std::nan("")};
-  if (name == "heads") return {-1, 0, 5, kHuge};
+  if (name == "heads" || name == "key_heads") return {-1, 0, 5, kHuge};
   if (name == "dim") return {-1, 3, kHuge};
   // The last would pass if it were narrowed before it was checked.
-  if (name == "activation") return {-1, 99, 256 + good.toInt()};
+  if (name == "activation" || name == "reduction") return {-1, 99, 256 + good.toInt()};
   if (name.find("dtype_id") != std::string::npos) return {-1, at::kLong, at::kComplexFloat, 99, 256 + good.toInt()};
   if (name.find("dtype") != std::string::npos) return {-1, at::kLong, at::kComplexFloat, 99};
   if (name == "batch_shape") return {Sizes{3, -1}, Sizes(64, 1)};

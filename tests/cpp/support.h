@@ -2,8 +2,10 @@
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
+#include <c10/util/env.h>
 #include <gtest/gtest.h>
 
+#include <cstdlib>
 #include <iostream>
 #include <string>
 #include <tuple>
@@ -28,6 +30,10 @@ inline const std::vector<at::DeviceType>& usable_devices() {
     const char* reason = reason_to_skip(at::kCUDA);
     if (!reason) return {at::kCPU, at::kCUDA};
     if (testing::GTEST_FLAG(filter).find("-*_cuda") == std::string::npos) {
+      if (c10::utils::check_env("LEANOPS_REQUIRE_GPU") == true) {
+        std::cerr << "LEANOPS_REQUIRE_GPU is set, but " << reason << ".\n";
+        std::_Exit(EXIT_FAILURE);
+      }
       std::cout << "The CUDA tests are left out, because " << reason << ".\n";
     }
     return {at::kCPU};

@@ -88,10 +88,14 @@ def assert_rows_round_from(actual, exact, what="the result", *, dtype=None, roun
     assert worst <= roundings, f"{what}, {actual.dtype} {list(actual.shape)}, is off by {worst:.1f} roundings"
 
 
-def assert_product_rounds_from(actual, exact, what="the result", *, dtype, compute, terms=1):
-    """For an op that rounds to `dtype` between its product and the rest, and sums in `compute`."""
+def assert_product_rounds_from(actual, exact, what="the result", *, dtype, compute, longest_sum=1, terms=1):
+    """For an op that rounds to `dtype` between its product and the rest, and sums in `compute`.
+
+    torch's BLAS may add a product's terms one after another, as MKL does for thin matrices on some CPUs. The error then
+    grows as the root of their number.
+    """
     coarsest = max(dtype, compute, actual.dtype, key=lambda each: torch.finfo(each).eps)
-    roundings = 4 if coarsest.itemsize == 2 else COMPUTE_ULPS
+    roundings = 4 if coarsest.itemsize == 2 else max(COMPUTE_ULPS, math.sqrt(longest_sum) * 2 / 3)
     assert_rows_round_from(actual, exact, what, dtype=coarsest, roundings=roundings, terms=terms)
 
 
@@ -101,8 +105,11 @@ def rounding_check(op, inputs):
         return functools.partial(assert_rows_round_from, dtype=inputs[0].dtype)
     all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
     compute = torch.float64 if all_double else torch.float32
-    if op == "linear":
-        return functools.partial(assert_product_rounds_from, dtype=inputs[0].dtype, compute=compute)
+    if op in ("linear", "lora_linear"):
+        longest = max(math.prod(inputs[0].shape[:-1]), *inputs[1].shape)
+        return functools.partial(
+            assert_product_rounds_from, dtype=inputs[0].dtype, compute=compute, longest_sum=longest
+        )
     return functools.partial(assert_rounds_from, compute=compute)
 
 

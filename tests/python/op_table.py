@@ -9,6 +9,7 @@ A new op joins the shared checks by adding a row to ROWS. A check reads:
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -84,8 +85,16 @@ class Row:
         """Of the last output, given that of the first input."""
         return (*self.options.get("batch_shape", ()), *shape)
 
+    def result_dtype(self, dtype):
+        """Of the outputs, given that of all inputs."""
+        return dtype
+
     def mask_shape(self, shape):
         return self.result_shape(shape)
+
+    def other_saved_bytes(self, shape, dtype, device):
+        """What backward may keep that the fields above do not name."""
+        return 0
 
     def with_factors_in(self, dtype, inputs):
         """The inputs as autocast would cast them."""
@@ -178,6 +187,62 @@ class LinearRow(Row):
         return x, weight / max(x.size(-1), 1) ** 0.5, *others
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class LoraRow(LinearRow):
+    rank: int = 0
+
+    def mask_shape(self, shape):
+        return tuple(shape)
+
+    def scaled(self, *normal):
+        """Every product is about as large as x."""
+        *base, down, up = super().scaled(*normal)
+        return *base, down / max(down.size(-1), 1) ** 0.5, up / max(self.rank, 1) ** 0.5
+
+    def other_saved_bytes(self, shape, dtype, device):
+        """The low-rank product. The tensor-core kernels pad its rank, and keep the adapters as they rounded them."""
+        if device == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0):
+            return (shape[:-1].numel() + shape[-1] + self.out_width(shape[-1])) * 16 * dtype.itemsize
+        return shape[:-1].numel() * self.rank * dtype.itemsize
+
+
+class RotaryRow(Row):
+    def result_shape(self, shape):
+        return self.inputs["key"](shape)
+
+
+class LossRow(Row):
+    """The targets take no gradient, so they are no input of the row: they follow from the logits' shape."""
+
+    TARGETS = "(torch.arange({0}[..., 0].numel(), device={0}.device) * 5 + 1).view({0}.shape[:-1]) % {0}.size(-1)"
+    """`targets_for` as TorchScript source."""
+
+    def arguments(self, logits):
+        target = Source(self.TARGETS.format(logits)) if isinstance(logits, str) else targets_for(logits)
+        return {**super().arguments(logits), "target": target}
+
+    def result_shape(self, shape):
+        return tuple(shape[:-1]) if self.options.get("reduction") == "none" else ()
+
+    def result_dtype(self, dtype):
+        return torch.promote_types(dtype, torch.float32)
+
+    def other_saved_bytes(self, shape, dtype, device):
+        """The targets, and the mean's count."""
+        return shape[:-1].numel() * torch.int64.itemsize + self.result_dtype(dtype).itemsize
+
+
+class Source(str):
+    """An expression, which prints without quotes."""
+
+    __repr__ = str.__str__
+
+
+def targets_for(logits):
+    *rows, classes = logits.size()
+    return (torch.arange(math.prod(rows), device=logits.device) * 5 + 1).view(rows) % max(classes, 1)
+
+
 def as_tuple(outputs):
     return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
 
@@ -251,10 +316,39 @@ def _linear(x, weight, bias=None, residual=None, *, activation="none", drop, sto
     return result.detach() + (sloped - sloped.detach())
 
 
+def _lora_linear(x, weight, bias, down, up, *, scale, drop, **_):
+    return F.linear(x, weight, bias) + scale * drop(x) @ down.mT @ up.mT
+
+
 def _norm(x, weight=None, bias=None, *, norm, eps, weight_offset=0.0, **_):
     normed = (F.layer_norm if norm == "layer" else F.rms_norm)(x, x.shape[-1:], eps=eps)
     scaled = normed if weight is None else normed * (weight + weight_offset)
     return scaled if bias is None else scaled + bias
+
+
+def _gated(gate, up, *, activation, drop, **_):
+    return drop(ACTIVATIONS[activation](gate) * up)
+
+
+def stock_rotary(query, key, cos, sin, *, interleaved=False, **_):
+    channels = torch.arange(cos.size(-1), device=cos.device)
+    pairs = len(channels) // 2
+    is_first = channels % 2 == 0 if interleaved else channels < pairs
+    signs = 1 - 2 * is_first.long()
+    partners = channels - signs * (1 if interleaved else pairs)
+    return [
+        torch.cat([x[..., channels] * cos + x[..., partners] * signs * sin, x[..., len(channels) :]], -1)
+        for x in (query, key)
+    ]
+
+
+def stock_cross_entropy(logits, target, **options):
+    losses = F.cross_entropy(logits.reshape(target.numel(), logits.size(-1)), target.flatten(), **options)
+    return losses.view(target.shape) if options.get("reduction") == "none" else losses
+
+
+def _cross_entropy(logits, *, drop, stored, **options):
+    return stock_cross_entropy(logits, targets_for(logits), **options)
 
 
 def stock_attention(
@@ -356,6 +450,25 @@ def linear_row(name, arguments, activation="none", p=P, out_width=lambda width: 
     )
 
 
+def lora_row(name, bias=True, p=P, out_width=lambda width: 3 * width // 2, rank=11):
+    inputs = {
+        **linear_row(name, "x weight bias" if bias else "x weight", out_width=out_width).inputs,
+        "down": lambda shape: (rank, shape[-1]),
+        "up": lambda shape: (out_width(shape[-1]), rank),
+    }
+    return LoraRow(
+        name,
+        "lora_linear",
+        inputs,
+        _lora_linear,
+        {**({} if bias else {"bias": None}), "scale": 0.75, "p": p},
+        saves=("x", "weight", "down", "up"),
+        factors=("x", "weight", "down", "up"),
+        out_width=out_width,
+        rank=rank,
+    )
+
+
 def _lone_norm_row(name, arguments, norm, **options):
     return Row(
         name,
@@ -365,6 +478,41 @@ def _lone_norm_row(name, arguments, norm, **options):
         {"norm": norm, "eps": 0.05, **options},
         saves=("x", "weight"),
         statistics=2 if norm == "layer" else 1,
+        takes_key=False,
+    )
+
+
+def _gated_row(name, activation, p=P):
+    inputs, options = {"gate": whole, "up": whole}, {"p": p, "activation": activation}
+    return Row(name, "gated", inputs, _gated, options, ranks=_ANY_RANK, saves=("gate", "up"))
+
+
+def rotary_row(name, key=whole, table=lambda shape: (shape[-2], shape[-1] // 2 * 2), **options):
+    inputs = {"query": whole, "key": key, "cos": table, "sin": table}
+    # Query and key are saved only because cos and sin need a gradient here.
+    return RotaryRow(
+        name, "rotary", inputs, stock_rotary, options, ranks=range(2, 65), saves=tuple(inputs), takes_key=False
+    )
+
+
+def _fewer_heads(shape):
+    return (*shape[:-3], *((heads + 1) // 2 for heads in shape[-3:-2]), *shape[-2:])
+
+
+def _half_of_each_samples_channels(shape):
+    return (*shape[:-3], *(1 for _ in shape[-3:-2]), shape[-2], (shape[-1] + 2) // 4 * 2)
+
+
+def _loss_row(name, **options):
+    options = {"ignore_index": 11, **options}
+    return LossRow(
+        name,
+        "cross_entropy",
+        {"logits": whole},
+        _cross_entropy,
+        options,
+        saves=("logits",),
+        statistics=1,
         takes_key=False,
     )
 
@@ -401,8 +549,15 @@ ROWS = [
     linear_row("linear", "x weight bias residual"),
     linear_row("linear_gelu", "x weight bias", "gelu"),
     linear_row("linear_relu", "x weight bias", "relu", p=0.0),
+    lora_row("lora"),
     _attention_row("attention", {}, is_causal=True),
     _attention_row("attention_learned_mask", {"attn_mask": lambda shape: (shape[-2], shape[-2])}, scale=0.2),
+    _gated_row("gated", "silu"),
+    _gated_row("gated_gelu_p0", "gelu", p=0.0),
+    rotary_row("rotary"),
+    rotary_row("rotary_partial", _fewer_heads, _half_of_each_samples_channels, interleaved=True),
+    _loss_row("cross_entropy"),
+    _loss_row("cross_entropy_rows", reduction="none", label_smoothing=0.2),
 ]
 
 RANDOM = [row for row in ROWS if row.drops]

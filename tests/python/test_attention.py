@@ -275,7 +275,7 @@ def test_autocast_casts_as_for_torchs_function(device):
 def test_first_and_second_derivatives_in_both_modes_are_right_with_every_option(device):
     inputs = leaves(normal((4, 3, 2), (2, 3, 2), (1, 3, 1), (3, 3), device=device, dtype=torch.float64))
     call = ours(is_causal=True, enable_gqa=True, scale=0.9)
-    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(call, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 

@@ -38,6 +38,7 @@ def test_backward_keeps_the_key_and_only_what_its_maths_needs(row, dtype, device
     others = [tensor for tensor in saved if tensor.data_ptr() not in needed]
     statistics = row.statistics * inputs[0].shape[:-1].numel() * max(dtype.itemsize, 4)
     expected = KEY_BYTES * row.drops + statistics + row.intermediates * outputs[0].nbytes
+    expected += row.other_saved_bytes(inputs[0].shape, dtype, device)
     assert sum(tensor.untyped_storage().nbytes() for tensor in others) == expected
 
 
@@ -67,7 +68,7 @@ def test_backward_changes_nothing_that_it_reads_and_so_repeats(row, device):
 @pytest.mark.cpu_kernel
 @each(
     named("bias", "bias_cublas_dim1", "fused", "fused_p0", "gelu_tanh", "layer_norm", "layer_norm_p0", "rms_norm")
-    + named("norm", "norm_offset", "linear", "linear_gelu", "linear_relu")
+    + named("norm", "norm_offset", "linear", "linear_gelu", "linear_relu", "lora", "gated", "rotary", "rotary_partial")
 )
 @pytest.mark.parametrize(
     ("shape", "dtype"), [((9, 24), torch.bfloat16), ((3, 3, 11), torch.float32)], ids=["packed", "odd"]

@@ -4,6 +4,7 @@ Inductor is slow to start on a CPU, so there most tests stop at `aot_eager`, whi
 """
 
 import functools
+import math
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import leanops
-from agreement import assert_identical, step
+from agreement import assert_identical, assert_rounds_from, step
 from module_table import batch
 from op_table import ROWS, P, named
 from subjects import QUICK_INDUCTOR, SPREAD, STATELESS_MODULES, SideBySide, seeded, seeded_step
@@ -43,21 +44,44 @@ def saved_bytes(call, *arguments):
     return sum(size for size, _ in sizes.values())
 
 
+def assert_same_bits(actual, expected, device):
+    """But for an adapter on a GPU: in eager mode cuBLAS adds it inside the base's product, and so rounds once less."""
+    if device == "cuda":
+        for ours, eagers in ((actual, expected), (actual.get("gradients", {}), expected.get("gradients", {}))):
+            for name in [name for name in eagers if name.startswith("lora")]:
+                assert_close(ours.pop(name), eagers.pop(name))
+    assert_identical(actual, expected)
+
+
+def take_out_sums(actual, expected, names, scale=1):
+    """Holds to rounding the named gradients, which are sums over rows that the two forms take in different orders."""
+    for name in names:
+        (row,) = named(name.partition("[")[0])
+        rows = math.prod(scale * size for size in row.shape[:-1])
+        assert_rounds_from(actual["gradients"].pop(name), expected["gradients"].pop(name), name, terms=rows)
+    return actual, expected
+
+
 def test_every_op_and_module_gives_eagers_bits(device):
     model = SideBySide(ROWS, STATELESS_MODULES, device)
-    actual, expected = model.step(torch.compile(model, fullgraph=True, backend="aot_eager")), model.step(model)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     # Where torch's product adds the bias, the compiled graph sums its gradient in torch's order.
-    assert_close(actual["gradients"].pop("linear_relu[2]"), expected["gradients"].pop("linear_relu[2]"))
-    assert_identical(actual, expected)
+    actual, expected = take_out_sums(model.step(compiled), model.step(model), ["linear_relu[2]", "lora[2]"])
+    # Eager mode scales the adapter's share of this gradient as it adds it, and so rounds once less.
+    assert_close(actual["gradients"].pop("lora[0]"), expected["gradients"].pop("lora[0]"))
+    assert_same_bits(actual, expected, device)
 
 
 def test_inductor_compiles_once_for_every_size_gives_eagers_masks_and_saves_no_mask(device):
     model = SideBySide(SPREAD, device=device)
     dynamic = torch.compile(model, fullgraph=True, dynamic=True)
-    assert_close(model.step(dynamic), model.step(model))
+    by_inductor = ["lora[2]", "rotary[2]", "rotary[3]"]
+    assert_close(*take_out_sums(model.step(dynamic), model.step(model), by_inductor))
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_close(model.step(dynamic, scale=2), model.step(model, scale=2))
-        assert saved_bytes(model.step, dynamic) <= saved_bytes(model.step, model)
+        assert_close(*take_out_sums(model.step(dynamic, scale=2), model.step(model, scale=2), by_inductor, scale=2))
+        more = saved_bytes(model.step, dynamic) - saved_bytes(model.step, model)
+    # The partitioner may keep the adapter's dropped input, as the docs say.
+    assert more <= 0 or more == model.sample()["lora"][0].nbytes
 
 
 def test_a_sharded_module_compiles_once_for_every_batch_size(device, compiled):
@@ -74,7 +98,7 @@ def test_a_graph_without_backward_gives_eagers_bits(device, compiled, mode):
     model = SideBySide(SPREAD, device=device)
     with mode():
         inputs = model.sample()
-        assert_identical(seeded(compiled(model), inputs), seeded(model, inputs))
+        assert_same_bits(seeded(compiled(model), inputs), seeded(model, inputs), device)
 
 
 def test_two_calls_on_one_input_stay_independent_and_an_unused_call_still_draws(device, compiled):

@@ -28,13 +28,16 @@ def sample(name, shape=SHAPE, device="cpu"):
     return row.keyed(), row.sample(shape, device=device, requires_grad=True)
 
 
-@pytest.mark.parametrize("name", [row.name for row in PREDICTABLE if row.elementwise])
+# The loss needs its targets placed too, as in test_cross_entropy.py.
+@pytest.mark.parametrize("name", [row.name for row in PREDICTABLE if row.elementwise and row.op != "cross_entropy"])
 @on_ranks
 def test_shards_join_to_the_whole(name, device):
     row, inputs = sample(name, device=device)
     for placements in LINES + SQUARES:
-        # Gathering a norm's width is torch's work, which gloo does not do for CUDA tensors.
-        if not (device == "cuda" and "norm" in name and Shard(3) in placements):
+        # Gathering a width, or the one head of a table, is torch's work, which gloo does not do for CUDA tensors.
+        gathers = ("norm" in name or row.op == "rotary") and Shard(3) in placements
+        gathers |= name == "rotary_partial" and Shard(1) in placements
+        if not (device == "cuda" and gathers):
             check_against_reference(row, inputs, spread_inputs(inputs, placements))
 
 
@@ -130,7 +133,8 @@ def test_transposed_input_keeps_its_layout(name):
 @on_ranks
 def test_a_products_shards_of_rows_join_to_the_whole(name, device):
     # Torch's product takes uneven shards only of a matrix.
-    for shape in (SHAPE, (7, 18), (3, 18)):
+    # One with an empty shard it gathers, which gloo cannot do on a GPU.
+    for shape in (SHAPE, (7, 18), *([(3, 18)] if device == "cpu" else [])):
         row, inputs = sample(name, shape, device)
         row = row.but(global_size=[size + 9 for size in row.mask_shape(shape)], global_offset=[3] * len(shape))
         sharded = list(map(spread, inputs, ([Shard(0)], [R], [R], [Shard(0)])))
@@ -152,6 +156,17 @@ def test_a_column_parallel_product_stays_sharded(name):
 def test_a_row_parallel_product_is_summed_before_the_rest(name):
     row, inputs = sample(name, (4, 7, 5, 16))
     check_against_reference(row, inputs, list(map(spread, inputs, ([Shard(3)], [Shard(1)], [R], [Shard(0)]))))
+
+
+@on_ranks
+def test_an_adapter_follows_shards_of_rows_and_of_either_width(device):
+    row, inputs = sample("lora", (4, 7, 5, 16), device)
+    by_rows, by_columns = (Shard(0), R, R, R, R), (R, Shard(0), Shard(0), R, Shard(0))
+    by_width = (Shard(3), Shard(1), R, Shard(1), R)
+    # A sharded width has DTensor sum across the ranks, which gloo cannot do on a GPU.
+    for placements in (by_rows, by_columns, by_width) if device == "cpu" else (by_rows,):
+        sharded = [spread(tensor, [each]) for tensor, each in zip(inputs, placements, strict=True)]
+        check_against_reference(row, inputs, sharded)
 
 
 @on_ranks
@@ -203,7 +218,7 @@ def test_key_may_be_a_dtensor():
     assert torch.equal(whole(leanops.dropout_mask(SHAPE, P, spread(key, [R]))), kept)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "dropout_in_place", "value", "linear", "attention"])
+@pytest.mark.parametrize("name", [*FAMILIES, "dropout_in_place", "value", "linear", "attention", "gated", "rotary"])
 @on_ranks
 def test_inference_mode_gives_the_same(name):
     row, inputs = sample(name)

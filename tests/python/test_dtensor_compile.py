@@ -106,3 +106,19 @@ def test_one_graph_for_all_ranks_is_refused():
     refusal = r"leanops\.dropout: compile_on_one_rank must be off"
     with ONE_RANK_CONFIG.patch(compile_on_one_rank=True), pytest.raises(RuntimeError, match=refusal):
         torch.compile(leanops.dropout, fullgraph=True, backend="aot_eager")(x)
+
+
+@on_ranks
+def test_a_language_models_ops_give_the_loss_of_one_process():
+    def loss_of(x, cos, sin, target):
+        return leanops.cross_entropy(leanops.gated(*leanops.rotary(x, x.sin(), cos, sin), P), target)
+
+    inputs = torch.randn(2, 3, 7, 8, requires_grad=True), *torch.randn(2, 7, 4), torch.randint(8, (2, 3, 7))
+    inputs[-1][:, :, :3] = -100
+    sharded = list(map(spread, inputs, ([Shard(2)], [R], [R], [R])))
+    expected = seeded(loss_of, *inputs)
+    actual = seeded(torch.compile(loss_of, fullgraph=True, backend="aot_eager"), *sharded)
+    torch.testing.assert_close(whole(actual), expected)
+    torch.testing.assert_close(
+        whole(*torch.autograd.grad(actual, sharded[0])), *torch.autograd.grad(expected, inputs[0])
+    )

@@ -11,7 +11,17 @@ from subjects import seeded
 
 OFFSETS = (0, 3, 3, 4, 9)
 PACKED = (OFFSETS[-1], 5, 8)
-JAGGED_OPS = ("dropout", "dropout_", "bias_add", "bias_dropout_add", "bias_dropout_add_norm", "linear", "norm")
+JAGGED_OPS = (
+    "dropout",
+    "dropout_",
+    "bias_add",
+    "bias_dropout_add",
+    "bias_dropout_add_norm",
+    "gated",
+    "linear",
+    "lora_linear",
+    "norm",
+)
 # A row's `dim` and `shared_dims` count from the front, where a jagged tensor has one more dimension.
 JAGGED = [
     row for row in ROWS if row.op in JAGGED_OPS and row.options.get("dim", -1) < 0 and "shared_dims" not in row.options

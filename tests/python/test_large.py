@@ -131,3 +131,44 @@ def test_a_value_fills_a_batch_past_32_bits():
     y = leanops.value(data, [2**32 // 1001 + 2])
     for rows in windows(y.shape):
         assert_identical(y[rows], data.expand(WINDOW, -1))
+
+
+@pytest.mark.parametrize("shape", [(2**20 + 1, 2048), (2**31 // 1001 + 2 * WINDOW, 2002)], ids=str)
+def test_gated_halves_are_served_to_their_last_rows(shape):
+    x, key = normal(shape), torch.tensor(KEY)
+    upstream = x[:, : shape[1] // 2]
+
+    def gate(**window):
+        return lambda x: (torch.ops.leanops._gated_halves(x, True, P, key=key, **window),)
+
+    whole = step(gate(), [x], [upstream])
+    for rows in windows(x.shape):
+        small = gate(global_size=upstream.shape, global_offset=(rows.start, 0))
+        assert_identical([result[rows] for result in whole], step(small, [x[rows]], [upstream[rows]]))
+
+
+def test_rotary_reaches_the_last_heads():
+    (row,), x, tables = named("rotary"), normal((2**32 // (4 * 130 * 128) + 2, 4, 130, 128)), normal((2, 130, 128))
+
+    def turn(query, key):
+        return row(query, key, *tables)
+
+    inputs = [x, x[:, :1]]
+    whole = step(turn, inputs, inputs)
+    for rows in windows(x.shape):
+        parts = [tensor[rows] for tensor in inputs]
+        assert_identical([result[rows] for result in whole], step(turn, parts, parts))
+
+
+@pytest.mark.parametrize("shape", [(2**32 // 50257 + 2, 50257), MATRICES[0]], ids=str)
+def test_the_loss_reaches_the_last_rows(shape):
+    x, target = normal(shape), torch.randint(shape[1], shape[:1], device="cuda")
+
+    def loss(target):
+        return lambda logits: (leanops.cross_entropy(logits, target, reduction="none"),)
+
+    upstream = x[:, 0].float()
+    whole = step(loss(target), [x], [upstream])
+    for rows in windows(x.shape):
+        assert_identical([result[rows] for result in whole], step(loss(target[rows]), [x[rows]], [upstream[rows]]))
+    assert_rounds_from(leanops.cross_entropy(x, target), whole[0].double().mean())

@@ -13,13 +13,20 @@ pytestmark = pytest.mark.cpu_kernel
 # Every size a multiple of the vector, and none.
 SHAPES = [(2, 8, 8, 16), (3, 5, 7, 11)]
 ONE_OF_EACH_SIZE = [torch.bfloat16, torch.float32, torch.float64]
+OF_LANGUAGE_MODELS = named("gated", "rotary", "rotary_partial", "cross_entropy_rows")
 
 
 def on_all(layout):
     return lambda tensors: [layout(tensor) for tensor in tensors]
 
 
-@each([*MAIN, *named("dropout_shared", "bias_cublas", "bias_cublas_dim1", "value", "relu", "silu", "linear")])
+@each(
+    [
+        *MAIN,
+        *named("dropout_shared", "bias_cublas", "bias_cublas_dim1", "value", "relu", "silu", "linear", "lora"),
+        *OF_LANGUAGE_MODELS,
+    ]
+)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_all_tensors_in_one_layout(row, layout, device):
     arrange = on_all(LAYOUTS[layout])
@@ -28,7 +35,7 @@ def test_all_tensors_in_one_layout(row, layout, device):
             assert_agrees(row, arrange(row.sample(shape, device=device, dtype=dtype)), upstream=arrange)
 
 
-@each(named("bias", "fused", "gelu_tanh", "layer_norm", "norm", "linear"))
+@each(named("bias", "fused", "gelu_tanh", "layer_norm", "norm", "linear", "lora", "gated", "rotary"))
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_each_input_alone_in_a_layout(row, layout, dtype, device):
@@ -38,14 +45,14 @@ def test_each_input_alone_in_a_layout(row, layout, dtype, device):
         assert_agrees(row, inputs, case=f"with {name} rearranged,")
 
 
-@each([*MAIN, *named("linear", "linear_relu")])
+@each([*MAIN, *named("linear", "linear_relu", "lora", "gated", "rotary", "cross_entropy_rows")])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_upstream_gradient_alone_in_a_layout(row, layout, device):
     for dtype in ONE_OF_EACH_SIZE:
         assert_agrees(row, row.sample(SHAPES[0], device=device, dtype=dtype), upstream=on_all(LAYOUTS[layout]))
 
 
-@each(named("dropout", "bias_dim1", "gelu_tanh"))
+@each(named("dropout", "bias_dim1", "gelu_tanh", "gated"))
 @pytest.mark.parametrize("layout", ["transposed", "channels_last"])
 @pytest.mark.parametrize("shape", [(1, 1032, 1, 136), (1, 3, 1031, 131), (2, 24, 25, 9)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -54,14 +61,14 @@ def test_a_layout_that_crosses_the_mask_over_several_tiles(row, layout, shape, d
     assert_agrees(row, arrange(row.sample(shape, device=device, dtype=dtype)), upstream=arrange)
 
 
-@each(MAIN)
+@each([*MAIN, *OF_LANGUAGE_MODELS])
 @pytest.mark.parametrize("layout", ["reversed", "padded_all_round"])
 def test_many_dimensions_that_cannot_be_merged(row, layout, device):
     arrange = on_all(LAYOUTS[layout])
     assert_agrees(row, arrange(row.sample((2, 3, 2, 2, 3, 2, 8), device=device)), upstream=arrange)
 
 
-@each([*MAIN, *named("linear_gelu")])
+@each([*MAIN, *named("linear_gelu"), *OF_LANGUAGE_MODELS])
 @each_dtype
 def test_any_offset_into_the_buffer(row, dtype, device):
     for offset in [1, 2, 4, 7]:
@@ -77,7 +84,7 @@ def test_the_gradient_of_a_sum_equals_that_of_a_tensor_of_ones(row, device):
     torch.testing.assert_close(torch.autograd.grad(sum(output.sum() for output in outputs), inputs), expected)
 
 
-@each([row for row in ROWS if row.op not in ("value", "linear")])
+@each([row for row in ROWS if row.op not in ("value", "linear", "lora_linear", "rotary", "cross_entropy")])
 def test_outputs_keep_the_memory_format_of_x(row, device):
     x, *others = row.sample(device=device)
     for name, layout in (DENSE | GAPPED).items():
@@ -85,7 +92,7 @@ def test_outputs_keep_the_memory_format_of_x(row, device):
         assert {output.stride() for output in row(arranged, *others)} == {torch.empty_like(arranged).stride()}, name
 
 
-@each([row for row in ROWS if row.op == "linear"])
+@each([row for row in ROWS if row.op in ("linear", "lora_linear")])
 def test_a_product_is_row_major_whatever_its_inputs_are(row, device):
     for name, layout in LAYOUTS.items():
         assert row(*map(layout, row.sample(device=device)))[0].is_contiguous(), name

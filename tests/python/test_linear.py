@@ -58,8 +58,9 @@ def products_of(call):
     """The shapes of the two matrices of each product. Unlike a dispatch mode, the profiler cannot change the path."""
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         call()
-    events = [event for event in profile.function_events if event.name in ("aten::mm", "aten::addmm", "aten::addmm_")]
-    return [event.input_shapes[:2] if event.name == "aten::mm" else event.input_shapes[1:3] for event in events]
+    first_matrix = {"leanops::_product": 0, "aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    events = [event for event in profile.function_events if event.name in first_matrix]
+    return [event.input_shapes[first_matrix[event.name] :][:2] for event in events]
 
 
 # Values

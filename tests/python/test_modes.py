@@ -24,7 +24,9 @@ def after_a_linear(row, device, dtype):
 
 
 def product_adds_the_bias(row):
-    return isinstance(row, LinearRow) and row.options["activation"] == "relu"
+    if not isinstance(row, LinearRow):
+        return False
+    return row.op == "lora_linear" or (row.op == "linear" and row.options["activation"] == "relu")
 
 
 def cast_as_torch_would(row, dtype):
@@ -43,8 +45,9 @@ def test_autocast_casts_only_the_inputs_of_matrix_products(row, device, dtype):
     if product_adds_the_bias(row):
         actual[3] = actual[3].to(dtype).float()  # Its gradient is summed straight into float32.
     if device == "cuda" and isinstance(row, LinearRow):
-        # There the weight's gradient may skip its rounding.
-        torch.testing.assert_close(actual.pop(2), expected.pop(2), rtol=torch.finfo(dtype).eps, atol=1e-4)
+        # There the gradient of each weight may skip its rounding.
+        for at in (5, 4, 2) if row.op == "lora_linear" else (2,):
+            torch.testing.assert_close(actual.pop(at), expected.pop(at), rtol=torch.finfo(dtype).eps, atol=1e-4)
     assert_identical(actual, expected)
 
 

@@ -18,7 +18,7 @@ SHAPES = [(8, 32), (7, 13)]
 def planted(tensor, special):
     """A copy with `special` in every third column of the second and the last row."""
     tensor = tensor.clone()
-    tensor[[1, -1], ::3] = special
+    tensor[([1, -1], slice(None, None, 3))[: tensor.dim()]] = special
     return tensor
 
 
@@ -62,7 +62,8 @@ def test_a_norm_spreads_an_overflow_over_its_own_row_only(row, dtype, special, d
         assert_identical(row(x, *others)[0], expected)
 
 
-@each(KEYED)
+# An adapter leaves its base, as test_lora_linear.py shows.
+@each([row for row in KEYED if row.op != "lora_linear"])
 @each_dtype
 def test_dropping_everything_leaves_zeros_or_the_residual(row, dtype, device):
     inputs = row.sample(device=device, dtype=dtype)

@@ -24,10 +24,10 @@ SHAPES = [(4, 6, 5, 16), (3, 5, 37)]
 def test_values_and_gradients_are_rounded_once(row, dtype, device):
     for shape in SHAPES:
         outputs = assert_agrees(row, row.sample(shape, device=device, dtype=dtype))
-        assert all(output.dtype == dtype and output.device.type == device for output in outputs)
+        assert all(output.dtype == row.result_dtype(dtype) and output.device.type == device for output in outputs)
 
 
-@each([row for row in PREDICTABLE if "attention" not in row.op and len(row.inputs) > 1])
+@each([row for row in PREDICTABLE if "x" in row.inputs and len(row.inputs) > 1])
 @pytest.mark.parametrize("half", HALVES, ids=str)
 @pytest.mark.parametrize("residual_is_half", [False, True], ids=["float32_residual", "half_residual"])
 def test_a_half_input_takes_float32_parameters(row, half, residual_is_half, device):
@@ -38,7 +38,21 @@ def test_a_half_input_takes_float32_parameters(row, half, residual_is_half, devi
         assert {output.dtype for output in outputs} == {dtypes["residual" if "residual" in row.inputs else "x"]}
 
 
-@each(named("bias", "bias_dim1", "bias_cublas", "fused", "gelu_tanh", "layer_norm", "norm", "linear"))
+@each(
+    named(
+        "bias",
+        "bias_dim1",
+        "bias_cublas",
+        "fused",
+        "gelu_tanh",
+        "layer_norm",
+        "norm",
+        "linear",
+        "lora",
+        "gated",
+        "rotary",
+    )
+)
 @each_dtype
 def test_each_input_may_have_a_dtype_of_its_own(row, dtype, device):
     for position, other in itertools.product(range(len(row.inputs)), DTYPES):

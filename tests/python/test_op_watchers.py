@@ -47,7 +47,7 @@ def test_ops_without_a_matrix_product_count_nothing(row):
     assert flops_of(lambda: row(*inputs)[0].sum().backward())[0] == 0
 
 
-@each([row for row in ROWS if row.op == "linear"])
+@each([row for row in ROWS if row.op in ("linear", "lora_linear")])
 def test_linear_counts_as_torchs_does(row, device):
     inputs = row.sample(device=device)
     assert flops_of(step, row, inputs)[0] == flops_of(step, row.keyed().stock, inputs)[0] > 0

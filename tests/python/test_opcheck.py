@@ -46,7 +46,10 @@ def test_schemas_and_fake_kernels_describe_the_real_ones(row, device):
     assert_kernels_pass(lambda: step(row, inputs), test_utils=QUICK_CHECKS)
 
 
-@each(named("dropout", "dropout_in_place", "bias", "gelu_tanh", "layer_norm", "norm", "attention_learned_mask"))
+@each(
+    named("dropout", "dropout_in_place", "bias", "gelu_tanh", "layer_norm", "norm", "attention_learned_mask")
+    + named("gated", "rotary", "cross_entropy")
+)
 def test_kernels_trace_with_dynamic_shapes(row, device):
     row = row.keyed(torch.tensor(KEY, device=device))
     inputs = row.sample((3, 8), device=device)

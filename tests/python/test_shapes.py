@@ -8,12 +8,14 @@ from op_table import MAIN, PREDICTABLE, ROWS, each, each_dtype, named
 
 pytestmark = pytest.mark.cpu_kernel
 
-LAST_DIM = named("dropout", "bias", "fused", "gelu", "layer_norm", "rms_norm", "norm", "norm_offset")
+LAST_DIM = named("dropout", "bias", "fused", "gelu", "layer_norm", "rms_norm", "norm", "norm_offset", "gated")
 WIDTHS = {
     "narrow": [1, 2, 7, 8, 9, 15, 17, 31, 33, 63, 64, 65, 255, 256, 257, 511, 512, 513, 520, 1001],
     "of_models": [384, 768, 1024, 1600, 4096, 5120, 8192, 12288],
     "wide": [4097, 8200, 16384, 16385, 16392, 65537],
 }
+MANY_ROWS = [(70001, 40), (9001, 384), (4300, 1001), (2100, 1024), (2100, 1600)]
+MANY_ROWS += [(300, 8200), (280, 12288), (280, 12296), (280, 16392)]
 
 
 @each(LAST_DIM)
@@ -34,11 +36,17 @@ def test_any_number_of_rows(row, dtype, device):
 @pytest.mark.cuda
 @each(LAST_DIM)
 @each_dtype
-@pytest.mark.parametrize(
-    "shape", [(70001, 40), (9001, 384), (4300, 1001), (2100, 1600), (300, 8200), (280, 12288), (280, 16392)], ids=str
-)
+@pytest.mark.parametrize("shape", MANY_ROWS, ids=str)
 def test_more_rows_than_a_gpu_takes_at_once(row, dtype, shape):
     assert_agrees(row, row.sample(shape, device="cuda", dtype=dtype))
+
+
+@pytest.mark.cuda
+@each(named("layer_norm", "rms_norm", "norm"))
+@pytest.mark.parametrize("shape", [(70001, 64), (2100, 768), (2100, 1024), (300, 8192)], ids=str)
+def test_many_rows_of_a_half_input_take_float32_parameters(row, shape):
+    x, *others = row.sample(shape, device="cuda")
+    assert_agrees(row, [x.bfloat16(), *others])
 
 
 @each(named("bias_dim0", "bias_dim1", "bias_cublas_dim1"))
@@ -55,13 +63,15 @@ def test_any_rank(row, device):
             assert_agrees(row, row.sample(shape, device=device))
 
 
-@each(ROWS)
+# The mean loss of no rows is NaN, as in test_cross_entropy.py.
+@each([row for row in ROWS if row.op != "cross_entropy"])
 @pytest.mark.parametrize("shape", [(0, 3, 8), (3, 0, 8), (3, 8, 0), (0, 0)], ids=str)
 def test_empty_input_gives_empty_outputs_and_zero_gradients(row, shape, device):
     inputs = row.sample(shape, device=device)
     results = step(row, inputs)
     outputs, grads = results[: -len(inputs)], results[-len(inputs) :]
-    assert all(output.numel() == 0 and output.shape == row.result_shape(shape) for output in outputs)
+    expected = [inputs[0].shape, inputs[1].shape] if row.op == "rotary" else [row.result_shape(shape)] * len(outputs)
+    assert [(output.numel(), output.shape) for output in outputs] == [(0, size) for size in expected]
     assert_identical(grads, [torch.zeros_like(tensor) for tensor in inputs])
 
 

@@ -41,7 +41,7 @@ def call_of(row, namespace="leanops"):
     arguments = row.arguments(*tensors)
     listed = ", ".join(f"{name}={value if name in row.inputs else repr(value)}" for name, value in arguments.items())
     call = f"{namespace}.{row.op}({listed})"
-    return call if row.op == "bias_dropout_add_norm" else f"({call},)"
+    return call if row.op in ("bias_dropout_add_norm", "rotary") else f"({call},)"
 
 
 def reloaded(script):

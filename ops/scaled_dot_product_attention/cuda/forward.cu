@@ -57,7 +57,7 @@ LEANOPS_INLINE void forward(const Problem& problem) {
     softmax.absorb(scores, sums, factor);
     HeldPairs weights;
 #pragma unroll
-    for (int i = 0; i < kHeld; i += 2) weights[i / 2] = narrowed<T>(scores[i], scores[i + 1]) & kept.pair_mask(i);
+    for (int i = 0; i < kHeld; i += 2) weights[i / 2] = rounded_pair<T>(scores[i], scores[i + 1]) & kept.pair_mask(i);
     start_adding<T>(sums, weights, step.second);
     finish_products(sums);
   };

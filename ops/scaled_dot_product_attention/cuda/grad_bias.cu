@@ -52,7 +52,7 @@ LEANOPS_INLINE void store_sums(const BiasSums& out, int part, const Visit& own, 
     };
     if (in_pairs) {
       static_cast<uint32_t*>(out.buffer.data)[offset / 2] =
-          narrowed<typename P::T>(sums[i] * scale, sums[i + 1] * scale);
+          rounded_pair<typename P::T>(sums[i] * scale, sums[i + 1] * scale);
     } else if (out.buffer.dtype == DType::kFloat32) {
       store_as(static_cast<float*>(out.buffer.data));
     } else {

@@ -50,8 +50,8 @@ LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P:
       scores[i] = kept[i] ? weight : 0;
       grads[i] = score_gradient(weight, scores[i], grads[i], term_at(terms.mean, i));
       if (i % 2 == 0) continue;
-      weights[i / 2] = narrowed<T>(scores[i - 1], scores[i]);
-      grad_scores[i / 2] = narrowed<T>(grads[i - 1], grads[i]);
+      weights[i / 2] = rounded_pair<T>(scores[i - 1], scores[i]);
+      grad_scores[i / 2] = rounded_pair<T>(grads[i - 1], grads[i]);
     }
     start_adding<T>(grad_value, weights, step.second);
     start_adding<T>(grad_key, grad_scores, step.first);

@@ -62,7 +62,7 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
     };
     HeldPairs grad_scores;
 #pragma unroll
-    for (int i = 0; i < kHeld; i += 2) grad_scores[i / 2] = narrowed<T>(gradient(i), gradient(i + 1));
+    for (int i = 0; i < kHeld; i += 2) grad_scores[i / 2] = rounded_pair<T>(gradient(i), gradient(i + 1));
     start_adding<T>(sums, grad_scores, step.first);
     finish_products(sums);
   };

@@ -66,7 +66,7 @@ struct Scoring {
           load_matrices<false, true>(pairs, panel, 16 * part, 2 * warp());
         }
 #pragma unroll
-        for (int j = 0; j < 8; ++j) add(8 * part + j, widened<T>(pairs[j / 2], j % 2));
+        for (int j = 0; j < 8; ++j) add(8 * part + j, half_of_pair<T>(pairs[j / 2], j % 2));
       }
     } else if (problem.bias.data) {
       read_bias<T, kRows>(problem, head, tile, add);

@@ -8,10 +8,8 @@
 // In registers a warp has 16 of a panel's rows. Element i of a thread's 32 is in row `lane / 4 + 8 * half_of(i)` of
 // those, and column `2 * (lane % 4) + column_of(i)`.
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "ops/cuda/pack.cuh"
+#include "ops/cuda/pairs.cuh"
 #include "ops/scaled_dot_product_attention/cuda/launch.h"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -71,26 +69,6 @@ LEANOPS_INLINE float across_row(float value, const Combine& combine) {
 
 LEANOPS_INLINE float row_sum(float value) {
   return across_row(value, [](float a, float b) { return a + b; });
-}
-
-template <class T>
-LEANOPS_INLINE uint32_t narrowed(float low, float high) {
-  if constexpr (std::is_same_v<T, __half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return *reinterpret_cast<const uint32_t*>(&pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return *reinterpret_cast<const uint32_t*>(&pair);
-  }
-}
-
-template <class T>
-LEANOPS_INLINE float widened(uint32_t pair, int which) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half2float(__ushort_as_half(pair >> 16 * which));
-  } else {
-    return __uint_as_float(which ? pair & 0xFFFF0000U : pair << 16);
-  }
 }
 
 /// One head among the leading dimensions.
@@ -242,7 +220,7 @@ LEANOPS_INLINE void store_tile(const Matrix& to, int first_row, const Held (&val
       const float factor = factors[half_of(i)];
       *reinterpret_cast<uint32_t*>(spare + panel * kPanelBytes + place_of(own_row(half_of(i)), i / 4) +
                                    lane() % 4 * 4) =
-          narrowed<T>(values[panel][i] * factor, values[panel][i + 1] * factor);
+          rounded_pair<T>(values[panel][i] * factor, values[panel][i + 1] * factor);
     }
   }
   __syncwarp();

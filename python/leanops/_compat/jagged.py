@@ -108,9 +108,11 @@ class _Call:
             )
         return int(dim % rank - 1)
 
-    def _rows(self, tensor: Tensor) -> list[int]:
-        """The shape without the dimensions that the op works along, which it checks itself."""
-        return [size for dim, size in enumerate(tensor.shape, -tensor.dim()) if dim not in self._description.whole]
+    @staticmethod
+    def _rows(tensor: Tensor) -> tuple[int, int]:
+        """The ragged dimension, and its size, which stands for the offsets. The op checks the other sizes itself."""
+        dim = jagged.ragged_dim_of(tensor)
+        return dim, tensor.size(dim)
 
     def _values_of(self, name: str, tensor: Tensor) -> Tensor:
         if tensor is not self._x and (tensor.layout != torch.jagged or self._rows(tensor) != self._rows(self._x)):
@@ -123,6 +125,8 @@ class _Call:
         return values
 
     def _nested(self, values: Tensor) -> Tensor:
+        if values.dim() == 0:  # A sum over all rows.
+            return values
         # Not torch.nested.nested_tensor_from_jagged, which refuses to be traced.
         x = self._x
         nested: Tensor = jagged.view(

@@ -2,7 +2,8 @@
 
 An op does its *work* over the elements of its first operand. Every other tensor has a role in that work, under the
 name that it has in the schemas: of the public op, of the private `_<name>` and of `_<name>_backward`. The last returns
-one gradient for each of its arguments `<operand>_dtype` that is not None.
+one gradient for each of its arguments `<operand>_dtype` that is not None. Without such arguments it returns the first
+leader's.
 """
 
 import inspect
@@ -19,11 +20,11 @@ ShapeOf = Callable[[Arguments], Sequence[int]]
 
 
 class Elements:
-    """Has the work's shape, but perhaps for its `whole` dimensions."""
+    """Has the work's shape, but perhaps for its `whole` dimensions, and for a length that the op leaves free."""
 
 
 class Broadcast:
-    """Has the work's rank. Where it is shorter than the work, each of its entries serves a group of the work's."""
+    """Runs along the work's last dimensions. Where it is shorter, each of its entries serves a group of the work's."""
 
 
 class Vector(NamedTuple):
@@ -103,7 +104,7 @@ class Op:
 
     @property
     def keeps_shape(self) -> bool:
-        """Whether its public results all have the work's rows, so that it can run on a jagged tensor's values."""
+        """Whether its public results have the work's rows, or sum them all, so that it can run on jagged values."""
         return bool(self.results) and all(isinstance(each, Local) or each.shape is None for each in self.results)
 
     @property

@@ -4,7 +4,7 @@ The rules sit below autograd, on the private ops, so backward ops have their own
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -88,7 +88,7 @@ class _Rule:
             joined = [self._gradient(split, name, result, arguments, leader) for name, result in wanted]
         else:
             described = zip(self._description.results, each, strict=True)
-            joined = [_result(split, role, result, arguments) for role, result in described]
+            joined = [_result(self.owner, split, role, result, arguments) for role, result in described]
         return joined[0] if isinstance(results, Tensor) else type(results)(joined)
 
     def _split(self, arguments: Arguments, leaders: dict[str, Tensor]) -> Split:
@@ -100,7 +100,7 @@ class _Rule:
             dim
             for name, role in self._roles.items()
             if isinstance(role, Broadcast) and arguments.get(name) is not None
-            for dim, size in enumerate(arguments[name].shape)
+            for dim, size in _last_dims(arguments[name], len(shape))
             if dim in split.dims and size not in (1, shape[dim]) and size % split.parts(dim) != 0
         }
         return Split(self.owner, leaders, whole | torn) if torn else split
@@ -131,13 +131,15 @@ class _Rule:
             case Vector() as vector:
                 return [vector.dim(arguments) % len(split.shape)]
             case Broadcast():
-                sizes = enumerate(arguments[name].shape)
+                sizes = _last_dims(arguments[name], len(split.shape))
                 return [None if size == 1 and split.shape[dim] != 1 else dim for dim, size in sizes]
             case role:
                 raise TypeError(f"leanops.{self.owner}: {name} cannot be split, as its role is {type(role).__name__}")
 
     def _wanted_gradients(self, arguments: Arguments) -> list[str]:
         """The operands that a backward op returns gradients for."""
+        if not any(name.endswith("_dtype") for name in arguments):
+            return [self._description.leaders[0]]
         dtypes = [name for name, dtype in arguments.items() if name.endswith("_dtype") and dtype is not None]
         stems = [name.removesuffix("_dtype") for name in dtypes]
         return [self._description.gradient_names.get(stem, stem) for stem in stems]
@@ -151,11 +153,18 @@ class _Rule:
         return split.joined(local, like, along, row_major=self._description.row_major_gradients)
 
 
-def _result(split: Split, role: Result | Local, local: Tensor, arguments: Arguments) -> Tensor:
+def _last_dims(tensor: Tensor, rank: int) -> Iterable[tuple[int, int]]:
+    """Each of a tensor's sizes, after the dimension of the work that it broadcasts to."""
+    return enumerate(tensor.shape, rank - tensor.dim())
+
+
+def _result(op: str, split: Split, role: Result | Local, local: Tensor, arguments: Arguments) -> Tensor:
     if isinstance(role, Local):
         return local
     like: Any = role.like and arguments[role.like]
     shape = like.shape if role.shape is None else role.shape(arguments)
+    if local.dim() != len(shape):
+        raise TypeError(f"leanops.{op}: a graph that was traced on ordinary tensors cannot sum the rows of a DTensor")
     if like is not None and tuple(shape) == tuple(like.shape):
         return split.joined(local, like)
     rank = len(split.shape)

@@ -1,0 +1,279 @@
+// A bad target must stop a release build too.
+#undef NDEBUG
+#include <cassert>
+
+#include "ops/cross_entropy/cuda/rows.cuh"
+#include "ops/math/cross_entropy.h"
+
+namespace leanops::cuda {
+namespace {
+
+constexpr int kLossThreads = 256, kLossSumThreads = 1024, kLossGradientThreads = 128;
+
+/// Up to this many classes a warp takes a row. Beyond, a block does.
+constexpr int64_t kMostClassesForAWarp = 4096;
+
+/// Packs that a thread loads before it waits for one.
+template <class A>
+constexpr int kLossPacks = A::kNarrow   ? 4
+                           : A::kPacked ? 2
+                                        : 1;
+
+/// The packs of a row that one warp takes going back. Finding its row costs a thread as much as four packs do.
+constexpr int kStretch = 8 * kWarp;
+
+#if __CUDA_ARCH__ == 750
+constexpr int kPackedLossBlocks = 4;  // Turing has room for only 1024 threads.
+#else
+constexpr int kPackedLossBlocks = 5;
+#endif
+
+/// These leave a thread 48 and 72 registers.
+template <class A>
+constexpr int kLossBlocks = A::kPacked ? kPackedLossBlocks : 1;
+template <class A>
+constexpr int kLossGradientBlocks = A::kPacked ? 7 : 1;
+
+template <class T>
+LEANOPS_INLINE T smoothing_of(const LossArgs& args) {
+  return std::is_same_v<T, float> ? args.float_smoothing : args.smoothing;
+}
+
+/// Passes over NaN, which the exponentials keep.
+template <class T>
+LEANOPS_INLINE T largest_of(const Pack<T>& x, T top) {
+#pragma unroll
+  for (int j = 0; j < kPack; ++j) top = ::fmax(top, x[j]);
+  return top;
+}
+
+/// Every lane gets that of the whole warp.
+template <class T>
+LEANOPS_INLINE math::RowSummary<T> joined_over_warp(math::RowSummary<T> summary) {
+  T top = summary.largest;
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2)
+    top = ::fmax(top, __shfl_xor_sync(kAllLanes, top, distance));
+  summary.raise_to(top);
+  return {top, warp_sum(summary.exponentials), warp_sum(summary.total)};
+}
+
+/// Of this thread's share of a row, which the threads along the block's x share.
+template <class A, class T = typename A::Compute>
+LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, int64_t classes, bool smooths) {
+  constexpr int kPacks = kLossPacks<A>;
+  const RowCut cut(row, classes, /*margin=*/0);
+  math::RowSummary<T> summary;
+  const auto add_exponentials = [&](const Pack<T>& x) {
+    summary.exponentials += math::exp_below<typename A::Math>(x, Pack<T>(summary.largest)).sum();
+  };
+
+  if (const RowCut::Edge edge = cut.edge_of(threadIdx.x); threadIdx.x < kWarp && edge.count > 0) {
+    const Pack<T> given = read<Scattered<T>>(row, edge.column, edge.count);
+    const auto x =
+        Pack<T>::from([&](int j) { return j < edge.count ? given[j] : -std::numeric_limits<T>::infinity(); });
+    summary.raise_to(largest_of(x, summary.largest));
+    add_exponentials(x);
+    summary.total = given.sum();
+  }
+
+  for (int64_t first = threadIdx.x; first < cut.packs(); first += kPacks * blockDim.x) {
+    const auto for_each_pack = [&](const auto& body) {
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        if (k == 0 || first + k * blockDim.x < cut.packs()) body(k);
+      }
+    };
+    typename A::Raw raw[kPacks]{};
+    for_each_pack([&](int k) { raw[k] = A::load(row, cut.column_of(first + k * blockDim.x), kPack); });
+    T top = summary.largest;
+    for_each_pack([&](int k) {
+      top = largest_of(A::widen(row, raw[k]), top);
+      A::forget(raw[k]);
+    });
+    summary.raise_to(top);
+    for_each_pack([&](int k) {
+      const Pack<T> x = A::widen(row, raw[k]);
+      add_exponentials(x);
+      if (smooths) summary.total += x.sum();
+    });
+  }
+  return summary;
+}
+
+/// A block is one warp for each of several rows, or all of its threads for one.
+template <class A, class T = typename A::Compute>
+__global__ void __launch_bounds__(kLossThreads, kLossBlocks<A>)
+    loss_kernel(const __grid_constant__ LossArgs args, T* losses) {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (row >= args.rows) return;
+  T* statistics = static_cast<T*>(args.statistics);
+  if (row == 0 && threadIdx.x == 0) statistics[args.rows] = 1;
+  const RowIndex index(row, args.inner);
+  const int64_t target = args.target[index.offset(args.target_strides)];
+  if (target == args.ignore_index) {
+    if (threadIdx.x == 0) losses[row] = statistics[row] = 0;
+    return;
+  }
+  if (target < 0 || target >= args.classes) {
+    if (threadIdx.x == 0) assert(!"leanops.cross_entropy: target must be a class or the ignore_index");
+    return;
+  }
+
+  const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
+  const T picked = read<Scattered<T>>(logits, target, 1)[0], smoothing = smoothing_of<T>(args);
+  math::RowSummary<T> summary = joined_over_warp(summarise<A>(logits, args.classes, smoothing != 0));
+  if (blockDim.x > kWarp) {
+    __shared__ T of_warps[3][kLossThreads / kWarp];
+    if (const unsigned warp = threadIdx.x / kWarp; threadIdx.x % kWarp == 0) {
+      of_warps[0][warp] = summary.largest;
+      of_warps[1][warp] = summary.exponentials;
+      of_warps[2][warp] = summary.total;
+    }
+    __syncthreads();
+    if (threadIdx.x >= kWarp) return;
+    summary = {};
+    if (const unsigned warp = threadIdx.x; warp < kLossThreads / kWarp) {
+      summary = {of_warps[0][warp], of_warps[1][warp], of_warps[2][warp]};
+    }
+    summary = joined_over_warp(summary);
+  }
+  if (threadIdx.x != 0) return;
+  statistics[row] = summary.log_sum_exp();
+  losses[row] = summary.loss(picked, args.classes, smoothing);
+}
+
+/// One block adds the rows' losses in a fixed order, and counts the rows.
+template <class T>
+__global__ void __launch_bounds__(kLossSumThreads)
+    loss_sum_kernel(const __grid_constant__ LossArgs args, const T* losses, T* loss, bool averages) {
+  double sum = 0;
+  int64_t count = 0;
+#pragma unroll 4
+  for (int64_t row = threadIdx.x; row < args.rows; row += kLossSumThreads) {
+    sum += losses[row];
+    count += args.target[RowIndex(row, args.inner).offset(args.target_strides)] != args.ignore_index;
+  }
+  static_assert(kLossSumThreads == kWarp * kWarp);
+  __shared__ double sums[kWarp];
+  __shared__ int64_t counts[kWarp];
+  sum = warp_sum(sum);
+  count = warp_sum(count);
+  if (threadIdx.x % kWarp == 0) {
+    sums[threadIdx.x / kWarp] = sum;
+    counts[threadIdx.x / kWarp] = count;
+  }
+  __syncthreads();
+  if (threadIdx.x >= kWarp) return;
+  sum = warp_sum(sums[threadIdx.x]);
+  count = warp_sum(counts[threadIdx.x]);
+  if (threadIdx.x != 0) return;
+  const double divisor = averages ? static_cast<double>(count) : 1;
+  static_cast<T*>(args.statistics)[args.rows] = static_cast<T>(divisor);
+  *loss = static_cast<T>(sum / divisor);
+}
+
+/// Each of a row's `warps` takes a stretch of its packs, and the first its edges too. The stores are aligned.
+template <class A, class T = typename A::Compute>
+__global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
+    loss_gradient_kernel(const __grid_constant__ LossGradientArgs args, const __grid_constant__ Divisor warps) {
+  using Math = typename A::Math;
+  constexpr int kPacks = kLossPacks<A>;
+  int64_t row = (int64_t{blockIdx.x} * kLossGradientThreads + threadIdx.x) / kWarp;
+  const int64_t warp = take_digit(row, warps);
+  if (row >= args.rows) return;
+  const RowIndex index(row, args.inner);
+  const T* statistics = static_cast<const T*>(args.statistics);
+  const int64_t target = args.target[index.offset(args.target_strides)];
+  const T grad = static_cast<const T*>(args.grad)[index.offset(args.grad_strides)];
+  const T log_sum_exp = statistics[row], divisor = statistics[args.rows];
+  const bool counts = target != args.ignore_index;
+
+  const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
+  const Buffer out = from_element(args.out, row * args.classes);
+  const int skew = (reinterpret_cast<uintptr_t>(logits.data) - reinterpret_cast<uintptr_t>(out.data)) % 16;
+  // The margin keeps the vectors that cover a skewed pack inside the row.
+  const RowCut cut(out, args.classes, skew != 0 ? kPack : 0);
+  const math::RowGradient<T> gradient(log_sum_exp, grad / divisor, args.classes, smoothing_of<T>(args));
+  const auto gradient_of = [&](const Pack<T>& x, int target_lane) {
+    // One pack of a row holds the target, and the others need not pay for that.
+    if (target_lane < 0 || target_lane >= kPack) return gradient.template of<Math>(x, Pack<T>(gradient.other_label));
+    return gradient.template of<Math>(
+        x, Pack<T>::from([&](int j) { return j == target_lane ? gradient.target_label : gradient.other_label; }));
+  };
+  const auto columns_to_target = [&](int64_t column) {
+    return static_cast<int>(max(min(target - column, int64_t{kStretch * kPack}), int64_t{-1}));
+  };
+
+  // From here on, offsets count from this thread's first pack, and fit 32 bits.
+  const int lane = threadIdx.x % kWarp;
+  const int64_t first = warp * kStretch + lane, column = cut.column_of(first);
+  const int end = static_cast<int>(min(cut.packs() - first, int64_t{kStretch})) * kPack;
+  const int to_target = columns_to_target(column);
+  const Buffer from = from_element(logits, column), to = from_element(out, column);
+#pragma unroll 1
+  for (int start = 0; start < end; start += kPacks * kWarp * kPack) {
+    const auto for_each_pack = [&](const auto& body) {
+#pragma unroll
+      for (int k = 0; k < kPacks; ++k) {
+        if (const int offset = start + k * kWarp * kPack; k == 0 || offset < end) body(k, offset);
+      }
+    };
+    if (!counts) {
+      for_each_pack([&](int /*k*/, int offset) { write<A>(to, offset, kPack, Pack<T>(0)); });
+      continue;
+    }
+    SkewedPack<A> packs[kPacks];
+    for_each_pack([&](int k, int offset) { packs[k].load(from, offset, skew); });
+    for_each_pack([&](int k, int offset) {
+      write<A>(to, offset, kPack, gradient_of(A::widen(from, packs[k].raw(skew)), to_target - offset));
+    });
+  }
+  if (warp != 0) return;
+  if (const RowCut::Edge edge = cut.edge_of(lane); edge.count > 0) {
+    const Pack<T> x = read<Scattered<T>>(logits, edge.column, edge.count);
+    write<Scattered<T>>(out, edge.column, edge.count,
+                        counts ? gradient_of(x, columns_to_target(edge.column)) : Pack<T>(0));
+  }
+}
+
+/// Calls `body` with a value of the type that moves the whole packs of these logits.
+template <class Body>
+void with_access_to(const Buffer& logits, const Body& body) {
+  switch (logits.dtype) {
+    case DType::kFloat16:
+      return body(Packed<Access::kFloat16>{});
+    case DType::kBFloat16:
+      return body(Packed<Access::kBFloat16>{});
+    case DType::kFloat32:
+      return body(Packed<Access::kFloat32>{});
+    case DType::kFloat64:
+      return body(Scattered<double>{});
+  }
+}
+
+}  // namespace
+
+void launch_loss(const LossArgs& args, void* loss, bool reduces, bool averages, const Launch& launch) {
+  with_access_to(args.logits, [&](auto access) {
+    using A = decltype(access);
+    using T = typename A::Compute;
+    T* losses = static_cast<T*>(reduces ? launch.scratch(args.rows * sizeof(T)) : loss);
+    const int team = args.classes <= kMostClassesForAWarp ? kWarp : kLossThreads;
+    const dim3 block(team, kLossThreads / team);
+    loss_kernel<A><<<divide_up(args.rows, block.y), block, 0, launch.stream>>>(args, losses);
+    if (reduces)
+      loss_sum_kernel<<<1, kLossSumThreads, 0, launch.stream>>>(args, losses, static_cast<T*>(loss), averages);
+  });
+}
+
+void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch) {
+  with_access_to(args.logits, [&](auto access) {
+    using A = decltype(access);
+    const int64_t warps = divide_up(args.classes, kStretch * kPack);
+    const int64_t blocks = divide_up(args.rows * warps, kLossGradientThreads / kWarp);
+    loss_gradient_kernel<A><<<blocks, kLossGradientThreads, 0, launch.stream>>>(args, Divisor(warps));
+  });
+}
+
+}  // namespace leanops::cuda

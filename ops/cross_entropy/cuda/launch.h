@@ -1,0 +1,36 @@
+#pragma once
+
+// Rows may start at any element. Losses, statistics and the upstream gradient are in the compute type.
+
+#include "ops/cuda/launch.h"
+
+namespace leanops::cuda {
+
+/// Of rows that are numbered through [outer, inner].
+struct RowStrides {
+  int64_t outer, inner;
+};
+
+struct LossArgs {
+  Buffer logits;
+  const int64_t* target;
+  void* statistics;  // each row's log-sum-exp, then the divisor of their losses' sum
+  RowStrides logits_strides, target_strides;
+  Divisor inner;
+  int64_t rows, classes, ignore_index;
+  double smoothing;
+  float float_smoothing;
+};
+
+/// Writes the statistics, and to `loss` that of each row, or else one number.
+void launch_loss(const LossArgs& args, void* loss, bool reduces, bool averages, const Launch& launch);
+
+struct LossGradientArgs : LossArgs {
+  const void* grad;
+  RowStrides grad_strides;
+  Buffer out;  // [rows, classes], of the logits' dtype
+};
+
+void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch);
+
+}  // namespace leanops::cuda

@@ -1,0 +1,145 @@
+#include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
+#include <leanops/cross_entropy.h>
+
+#include <limits>
+
+#include "ops/common/checks.h"
+#include "ops/common/private_op.h"
+#include "ops/common/python.h"
+#include "ops/common/rows.h"
+#include "ops/cross_entropy/args.h"
+
+namespace leanops::ops::cross_entropy {
+namespace {
+
+constexpr std::string_view kReductions[] = {"none", "mean", "sum"};
+
+c10::SymIntArrayRef loss_size(const Args& args) {
+  return args.options.reduction == kNone ? args.target.sym_sizes() : c10::SymIntArrayRef();
+}
+
+at::Tensor is_ignored(const Args& args) {
+  return args.target.eq(args.options.ignore_index);
+}
+
+at::Tensor counted_rows(const Args& args) {
+  return args.target.ne(args.options.ignore_index).sum().to(compute_dtype(args.logits));
+}
+
+at::Tensor reduced(const at::Tensor& losses, const Args& args) {
+  if (args.options.reduction == kNone) return losses;
+  return args.options.reduction == kSum ? losses.sum() : losses.sum().div(counted_rows(args));
+}
+
+/// In the compute type. Nothing in an ignored row has any effect.
+at::Tensor counted_logits(const Args& args) {
+  return args.logits.to(compute_dtype(args.logits)).masked_fill(is_ignored(args).unsqueeze(-1), 0);
+}
+
+at::Tensor public_op(const at::Tensor& logits, const at::Tensor& target, int64_t ignore_index,
+                     std::string_view reduction, double label_smoothing) {
+  const Options options{ignore_index, checked_choice(Args::kOp, "reduction", reduction, kReductions), label_smoothing};
+  const Args args{logits, target, options};
+  args.check();
+  if (!python::is_distributed(logits)) return std::get<0>(call(args));
+  // A rank has only some of the rows, so the sum and the count are left to DTensor.
+  return reduced(std::get<0>(call(Args{logits, target.contiguous(), {ignore_index, kNone, label_smoothing}})), args);
+}
+
+}  // namespace
+
+void Args::check() const {
+  const Leader leader(kOp, "logits", logits);
+  check_served(kOp, "target", target);
+  LEANOPS_CHECK_TYPE(target.scalar_type() == at::kLong, kOp, "target must be int64, but got ",
+                     dtype_name(target.scalar_type()));
+  leader.check_same_device("target", target);
+  LEANOPS_CHECK_VALUE(logits.dim() > 0, kOp, "logits must have a dimension of classes, but it is 0-dim");
+  LEANOPS_CHECK_VALUE(target.sym_sizes() == logits.sym_sizes().slice(0, logits.dim() - 1), kOp,
+                      "target must have the shape of logits ", logits.sym_sizes(),
+                      " without the last dimension, but got ", target.sym_sizes());
+  LEANOPS_CHECK_VALUE(logits.sym_size(-1) > 0 || target.sym_numel() == 0, kOp,
+                      "logits must have at least one class, but got ", logits.sym_sizes());
+  LEANOPS_CHECK_VALUE(options.reduction >= kNone && options.reduction <= kSum, kOp, "reduction must be a number below ",
+                      std::size(kReductions), ", but got ", options.reduction);
+  LEANOPS_CHECK_VALUE(options.label_smoothing >= 0 && options.label_smoothing <= 1, kOp,
+                      "label_smoothing must be between 0 and 1, but got ", options.label_smoothing);
+}
+
+Args::Result Args::allocate() const {
+  const at::TensorOptions wide = logits.options().dtype(compute_dtype(logits));
+  const at::Tensor loss = at::empty_symint(loss_size(*this), wide);
+  const at::Tensor statistics = at::empty_symint({target.sym_numel() + 1}, wide);
+  if (!logits.is_meta() && is_empty()) {
+    // No kernel runs. As in torch, the mean of no rows is NaN.
+    loss.fill_(options.reduction == kMean ? std::numeric_limits<double>::quiet_NaN() : 0);
+    statistics.fill_(options.reduction == kMean ? 0 : 1);
+  }
+  return {loss, statistics};
+}
+
+Args::Result Args::definition() const {
+  const at::Tensor ignored = is_ignored(*this), x = counted_logits(*this), log_softmax = x.log_softmax(-1);
+  at::Tensor losses = log_softmax.gather(-1, target.masked_fill(ignored, 0).unsqueeze(-1)).squeeze(-1);
+  if (const double smoothing = options.label_smoothing; smoothing != 0) {
+    losses = losses.mul(1 - smoothing).add(log_softmax.mean(-1).mul(smoothing));
+  }
+  const at::Tensor divisor = options.reduction == kMean ? counted_rows(*this) : at::ones({}, x.options());
+  return {reduced(losses.neg().masked_fill(ignored, 0), *this),
+          at::cat({x.detach().logsumexp(-1).masked_fill(ignored, 0).flatten(), divisor.unsqueeze(0)})};
+}
+
+Args Args::as_rows() const {
+  return {leanops::as_rows(logits, 3), with_rank_up_to(target, 2), options};
+}
+
+void BackwardArgs::check() const {
+  forward.check();
+  const Leader leader(kOp, "logits", forward.logits);
+  const at::ScalarType dtype = compute_dtype(forward.logits);
+  const auto check_wide = [&](const char* name, const at::Tensor& tensor, c10::SymIntArrayRef size) {
+    check_served(kOp, name, tensor);
+    leader.check_same_device(name, tensor);
+    LEANOPS_CHECK_TYPE(tensor.scalar_type() == dtype, kOp, name, " must be ", dtype_name(dtype), ", but got ",
+                       dtype_name(tensor.scalar_type()));
+    LEANOPS_CHECK_VALUE(tensor.sym_sizes() == size, kOp, name, " must be ", size, ", but got ", tensor.sym_sizes());
+  };
+  check_wide("the gradient", grad, loss_size(forward));
+  check_wide("statistics", statistics, {forward.target.sym_numel() + 1});
+}
+
+// A second derivative must flow through the softmax, so this works it out again.
+at::Tensor BackwardArgs::definition() const {
+  const at::Tensor x = counted_logits(forward);
+  const double smoothing = forward.options.label_smoothing;
+  const at::Tensor classes = at::arange(x.sym_size(-1), forward.target.options());
+  const at::Tensor one_hot = forward.target.unsqueeze(-1).eq(classes).to(x.scalar_type());
+  const at::Tensor labels = one_hot.mul(1 - smoothing).add(one_hot.mean(-1, /*keepdim=*/true).mul(smoothing));
+  // With no row to count, no gradient is left to divide.
+  const at::Tensor upstream = forward.options.reduction == kMean ? grad.div(counted_rows(forward).clamp_min(1)) : grad;
+  const at::Tensor gradient = x.softmax(-1).sub(labels).mul(upstream.unsqueeze(-1));
+  return gradient.masked_fill(is_ignored(forward).unsqueeze(-1), 0).to(forward.logits.scalar_type());
+}
+
+BackwardArgs BackwardArgs::as_rows() const {
+  return {with_rank_up_to(grad, 2), forward.as_rows(), statistics.contiguous()};
+}
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  define_composite(library,
+                   torch::schema("cross_entropy(Tensor logits, Tensor target, *, int ignore_index=-100, "
+                                 "str reduction=\"mean\", float label_smoothing=0.0) -> Tensor"),
+                   TORCH_FN(public_op));
+  define_private<Args>(library);
+  define_private<BackwardArgs>(library);
+}
+
+}  // namespace leanops::ops::cross_entropy
+
+at::Tensor leanops::cross_entropy(const at::Tensor& logits, const at::Tensor& target,
+                                  const CrossEntropyOptions& options) {
+  static const auto op = find_op<decltype(ops::cross_entropy::public_op)>("leanops::cross_entropy");
+  return op.call(logits, target, options.ignore_index(), options.reduction(), options.label_smoothing());
+}

@@ -1,0 +1,5 @@
+leanops_add_sources(
+  SOURCES op.cpp cpu.cpp ../../autograd/gated.cpp
+  CPU_KERNELS cpu/kernels.cpp
+  CUDA cuda.cpp
+  CUDA_KERNELS cuda/kernels.cu)

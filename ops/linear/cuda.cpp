@@ -1,0 +1,81 @@
+#include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
+
+#include "ops/common/torch_internals.h"
+#include "ops/cuda/call.h"
+#include "ops/linear/cuda/launch.h"
+#include "ops/linear/matrix.h"
+#include "ops/vendor/cublas_plans.h"
+
+namespace leanops::ops::linear {
+namespace {
+
+bool kernel_takes(const Copy& copy) {
+  const Matrix& from = copy.from;
+  return holds_values(from.holder) && (from.column_stride == 1 || from.columns == 1) && from.dtype() != at::kDouble;
+}
+
+cuda::PaddedCopy for_kernel(const Copy& copy) {
+  const auto& [from, to, top, rows] = copy;
+  const cuda::Buffer source{const_cast<void*>(from.holder.const_data_ptr()), cuda::dtype_of(from.holder)};
+  const cuda::Buffer target{static_cast<char*>(to.holder.data_ptr()) + top * to.columns * to.holder.element_size(),
+                            cuda::dtype_of(to.holder)};
+  // As one long row, narrow or odd rows come in whole packs too.
+  if (from.is_dense() && from.columns == to.columns) {
+    return {source, target, 1, from.rows * from.columns, 0, 1, rows * to.columns};
+  }
+  return {source, target, from.rows, from.columns, from.row_stride, rows, to.columns};
+}
+
+/// cuBLAS reads by columns, so this is the transpose.
+std::optional<vendor::Operand> operand_of(const Matrix& matrix) {
+  if (!holds_values(matrix.holder)) return std::nullopt;
+  if (matrix.column_stride == 1 && matrix.row_stride >= matrix.columns) {
+    return vendor::Operand::of(matrix.holder, 0, matrix.row_stride);
+  }
+  if (matrix.row_stride == 1 && matrix.column_stride >= matrix.rows) {
+    return vendor::Operand::of(matrix.holder, 0, matrix.column_stride).transposed();
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool copy_on_cuda(c10::ArrayRef<Copy> copies) {
+  if (!std::all_of(copies.begin(), copies.end(), kernel_takes)) return false;
+  const c10::cuda::CUDAGuard guard(copies[0].to.holder.device());
+  for (size_t first = 0; first < copies.size(); first += cuda::kCopiesInLaunch) {
+    std::array<cuda::PaddedCopy, cuda::kCopiesInLaunch> batch{};
+    const size_t count = std::min(batch.size(), copies.size() - first);
+    std::transform(&copies[first], &copies[first] + count, batch.begin(), for_kernel);
+    cuda::launch_copies(batch.data(), static_cast<int>(count), c10::cuda::getCurrentCUDAStream());
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
+  return true;
+}
+
+at::Tensor multiply_on_cuda(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
+                            at::IntArrayRef shape) {
+  if (!internals::may_bypass_aten_product(left.holder) || (dtype != left.dtype() && dtype != at::kFloat)) return {};
+  if (bias.defined() && !(holds_values(bias) && bias.is_contiguous())) return {};
+  const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
+  const vendor::Product product{right.columns, left.rows, left.columns};
+  const void* bias_data = bias.defined() ? bias.const_data_ptr() : nullptr;
+  if (!first || !second || !vendor::can_plan(product, *first, *second, bias_data)) return {};
+  RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
+  const c10::cuda::CUDAGuard on_device(left.holder.device());
+  at::Tensor result = at::empty(shape, left.holder.options().dtype(dtype));
+  return vendor::multiply_by_plan(product, *first, *second, bias_data, result) ? result : at::Tensor();
+}
+
+bool multiply_onto_on_cuda(const at::Tensor& sums, const Matrix& left, const Matrix& right) {
+  if (!internals::may_bypass_aten_product(left.holder)) return false;
+  const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
+  const vendor::Product product{right.columns, left.rows, left.columns};
+  if (!first || !second || !vendor::can_plan(product, *first, *second, nullptr)) return false;
+  RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
+  const c10::cuda::CUDAGuard on_device(sums.device());
+  return vendor::multiply_by_plan(product, *first, *second, nullptr, sums, /*accumulate=*/true);
+}
+
+}  // namespace leanops::ops::linear

@@ -1,0 +1,103 @@
+#include "ops/linear/matrix.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mm.h>
+
+#include "ops/common/devices.h"
+#include "ops/common/rows.h"
+#include "ops/common/torch_internals.h"
+
+namespace leanops::ops::linear {
+namespace {
+
+void copy_by_aten(const Copy& copy) {
+  const auto& [from, to, top, rows] = copy;
+  at::Tensor part = to.tensor();
+  if (rows != to.rows) part = part.narrow(0, top, rows);
+  if (from.rows < rows) part.slice(0, from.rows).zero_();
+  if (from.rows < rows) part = part.narrow(0, 0, from.rows);
+  if (from.columns < to.columns) part.slice(1, from.columns).zero_();
+  if (from.columns < to.columns) part = part.narrow(1, 0, from.columns);
+  part.copy_(from.tensor());
+}
+
+at::Tensor multiply_by_aten(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
+                            at::ScalarType dtype) {
+  if (bias.defined()) return at::addmm(bias, left, right);
+  const bool widens = dtype == at::kFloat && left.numel() > 0 && internals::can_widen_product(left);
+  return widens ? at::mm(left, right, dtype) : at::mm(left, right).to(dtype);
+}
+
+at::Tensor with_shape(const at::Tensor& product, at::IntArrayRef shape) {
+  at::Tensor result = product.sizes() == shape ? product : product.view(shape);
+  // Selective checkpointing may have kept the product, and must notice an edit of the result.
+  internals::count_writes_together(result, product);
+  return result;
+}
+
+}  // namespace
+
+Matrix Matrix::of(const at::Tensor& tensor) {
+  const int64_t rows = row_count(tensor.sizes()), columns = tensor.size(-1);
+  if (tensor.is_contiguous()) return {tensor, rows, columns, columns, 1};
+  const at::Tensor matrix = tensor.dim() == 2 ? tensor : tensor.reshape({rows, columns});
+  return {matrix, rows, columns, matrix.stride(0), matrix.stride(1)};
+}
+
+at::Tensor Matrix::tensor() const {
+  const std::array sizes{rows, columns}, strides{row_stride, column_stride};
+  const bool is_holder = holder.sizes() == at::IntArrayRef(sizes) && holder.strides() == at::IntArrayRef(strides);
+  return is_holder ? holder : holder.as_strided(sizes, strides);
+}
+
+void Copier::add(c10::ArrayRef<Matrix> parts, const Matrix& to) {
+  int64_t top = 0;
+  for (const Matrix& part : parts) {
+    copies_.push_back({part, to, top, &part == &parts.back() ? to.rows - top : part.rows});
+    top += part.rows;
+  }
+}
+
+Matrix Copier::joined(c10::ArrayRef<Matrix> parts, at::ScalarType dtype, int64_t rows, int64_t columns) {
+  const Matrix& first = parts[0];
+  if (parts.size() == 1 && first.dtype() == dtype && first.rows == rows && first.columns == columns) return first;
+  // A copy that transposes is slow.
+  const bool is_column_major = parts.size() == 1 && first.row_stride == 1 && first.column_stride > 1;
+  const std::array<int64_t, 2> strides{is_column_major ? 1 : columns, is_column_major ? rows : 1};
+  Matrix to{at::empty_strided({rows, columns}, strides, first.holder.options().dtype(dtype)), rows, columns, strides[0],
+            strides[1]};
+  is_column_major ? add(first.t(), to.t()) : add(parts, to);
+  return to;
+}
+
+void Copier::run() {
+  if constexpr (kWithCuda) {
+    if (!copies_.empty() && copies_[0].to.holder.is_cuda() && copy_on_cuda(copies_)) copies_.clear();
+  }
+  for (const Copy& copy : copies_) copy_by_aten(copy);
+  copies_.clear();
+}
+
+at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
+                    at::IntArrayRef shape) {
+  if constexpr (kWithCuda) {
+    if (left.holder.is_cuda()) {
+      if (at::Tensor product = multiply_on_cuda(left, right, bias, dtype, shape); product.defined()) return product;
+    }
+  }
+  return with_shape(multiply_by_aten(left.tensor(), right.tensor(), bias, dtype), shape);
+}
+
+at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matrix& right) {
+  if constexpr (kWithCuda) {
+    if (sums.is_cuda() && multiply_onto_on_cuda(sums, left, right)) return sums;
+  }
+  return with_shape(at::addmm(Matrix::of(sums).tensor(), left.tensor(), right.tensor()), sums.sizes());
+}
+
+bool holds_values(const at::Tensor& tensor) {
+  return !tensor.is_neg() && internals::holder_of_memory(tensor) && tensor.numel() > 0;
+}
+
+}  // namespace leanops::ops::linear

@@ -1,0 +1,63 @@
+#pragma once
+
+// Copies and products of matrices, below autograd. A small step is bound by the host, where each call to ATen counts,
+// so a transpose is no tensor here, and on a GPU several copies are one launch.
+
+#include <ATen/core/Tensor.h>
+
+namespace leanops::ops::linear {
+
+struct Matrix {
+  at::Tensor holder;  // whose first element is the matrix's
+  int64_t rows, columns, row_stride, column_stride;
+
+  /// With a column for each index of the last dimension.
+  static Matrix of(const at::Tensor& tensor);
+  static Matrix column(const at::Tensor& vector) { return {vector, vector.size(0), 1, vector.stride(0), 1}; }
+
+  Matrix t() const { return {holder, columns, rows, column_stride, row_stride}; }
+  bool is_dense() const { return (column_stride == 1 || columns == 1) && (row_stride == columns || rows == 1); }
+  at::ScalarType dtype() const { return holder.scalar_type(); }
+  at::Tensor tensor() const;
+};
+
+using Matrices = c10::SmallVector<Matrix, 3>;
+
+/// Fills `rows` rows of the dense matrix `to`, from row `top` on: `from` at their top left, and zeros elsewhere.
+struct Copy {
+  Matrix from, to;
+  int64_t top, rows;
+};
+
+/// Gathers copies, to make them together.
+class Copier {
+ public:
+  /// `to` gets the parts one below another, with zeros below and to the right.
+  void add(c10::ArrayRef<Matrix> parts, const Matrix& to);
+
+  /// The same in a new matrix, unless the one part is that already.
+  Matrix joined(c10::ArrayRef<Matrix> parts, at::ScalarType dtype, int64_t rows, int64_t columns);
+
+  void run();
+
+ private:
+  c10::SmallVector<Copy, 8> copies_;
+};
+
+/// left times right, plus the bias if it is defined, in a dense tensor whose `shape` has as many elements.
+at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
+                    at::IntArrayRef shape);
+
+/// left times right, plus `sums`: a fresh, dense tensor of the operands' dtype, which may become the result.
+at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matrix& right);
+
+/// A lazily negated tensor, or autograd's stand-in for zeros, does not hold its values.
+bool holds_values(const at::Tensor& tensor);
+
+/// The GPU's own ways, in cuda.cpp. Each returns false, or an undefined tensor, for what it leaves to ATen.
+bool copy_on_cuda(c10::ArrayRef<Copy> copies);
+at::Tensor multiply_on_cuda(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
+                            at::IntArrayRef shape);
+bool multiply_onto_on_cuda(const at::Tensor& sums, const Matrix& left, const Matrix& right);
+
+}  // namespace leanops::ops::linear

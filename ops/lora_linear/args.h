@@ -1,0 +1,102 @@
+#pragma once
+
+// A product with a low-rank adapter, as one autograd node. Like `linear` it has no private op, and runs as its
+// definition where it is traced, transformed or distributed.
+
+#include <array>
+
+#include "ops/common/mask.h"
+#include "ops/linear/product.h"
+
+namespace leanops::ops::lora_linear {
+
+constexpr const char* kOp = "lora_linear";
+
+struct Outputs {
+  at::Tensor y;
+  at::Tensor low;       // dropout(x) down^T, perhaps with further columns of zeros
+  at::Tensor adapters;  // down and up as the GPU's kernels rounded them, if those ran
+};
+
+/// base + scale dropout(x) down^T up^T. The base is given, or else is x weight^T + bias.
+struct Args {
+  /// y; then low and the narrow copies of x and the weight, which second derivatives go through; then the adapters.
+  using Result = std::array<at::Tensor, 5>;
+
+  at::Tensor x;
+  OptionalTensor weight, bias, base;
+  at::Tensor down, up;
+  double scale;
+  Mask mask;
+
+  auto fields() { return std::tie(x, weight, bias, base, down, up); }
+  void check() const;
+  Result run() const;
+  at::Tensor definition() const;
+
+  /// What every factor is rounded to, which is autocast's choice if that is on.
+  at::ScalarType dtype() const;
+};
+
+/// In the order of the fields of `Args`.
+template <class Each>
+struct ForOperands {
+  Each x, weight, bias, base, down, up;
+};
+
+using Gradients = ForOperands<at::Tensor>;
+using WantedGradients = ForOperands<WantedAs>;
+
+/// What backward needs. A tensor is there only if some gradient needs it.
+struct Saved {
+  OptionalTensor x, weight;  // in the product's dtype
+  OptionalTensor down, up, low, adapters;
+  Mask mask;
+  double scale;
+  int64_t in, rank, dtype_id;
+  bool is_column_major;  // the weight, and so its gradient
+
+  auto fields() {
+    return std::tie(x, weight, down, up, low, adapters, mask.key, mask.p, mask.index_map, scale, in, rank, dtype_id,
+                    is_column_major);
+  }
+
+  static Saved of(const Args& args, const Args::Result& result);
+
+  at::ScalarType dtype() const { return static_cast<at::ScalarType>(dtype_id); }
+
+  /// In a second derivative low and the copies have gradients of their own, and `grad` may be undefined.
+  Gradients gradients(const at::Tensor& grad, const at::Tensor& grad_low, const linear::Copies& grad_copies,
+                      const WantedGradients& wanted) const;
+};
+
+/// x itself if nothing is dropped.
+at::Tensor dropped(const at::Tensor& x, const Mask& mask);
+
+/// The scale goes on the thin matrices, where it costs no pass over a wide one.
+inline at::Tensor scaled(const at::Tensor& thin, double scale) {
+  return scale == 1 ? thin : thin.mul(scale);
+}
+
+inline at::Tensor added_to(const at::Tensor& base, const at::Tensor& term) {
+  return base.add(term).to(base.scalar_type()).contiguous();
+}
+
+inline at::DimVector shape_with_width(const at::Tensor& tensor, int64_t width) {
+  at::DimVector shape(tensor.sizes());
+  shape.back() = width;
+  return shape;
+}
+
+/// Refuses a saved tensor that offloading has freed or emptied since forward.
+void check_unchanged(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape);
+
+/// `run`, as one node if a gradient is needed. It is in autograd/lora_linear.cpp.
+Args::Result as_one_node(const Args& args);
+
+/// The tensor-core kernels, in cuda.cpp. Forward takes x, weight and bias in the product's dtype, and gives nothing for
+/// a call that it leaves to ordinary products. Backward gives the gradients of x, down and up.
+std::optional<Outputs> run_on_cuda(const Args& args);
+Gradients gradients_on_cuda(const Saved& saved, const at::Tensor& grad, const WantedGradients& wanted);
+
+}  // namespace leanops::ops::lora_linear

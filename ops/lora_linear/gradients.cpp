@@ -1,0 +1,124 @@
+#include "ops/bias_add/args.h"
+#include "ops/bias_dropout_add/args.h"
+#include "ops/common/checks.h"
+#include "ops/common/devices.h"
+#include "ops/common/private_op.h"
+#include "ops/common/rows.h"
+#include "ops/common/torch_internals.h"
+#include "ops/linear/matrix.h"
+#include "ops/lora_linear/args.h"
+
+namespace leanops::ops::lora_linear {
+namespace {
+
+void check_saved(const Saved& saved, const at::Tensor& grad) {
+  const int64_t out = grad.size(-1);
+  check_storage(kOp, "the gradient", grad);
+  check_unchanged("x", saved.x, shape_with_width(grad, saved.in));
+  check_unchanged("weight", saved.weight, {out, saved.in});
+  check_unchanged("down", saved.down, {saved.rank, saved.in});
+  check_unchanged("up", saved.up, {out, saved.rank});
+}
+
+linear::SavedProduct saved_base_product(const Saved& saved) {
+  return {
+      saved.x, saved.weight ? Tensors{*saved.weight} : Tensors{}, {}, saved.in, saved.dtype_id, saved.is_column_major};
+}
+
+at::Tensor rows_of(const at::Tensor& tensor) {
+  return tensor.reshape({row_count(tensor.sizes()), tensor.size(-1)});
+}
+
+/// Adds the adapter's gradients to those of the base product. If `is_recorded`, every call can be differentiated or
+/// batched.
+void add_by_products(const Saved& saved, const at::Tensor& grad, const at::Tensor& grad_saved_low,
+                     const WantedGradients& wanted, bool is_recorded, Gradients& results) {
+  const at::ScalarType narrow = saved.dtype();
+  const auto product = [&](const at::Tensor& left, const at::Tensor& right, at::ScalarType dtype) {
+    using linear::Matrix;
+    return is_recorded
+               ? left.mm(right).to(dtype)
+               : linear::multiply(Matrix::of(left), Matrix::of(right), {}, dtype, {left.size(0), right.size(1)});
+  };
+  const auto unpadded = [&](const at::Tensor& thin) { return rows_of(thin).narrow(1, 0, saved.rank); };
+
+  at::Tensor grad_low = grad_saved_low.defined() ? unpadded(grad_saved_low) : at::Tensor();
+  if (grad.defined()) {
+    const at::Tensor upstream = rows_of(grad);
+    if (wanted.up) results.up = product(upstream.t(), scaled(unpadded(*saved.low), saved.scale), *wanted.up);
+    if (wanted.x || wanted.down) {
+      grad_low = linear::sum_of(scaled(product(upstream, saved.up->to(narrow), narrow), saved.scale), grad_low);
+    }
+  }
+  if (!grad_low.defined()) return;
+  if (wanted.down) results.down = product(grad_low.t(), rows_of(dropped(*saved.x, saved.mask)), *wanted.down);
+  if (wanted.x) {
+    const at::Tensor share = product(grad_low, saved.down->to(narrow), narrow)
+                                 .view(shape_with_width(grad.defined() ? grad : grad_saved_low, saved.in));
+    results.x = call(bias_dropout_add::Args{share, std::nullopt, if_defined(results.x), saved.mask,
+                                            static_cast<int64_t>(Activation::kNone)});
+  }
+}
+
+}  // namespace
+
+void check_unchanged(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape) {
+  if (!tensor) return;
+  LEANOPS_CHECK_VALUE(tensor->sizes() == shape, kOp, name, " must still be ", shape, " in backward, but got ",
+                      tensor->sizes());
+  check_storage(kOp, name, *tensor);
+}
+
+Saved Saved::of(const Args& args, const Args::Result& result) {
+  const auto& [y, low, x_copy, weight_copy, adapters] = result;
+  const bool for_x = args.x.requires_grad(), for_down = args.down.requires_grad();
+  Saved saved{};
+  if (for_down || (args.weight && args.weight->requires_grad())) saved.x = x_copy.defined() ? x_copy : args.x;
+  if (for_x) saved.weight = weight_copy.defined() ? weight_copy : args.weight;
+  if (for_x) saved.down = args.down;
+  if (for_x || for_down) saved.up = args.up;
+  if (for_x || for_down) saved.mask = args.mask;
+  if (args.up.requires_grad()) saved.low = low;
+  saved.adapters = if_defined(adapters);
+  saved.scale = args.scale;
+  saved.in = args.x.size(-1);
+  saved.rank = args.down.size(0);
+  saved.dtype_id = static_cast<int64_t>(low.scalar_type());
+  saved.is_column_major = args.weight && !args.weight->is_contiguous() && args.weight->stride(0) == 1;
+  return saved;
+}
+
+Gradients Saved::gradients(const at::Tensor& grad, const at::Tensor& grad_low, const linear::Copies& grad_copies,
+                           const WantedGradients& wanted) const {
+  const internals::WithoutAutocast guard;
+  const bool is_recorded = c10::GradMode::is_enabled() || !grad.defined() || !is_direct(grad) || grad_low.defined();
+  at::Tensor upstream;
+  if (grad.defined()) {
+    check_saved(*this, grad);
+    upstream = grad.scalar_type() == dtype() ? grad : grad.to(dtype());
+    // Several products read it, so any copy that they need is made once.
+    if (!is_recorded) upstream = upstream.contiguous();
+  }
+
+  Gradients results;
+  const bool has_kernels = kWithCuda && adapters && !is_recorded;
+  if constexpr (kWithCuda) {
+    if (has_kernels) results = gradients_on_cuda(*this, upstream, wanted);
+  }
+  const std::array of_base{weight && !has_kernels ? wanted.x : std::nullopt, wanted.weight};
+  const std::vector<at::Tensor> from_base =
+      saved_base_product(*this).gradients(upstream, {{}, grad_copies.weight}, of_base);
+  results.weight = from_base[1];
+  if (!has_kernels) {
+    results.x = from_base[0];
+    add_by_products(*this, upstream, grad_low, wanted, is_recorded, results);
+  }
+  results.x = linear::sum_of(results.x, grad_copies.x);
+  if (wanted.bias && grad.defined()) {
+    results.bias = call(bias_add::BackwardArgs{grad, grad.dim() - 1, *wanted.bias, /*cublas=*/false});
+  }
+  results.base = grad;
+  return results;
+}
+
+}  // namespace leanops::ops::lora_linear

@@ -1,0 +1,165 @@
+#include <ATen/ops/linear.h>
+#include <leanops/lora_linear.h>
+
+#include <cmath>
+
+#include "ops/common/checks.h"
+#include "ops/common/devices.h"
+#include "ops/common/private_op.h"
+#include "ops/common/torch_internals.h"
+#include "ops/dropout/args.h"
+#include "ops/linear/args.h"
+#include "ops/linear/matrix.h"
+#include "ops/lora_linear/args.h"
+
+namespace leanops::ops::lora_linear {
+namespace {
+
+using linear::Matrix;
+
+linear::Args base_product(const Args& args) {
+  return {{args.x, {*args.weight}}, {or_undefined(args.bias)}, std::nullopt, Activation::kNone, {}};
+}
+
+/// The dtype and order in memory in which a product reads an adapter, and so writes its gradient.
+at::Tensor as_factor(const at::Tensor& adapter, at::ScalarType dtype) {
+  return adapter.to(dtype).contiguous();
+}
+
+/// The steps of the definition, below autograd, on x, a weight and a bias of the product's dtype.
+Outputs run_by_products(const Args& args) {
+  const auto times_transpose = [dtype = args.x.scalar_type()](const at::Tensor& rows, const at::Tensor& adapter) {
+    return linear::multiply(Matrix::of(rows), Matrix::of(as_factor(adapter, dtype)).t(), {}, dtype,
+                            shape_with_width(rows, adapter.size(0)));
+  };
+  const at::Tensor low = times_transpose(dropped(args.x, args.mask), args.down);
+  const at::Tensor base = args.base ? *args.base : base_product(args).run()[0];
+  return {added_to(base, times_transpose(scaled(low, args.scale), args.up)), low, {}};
+}
+
+Outputs run_narrow(const Args& args) {
+  if constexpr (kWithCuda) {
+    if (args.x.is_cuda()) {
+      if (std::optional<Outputs> outputs = run_on_cuda(args)) return std::move(*outputs);
+    }
+  }
+  return run_by_products(args);
+}
+
+at::Tensor checked_call(Args args, double p, bool training, const OptionalTensor& key,
+                        const std::optional<at::Generator>& generator, const Window& window) {
+  args.check();
+  args.mask = mask_for(kOp, args.x, p, training, key, generator, window);
+  return all_are_direct(args) ? as_one_node(args)[0] : args.definition();
+}
+
+at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& bias, const at::Tensor& down,
+                     const at::Tensor& up, double scale, double p, bool training, const OptionalTensor& key,
+                     const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
+                     at::OptionalSymIntArrayRef global_offset) {
+  return checked_call({x, weight, if_defined(bias), std::nullopt, down, up, scale, {}}, p, training, key, generator,
+                      {{}, global_size, global_offset});
+}
+
+/// For converted models whose base layer has a product of its own, as a quantised one does.
+at::Tensor added(const at::Tensor& base, const at::Tensor& x, const at::Tensor& down, const at::Tensor& up,
+                 double scale, double p, bool training, const OptionalTensor& key,
+                 const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
+                 at::OptionalSymIntArrayRef global_offset) {
+  return checked_call({x, std::nullopt, std::nullopt, base, down, up, scale, {}}, p, training, key, generator,
+                      {{}, global_size, global_offset});
+}
+
+}  // namespace
+
+at::Tensor dropped(const at::Tensor& x, const Mask& mask) {
+  return mask.drops() ? call(dropout::Args{x, mask}) : x;
+}
+
+at::ScalarType Args::dtype() const {
+  return internals::autocast_dtype(x);
+}
+
+void Args::check() const {
+  const Leader leader(kOp, "x", x);
+  LEANOPS_CHECK_VALUE(x.dim() > 0, kOp, "x must have a dimension to multiply along, but it is 0-dim");
+  check_storage(kOp, "x", x);
+  const auto check_operand = [&](const char* name, const at::Tensor& operand) {
+    check_floating(kOp, name, operand);
+    leader.check_same_device(name, operand);
+    check_storage(kOp, name, operand);
+  };
+  const auto check_takes_x = [&](const char* name, const char* rows, const at::Tensor& matrix) {
+    check_operand(name, matrix);
+    LEANOPS_CHECK_VALUE(matrix.dim() == 2 && matrix.sym_size(1) == x.sym_size(-1), kOp, name, " must be [", rows, ", ",
+                        x.sym_size(-1), "] for x of shape ", x.sym_sizes(), ", but got ", matrix.sym_sizes());
+  };
+  if (weight) {
+    check_takes_x("weight", "out", *weight);
+    LEANOPS_CHECK_TYPE(internals::autocast_dtype(*weight) == dtype(), kOp, "weight must be ",
+                       dtype_name(x.scalar_type()), " like x, but got ", dtype_name(weight->scalar_type()));
+  } else {
+    check_operand("base", *base);
+    const size_t leading = x.dim() - 1;
+    LEANOPS_CHECK_VALUE(
+        base->dim() == x.dim() && base->sym_sizes().slice(0, leading) == x.sym_sizes().slice(0, leading), kOp,
+        "base must have the rows of x, which is ", x.sym_sizes(), ", but got ", base->sym_sizes());
+  }
+  if (bias) {
+    check_operand("bias", *bias);
+    Leader(kOp, "weight", *weight).check_runs_along("bias", *bias, 0);
+  }
+  check_takes_x("down", "rank", down);
+  check_operand("up", up);
+  const c10::SymInt out = weight ? weight->sym_size(0) : base->sym_size(-1);
+  LEANOPS_CHECK_VALUE(up.dim() == 2 && up.sym_size(0) == out && up.sym_size(1) == down.sym_size(0), kOp,
+                      "up must be [out, rank], which is [", out, ", ", down.sym_size(0), "], but got ", up.sym_sizes());
+  LEANOPS_CHECK_VALUE(std::isfinite(scale), kOp, "scale must be finite, but got ", scale);
+}
+
+Args::Result Args::run() const {
+  const at::ScalarType narrow = dtype();
+  const internals::WithoutAutocast guard;
+  Args cast = *this;
+  linear::Copies copies;
+  linear::Copier copier;
+  if (x.scalar_type() != narrow) {
+    cast.x = copies.x = at::empty(x.sizes(), x.options().dtype(narrow));
+    copier.add(Matrix::of(x), Matrix::of(copies.x));
+  }
+  if (weight && weight->scalar_type() != narrow) {
+    cast.weight = copies.weight = copier.joined(Matrix::of(*weight), narrow, weight->size(0), weight->size(1)).holder;
+  }
+  copier.run();
+  if (bias) cast.bias = bias->to(narrow);
+  auto [y, low, adapters] = run_narrow(cast);
+  return {std::move(y), std::move(low), std::move(copies.x), std::move(copies.weight), std::move(adapters)};
+}
+
+at::Tensor Args::definition() const {
+  const at::ScalarType narrow = dtype();
+  Args cast = *this;
+  cast.x = x.to(narrow);
+  if (bias) cast.bias = bias->to(narrow);
+  const at::Tensor addend = base ? *base : base_product(cast).definition();
+  const at::Tensor low = at::linear(dropped(cast.x, mask).contiguous(), as_factor(down, narrow));
+  return added_to(addend, at::linear(scaled(low, scale), as_factor(up, narrow)));
+}
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  const std::string adapter =
+      "Tensor down, Tensor up, float scale=1.0, float p=0.0, bool training=True, *, Tensor? key=None, "
+      "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor";
+  define_random(library, "lora_linear(Tensor x, Tensor weight, Tensor? bias, " + adapter, TORCH_FN(public_op));
+  define_random(library, "_lora_added(Tensor base, Tensor x, " + adapter, TORCH_FN(added));
+}
+
+}  // namespace leanops::ops::lora_linear
+
+at::Tensor leanops::lora_linear(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& bias,
+                                const at::Tensor& down, const at::Tensor& up, double scale, double p, bool training,
+                                const LoraLinearOptions& options) {
+  static const auto op = find_op<decltype(ops::lora_linear::public_op)>("leanops::lora_linear");
+  return op.call(x, weight, if_defined(bias), down, up, scale, p, training, options.key(), options.generator(),
+                 if_given(options.global_size()), if_given(options.global_offset()));
+}

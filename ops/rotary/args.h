@@ -1,0 +1,38 @@
+#pragma once
+
+#include "ops/common/outputs.h"
+
+namespace leanops::ops::rotary {
+
+/// The op is linear in query and key, so with `transposed` it is its own backward.
+struct Args {
+  static constexpr const char* kOp = "rotary";
+  static constexpr const char* kSchema =
+      "_rotary(Tensor query, Tensor key, Tensor cos, Tensor sin, bool interleaved, bool transposed) "
+      "-> (Tensor, Tensor)";
+  using Result = std::tuple<at::Tensor, at::Tensor>;
+
+  at::Tensor query, key, cos, sin;
+  bool interleaved, transposed;
+
+  auto fields() { return std::tie(query, key, cos, sin, interleaved, transposed); }
+  void check() const;
+  Result allocate() const { return {at::empty_like(query), at::empty_like(key)}; }
+  bool is_empty() const { return query.numel() == 0 && key.numel() == 0; }
+  Result definition() const;
+};
+
+/// The gradients of cos and sin, in ATen calls, as few models train them. One of `grads` may be undefined.
+std::pair<at::Tensor, at::Tensor> table_gradients(const Args& args, at::TensorList grads, WantedAs cos_dtype,
+                                                  WantedAs sin_dtype);
+
+/// Writes the results over query and key, below the dispatcher. Every tensor `is_direct`, and is no negated view.
+void run_in_place(const Args& args);
+
+/// Only a build with CUDA defines it. A kernel reads each element before it writes that, so `out` may be the inputs.
+void on_cuda(const Args& args, const Args::Result& out);
+
+/// Calls a kernel, whose tensors must all have at most four dimensions and an unbroken last one.
+void run_on_rows(const Args& args, const Args::Result& out, void (*kernel)(const Args&, const Args::Result&));
+
+}  // namespace leanops::ops::rotary

@@ -1,0 +1,148 @@
+#include "ops/cuda/walk.cuh"
+#include "ops/math/rotary.h"
+#include "ops/rotary/cuda/launch.h"
+
+namespace leanops::cuda {
+namespace {
+
+constexpr int kRotaryThreads = 128;
+
+/// The heads that a thread loads before it waits for one. They share its part of the tables.
+template <class A>
+constexpr int kRotaryHeads = A::kNarrow   ? 4
+                             : A::kPacked ? 2
+                                          : 1;
+
+/// Leaves a thread 128 registers.
+template <class A>
+constexpr int kRotaryBlocks = A::kPacked ? 4 : 1;
+
+/// A stretch of channels, cut in two at `split`. A thread takes one pack from each part, at the same place in both.
+struct Stretch {
+  int64_t start, split, length;
+
+  /// Keeps neighbours together.
+  static Stretch cut_at_a_pack(int64_t start, int64_t length) {
+    return {start, divide_up(length, 2 * kPack) * kPack, length};
+  }
+};
+
+/// Threads run through a head's channels, then through the heads of query and key, and then through the tokens.
+struct RotaryGrid {
+  Stretch turned, copied;
+  int64_t turned_packs, threads;
+  Divisor packs, slots, length;  // a slot's heads lie `slots` apart
+};
+
+/// Where a thread's two packs lie in a row. The second may be empty.
+struct Channels {
+  int64_t front, back;
+  int front_count, back_count;
+};
+
+template <class A>
+struct TwoPacks {
+  using Values = math::Pairs<Pack<typename A::Compute>>;
+
+  LEANOPS_INLINE void load(const Buffer& from, int64_t row, const Channels& at) {
+    front = A::load(from, row + at.front, at.front_count);
+    if (at.back_count > 0) back = A::load(from, row + at.back, at.back_count);
+  }
+
+  LEANOPS_INLINE void store(const Buffer& to, int64_t row, const Channels& at) const {
+    A::store(to, row + at.front, at.front_count, front);
+    if (at.back_count > 0) A::store(to, row + at.back, at.back_count, back);
+  }
+
+  LEANOPS_INLINE Values pairs(const Buffer& from, bool interleaved) const {
+    const auto a = A::widen(from, front), b = A::widen(from, back);
+    if (!interleaved) return {a, b};
+    const auto every_second = [&](int start) {
+      return Pack<typename A::Compute>::from([&](int j) { return (j < kPack / 2 ? a : b)[(2 * j + start) % kPack]; });
+    };
+    return {every_second(0), every_second(1)};
+  }
+
+  LEANOPS_INLINE void assign(const Buffer& to, const Values& pairs, bool interleaved) {
+    const auto in_turn = [&](int start) {
+      return Pack<typename A::Compute>::from(
+          [&](int j) { return (j % 2 ? pairs.second : pairs.first)[start + j / 2]; });
+    };
+    if (interleaved) {
+      front = A::round(to, in_turn(0));
+      back = A::round(to, in_turn(kPack / 2));
+    } else {
+      front = A::round(to, pairs.first);
+      back = A::round(to, pairs.second);
+    }
+  }
+
+  typename A::Raw front{}, back{};
+};
+
+template <class A>
+__global__ void __launch_bounds__(kRotaryThreads, kRotaryBlocks<A>)
+    rotary_kernel(const __grid_constant__ RotaryArgs args, const __grid_constant__ RotaryGrid grid) {
+  constexpr int kHeads = kRotaryHeads<A>;
+  int64_t batch = int64_t{blockIdx.x} * kRotaryThreads + threadIdx.x;
+  if (batch >= grid.threads) return;
+  const int64_t pack = take_digit(batch, grid.packs), slot = take_digit(batch, grid.slots);
+  const int64_t position = take_digit(batch, grid.length);
+
+  const bool turns = pack < grid.turned_packs;
+  const Stretch& stretch = turns ? grid.turned : grid.copied;
+  const int64_t column = (turns ? pack : pack - grid.turned_packs) * kPack;
+  const Channels channels{stretch.start + column, stretch.start + stretch.split + column,
+                          pack_length<A>(min(stretch.split, stretch.length) - column),
+                          pack_length<Scattered<float>>(stretch.length - stretch.split - column)};
+
+  const auto row_of = [&](const HeadRows& rows, int64_t head) {
+    return batch * rows.batch + head * rows.head + position * rows.position;
+  };
+  const auto for_each_head = [&](const auto& body) {
+#pragma unroll
+    for (int k = 0; k < kHeads; ++k) {
+      const int64_t head = slot + k * static_cast<int64_t>(grid.slots.value);
+      const int side = head >= args.query_heads;
+      if (head < args.query_heads + args.key_heads) body(k, side, head - side * args.query_heads);
+    }
+  };
+
+  TwoPacks<A> x[kHeads];
+  for_each_head(
+      [&](int k, int side, int64_t head) { x[k].load(args.in[side].buffer, row_of(args.in[side], head), channels); });
+  if (turns) {
+    TwoPacks<std::conditional_t<A::kPacked, Packed<Access::kMixed>, A>> raw_cos, raw_sin;
+    raw_cos.load(args.cos.buffer, row_of(args.cos, 0), channels);
+    raw_sin.load(args.sin.buffer, row_of(args.sin, 0), channels);
+    const auto cos = raw_cos.pairs(args.cos.buffer, args.interleaved);
+    auto sin = raw_sin.pairs(args.sin.buffer, args.interleaved);
+    if (args.transposed) sin = math::transposed_sines(sin);
+    for_each_head([&](int k, int side, int64_t /*head*/) {
+      const Buffer& buffer = args.in[side].buffer;
+      x[k].assign(buffer, math::turned<typename A::Math>(x[k].pairs(buffer, args.interleaved), cos, sin),
+                  args.interleaved);
+    });
+  }
+  for_each_head([&](int k, int side, int64_t head) {
+    x[k].store(args.out[side].buffer, row_of(args.out[side], head), channels);
+  });
+}
+
+}  // namespace
+
+void launch_rotary(const RotaryArgs& args, const Launch& launch) {
+  const Stretch turned =
+      args.interleaved ? Stretch::cut_at_a_pack(0, args.turned) : Stretch{0, args.turned / 2, args.turned};
+  const Stretch copied = Stretch::cut_at_a_pack(args.turned, args.width - args.turned);
+  const int64_t turned_packs = divide_up(turned.split, kPack), packs = turned_packs + copied.split / kPack;
+  with_access<Scattered<float>>(launch.access, [&](auto access) {
+    using A = decltype(access);
+    const int64_t slots = divide_up(args.query_heads + args.key_heads, kRotaryHeads<A>);
+    const int64_t threads = args.batch * args.length * slots * packs;
+    const RotaryGrid grid{turned, copied, turned_packs, threads, Divisor(packs), Divisor(slots), Divisor(args.length)};
+    rotary_kernel<A><<<divide_up(threads, kRotaryThreads), kRotaryThreads, 0, launch.stream>>>(args, grid);
+  });
+}
+
+}  // namespace leanops::cuda

@@ -1,0 +1,156 @@
+"""The private ops that join several steps of a converted block in one autograd node, against those steps in float64."""
+
+import functools
+
+import pytest
+import torch
+from torch.autograd import gradcheck, gradgradcheck
+from torch.nn import functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import leanops
+from agreement import assert_identical, assert_rows_round_from, step
+from op_table import stock_attention
+
+pytestmark = pytest.mark.cpu_kernel
+
+ops, P, KEY = torch.ops.leanops, 0.25, torch.tensor([3, 4])
+
+
+class Rotated:
+    """Causal attention on rows of query, key and value, of which the first two are turned."""
+
+    def __init__(self, device, dtype, heads=4, key_heads=2, length=5, width=16, turned=8, interleaved=False, p=P):
+        self.heads, self.key_heads, self.width, self.interleaved, self.p = heads, key_heads, width, interleaved, p
+        self.cos, self.sin = torch.randn(2, length, turned, device=device, dtype=torch.float64).to(dtype).div(2)
+        self.rows = torch.randn(2, length, (heads + 2 * key_heads) * width, device=device).to(dtype)
+
+    def in_place(self, packed):
+        rotation = self.cos, self.sin, self.interleaved
+        key = KEY if self.p else None
+        return ops._packed_attention(
+            packed, self.heads, None, None, self.p, True, None, key, None, None, self.key_heads, *rotation
+        )
+
+    def __call__(self, rows):
+        return (self.in_place(rows.clone()),)
+
+    def reference(self, rows):
+        parts = rows.unflatten(-1, (-1, self.width)).transpose(1, 2).split([self.heads, *[self.key_heads] * 2], 1)
+        query, key = (self.turn(each) for each in parts[:2])
+        key, value = (each.repeat_interleave(self.heads // self.key_heads, 1) for each in (key, parts[2]))
+
+        def drop(weights):
+            return weights * leanops.dropout_mask(weights.shape, self.p, KEY).to(rows.device) / (1 - self.p)
+
+        return (stock_attention(query, key, value, is_causal=True, drop=drop).transpose(1, 2).flatten(2),)
+
+    def turn(self, heads):
+        x, rest = heads.tensor_split([self.cos.size(-1)], -1)
+        if self.interleaved:
+            across = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        else:
+            across = torch.cat([-x.chunk(2, -1)[1], x.chunk(2, -1)[0]], -1)
+        return torch.cat([x * self.cos + across * self.sin, rest], -1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"key_heads": 4, "turned": 16, "interleaved": True},
+        {"key_heads": 1, "length": 150, "width": 64, "turned": 64},
+        {"length": 70, "p": 0.0},
+        {"heads": 2, "key_heads": 1, "length": 1024, "p": 0.0},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_rotated_attention_is_its_steps(options, dtype, device):
+    call = Rotated(device, dtype, **options)
+    upstream = [torch.randn(*call.rows.shape[:2], call.heads * call.width, device=device).to(dtype)]
+    exact = step(call.reference, [call.rows.double()], [upstream[0].double()])
+    for actual, expected in zip(step(call, [call.rows], upstream), exact, strict=True):
+        assert_rows_round_from(actual, expected, roundings=4 if dtype.itemsize == 2 else 32)
+
+
+def test_rotated_attention_has_second_derivatives_and_batched_gradients():
+    call = Rotated("cpu", torch.float64, heads=2, key_heads=1, length=3, width=4, turned=4)
+    assert gradcheck(call, call.rows.requires_grad_(), check_batched_grad=True, check_forward_ad=True)
+    assert gradgradcheck(call, call.rows)
+
+
+def test_rotated_attention_saves_the_product_itself_and_no_turned_copy(device):
+    call, saved = Rotated(device, torch.bfloat16), []
+    weight = torch.eye(call.rows.size(-1), device=device, dtype=torch.bfloat16)
+    packed = leanops.linear(call.rows.requires_grad_(), weight)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        output = call.in_place(packed)
+    large = {each.data_ptr() for each in saved if each.numel() > call.cos.numel() and each.dtype == packed.dtype}
+    assert large - {output.data_ptr()} == {packed.data_ptr()}
+
+
+def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(device):
+    call = Rotated(device, torch.bfloat16)
+    (output,) = call(call.rows.requires_grad_())
+    upstream = torch.randn_like(output)
+    before = upstream.clone()
+    first, second = (torch.autograd.grad(output, call.rows, upstream, retain_graph=True) for _ in range(2))
+    assert_identical((second, upstream), (first, before))
+
+
+@pytest.mark.parametrize("kept", [[], ["mm"], ["mm", "cat"]], ids=str)
+def test_a_product_that_a_selective_checkpoint_keeps_is_turned_once(kept, device):
+    call = Rotated(device, torch.bfloat16)
+    inputs = [call.rows, torch.randn(2 * call.rows.shape[-1:], device=device).div(10).bfloat16()]
+
+    def block(x, weight):
+        y = call.in_place(F.linear(x, weight))
+        return (torch.cat([y, 2 * y], -1).sin(),)
+
+    kept = [getattr(torch.ops.aten, name).default for name in kept]
+    options = {"use_reentrant": False, "context_fn": functools.partial(create_selective_checkpoint_contexts, kept)}
+    assert_identical(step(functools.partial(checkpoint, block, **options), inputs), step(block, inputs))
+
+
+def test_a_negated_view_of_a_table_keeps_its_sign(device):
+    call = Rotated(device, torch.float32)
+    expected = step(call, [call.rows])
+    call.sin = (-call.sin)._neg_view()
+    assert_close(step(call, [call.rows]), expected)
+
+
+def test_tables_that_do_not_fit_are_refused_before_anything_is_written(device):
+    call = Rotated(device, torch.bfloat16)
+    call.cos, packed = call.cos[1:], call.rows.clone()
+    with pytest.raises(ValueError, match=r"leanops\.rotary: cos must be"):
+        call.in_place(packed)
+    assert_identical(packed, call.rows)
+
+
+def beside_residual(x, weight, bias, centred=True, out_dtype=None):
+    return ops._norm_beside_residual(x, weight, bias, centred, 1e-3, out_dtype or x.dtype)
+
+
+@pytest.mark.parametrize("centred", [True, False], ids=["layer", "rms"])
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype"), [(torch.float32,) * 2, (torch.float32, torch.bfloat16), (torch.bfloat16,) * 2]
+)
+@pytest.mark.parametrize("width", [21, 768])
+def test_a_norm_beside_a_residual_adds_both_gradients(centred, dtype, out_dtype, width, device):
+    def reference(x, weight, bias):
+        normed = F.layer_norm(x, [width], eps=1e-3) if centred else F.rms_norm(x, [width], eps=1e-3)
+        return normed * weight + bias, x.clone()
+
+    inputs = [torch.randn(shape, device=device).to(dtype) for shape in ((3, 7, width), width, width)]
+    upstream = [torch.randn_like(inputs[0], dtype=each) for each in (out_dtype, dtype)]
+    actual = step(functools.partial(beside_residual, centred=centred, out_dtype=out_dtype), inputs, upstream)
+    exact = step(reference, [each.double() for each in inputs], [each.double() for each in upstream])
+    assert_close(actual, [each.to(ours.dtype) for each, ours in zip(exact, actual, strict=True)])
+
+
+def test_a_norm_beside_a_residual_has_second_derivatives_and_either_result_may_go_unused():
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 5), 5, 5)]
+    assert gradcheck(beside_residual, inputs, check_batched_grad=True, check_forward_ad=True)
+    assert gradgradcheck(beside_residual, inputs)
