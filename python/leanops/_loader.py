@@ -36,16 +36,15 @@ def _major(version: str) -> str:
 def _check_torch() -> None:
     # torch's C++ interface may change in any release, and the dynamic loader would only report an undefined symbol.
     built, running = f"torch {BUILD['torch']}", f"torch {torch.__version__}"
-    release = re.split(r"[^\d.]|\.dev", torch.__version__)[0]
-    fits = release == BUILD["torch"]
+    fits = re.findall(r"^\d+\.\d+\.\d+", torch.__version__) == [BUILD["torch"]]
     if not BUILD["no_cuda_reason"] and _major(BUILD["cuda"]) != _major(torch.version.cuda or ""):
         fits = False
         built += f" with CUDA {BUILD['cuda']}"
         running += f" with CUDA {torch.version.cuda}" if torch.version.cuda else " without CUDA"
     if not fits:
         raise ImportError(
-            f"leanops was built against {built}, but this is {running}. Install that torch, or build leanops again:\n"
-            f"    {_REBUILD}"
+            f"leanops was built against {built}, but this is {running}. Install that torch, or the leanops wheel "
+            f"for this one, or build leanops again:\n    {_REBUILD}"
         )
 
 

@@ -9,19 +9,19 @@ Original = tuple[Any, str, object]
 
 def originals(owner: type | ModuleType, *names: str) -> tuple[Original, ...]:
     """Records the functions."""
-    return tuple((owner, name, getattr(owner, name) if _is_native(owner, name) else None) for name in names)
+    return tuple((owner, name, getattr(owner, name) if is_native(owner, name) else None) for name in names)
 
 
 def is_intact(recorded: tuple[Original, ...]) -> bool:
     """Whether each function is as its library wrote it. Fused blocks ask on every call."""
     for owner, name, function in recorded:
-        if getattr(owner, name) is not function and (function is not None or not _is_native(owner, name)):
+        if getattr(owner, name) is not function and (function is not None or not is_native(owner, name)):
             return False
     return True
 
 
-def _is_native(owner: Any, name: str) -> bool:
-    """A patch made with `functools.wraps` looks like the original, but for its globals."""
+def is_native(owner: Any, name: str) -> bool:
+    """Whether the function is its library's own. A patch made with `functools.wraps` differs only in its globals."""
     function = getattr(owner, name)
     if not isinstance(function, FunctionType):
         return isinstance(function, BuiltinFunctionType)

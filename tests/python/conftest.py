@@ -1,5 +1,6 @@
 """Skips, devices and seeding, shared by every test."""
 
+import gc
 import os
 
 import hypothesis
@@ -23,6 +24,17 @@ hypothesis.settings.load_profile("repeatable")
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers already fill the cores. Two threads still split the kernels' work.
     torch.set_num_threads(2)
+
+
+def pytest_configure():
+    if os.environ.get("LEANOPS_REQUIRE_GPU") == "1" and not torch.cuda.is_available():
+        raise pytest.UsageError(f"LEANOPS_REQUIRE_GPU is set, but torch {torch.__version__} sees no GPU.")
+
+
+def pytest_collection_finish():
+    """The collector would go through every test and imported module again and again, for a fifth of the run."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 # Before a test's own skip marks, so that the summary has one line for all that need a GPU.

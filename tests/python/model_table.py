@@ -1,4 +1,8 @@
-"""Small random models of each family that `convert` knows, with inputs that include padding."""
+"""Small random models, with inputs that include padding.
+
+A capture takes a second, and T5 needs seven. Tests share the graphs of one model in one mode, so most use p = 0.1 and
+float64, and try other modes on few models.
+"""
 
 import copy
 from collections.abc import Callable
@@ -134,8 +138,6 @@ def sequences(batch_dim):
 DECODER = {"is_decoder": True, "add_cross_attention": True}
 FAMILIES = [
     Model("bert", bert_like("Bert"), text),
-    Model("roberta", bert_like("Roberta"), text),
-    Model("distilbert", distilbert(), text),
     Model("gpt2", gpt2(), text),
     Model("vit", bert_like("ViT", image_size=8, patch_size=4), images),
     Model("t5", t5(), two_texts),
@@ -143,8 +145,9 @@ FAMILIES = [
     Model("pre_norm", torch_transformer(norm_first=True, activation="gelu"), sequences(1), batch_dim=1),
 ]
 VARIANTS = [
+    Model("roberta", bert_like("Roberta"), text),
+    Model("distilbert", distilbert(), text),
     Model("bert_decoder", bert_like("Bert", "LMHeadModel", **DECODER, hidden_act="silu"), text_and_memory),
-    Model("roberta_decoder", bert_like("Roberta", "ForCausalLM", **DECODER, hidden_act="relu"), text_and_memory),
     Model("distilbert_chunked", distilbert(chunk_size_feed_forward=1), text),
     Model("gpt2_unpadded", gpt2(scale_attn_by_inverse_layer_idx=True, activation_function="gelu_fast"), unpadded_text),
     Model("gpt2_decoder", gpt2(add_cross_attention=True, activation_function="gelu_pytorch_tanh"), text_and_memory),
@@ -160,6 +163,7 @@ def each(*names):
 
 
 each_model = each(*MODELS)
+each_quick_family = each("bert", "gpt2", "post_norm", "pre_norm")
 each_family = each(*(model.name for model in FAMILIES))
 
 

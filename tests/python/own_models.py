@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import torch
 from torch import nn
@@ -37,6 +38,8 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
+    """Stored pickles name it and `Block`, so what the two compute must stay as it is."""
+
     def __init__(self, dropout=0.25):
         super().__init__()
         self.blocks, self.dropout = nn.Sequential(Block(dropout), Block(dropout)), dropout
@@ -89,7 +92,9 @@ def give_torch_our_masks(monkeypatch):
             return x
         return x * leanops.dropout_mask(x.shape, p, leanops.new_key()).to(x.device) / (1 - p)
 
-    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None):
+    def attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, scale=None, enable_gqa=False):
+        if enable_gqa:
+            key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
         scores = query @ key.mT * (scale or query.size(-1) ** -0.5)
         if is_causal:
             attn_mask = torch.ones_like(scores, dtype=torch.bool).tril()
@@ -99,6 +104,18 @@ def give_torch_our_masks(monkeypatch):
 
     monkeypatch.setattr(F, "dropout", dropout)
     monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+
+
+def halved(owner, name):
+    original = getattr(owner, name)
+
+    def patch(*args, **kwargs):
+        output = original(*args, **kwargs)
+        if isinstance(output, dict):
+            return output
+        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
+    return mock.patch.object(owner, name, patch)
 
 
 def warnings_in(caplog):

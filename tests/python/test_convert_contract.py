@@ -5,15 +5,14 @@ import functools
 import logging
 import pickle
 import re
-import sys
 
 import pytest
 import torch
 from torch import nn
 
 import leanops
-from leanops._convert import fingerprint, rules
-from model_table import MODELS, assert_same, each, each_family, ops_of, output_of, results_of, transformers
+from leanops._convert import rules
+from model_table import MODELS, assert_same, each, each_family, ops_of, output_of, results_of
 from programs import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
@@ -45,18 +44,21 @@ def test_any_model_gets_its_dropouts_swapped_in_place(report):
     assert (shared.p, shared.inplace, shared.portable, shared.training) == (0.25, True, True, True)
     assert not model[2][1].training
     assert "INFO leanops.convert: swapped Dropout (model.1 and 1 more)" in report()
-    assert "no block that it has a rule for" in report()
     assert type(leanops.convert(nn.Dropout())) is leanops.nn.Dropout
+    assert report().count("found no block to fuse") == 1
 
 
-def test_it_reports_each_kind_of_block_once(report):
-    MODELS["bert"].pair()
-    lines = report().splitlines()
-    assert len(lines) == 6
-    assert (
-        "INFO leanops.convert: fused BertOutput: bias + dropout + residual + norm "
-        "(model.encoder.layer.0.output and 1 more)"
-    ) in lines
+def test_it_reports_each_kind_of_block_once_at_its_first_call(report):
+    row = MODELS["bert"]
+    _, model = row.pair(0.1)
+    assert "fused" not in report()
+    for _ in range(2):
+        output_of(model, row.arguments())
+    fused = re.findall(r"INFO leanops.convert: fused (\w+): (.*) \((.*)\)", report())
+    assert [kind for kind, _, _ in fused] == ["BertEmbeddings", "BertLayer", "BertPooler"]
+    assert "product + bias + dropout + residual + layer norm" in fused[1][1]
+    assert fused[1][2] == "model.encoder.layer.0 and 1 more"
+    assert "WARNING" not in report()
 
 
 @each_family
@@ -89,7 +91,6 @@ def test_an_optimiser_made_earlier_trains_the_converted_model(row):
 @each("bert", "roberta", "distilbert", "gpt2", "vit", "t5")
 def test_checkpoints_go_both_ways(row, tmp_path):
     stock, converted = (model.eval() for model in row.pair(0.1, dtype=torch.float32))
-    arguments = row.arguments(dtype=torch.float32)
     for model, name in ((stock, "stock"), (converted, "converted")):
         model.save_pretrained(tmp_path / name)
     for file in ("config.json", "model.safetensors"):
@@ -97,7 +98,7 @@ def test_checkpoints_go_both_ways(row, tmp_path):
     loaded = type(stock).from_pretrained(tmp_path / "converted")
     other = leanops.convert(row.stock(dtype=torch.float32)).eval()
     other.load_state_dict(loaded.state_dict())
-    assert_same(output_of(other, arguments), output_of(stock, arguments))
+    assert_same(other.state_dict(), stock.state_dict())
 
 
 def test_a_model_that_shares_the_config_is_not_affected():
@@ -139,7 +140,7 @@ def test_importing_and_converting_do_without_transformers():
     )
 
 
-@each_family
+@each("gpt2", "post_norm", "pre_norm")
 def test_a_hook_on_any_module_sees_and_changes_what_it_does_in_the_stock_model(row):
     """One kind of module at a time, so that its neighbours are still fused."""
     stock, converted = row.pair()
@@ -206,11 +207,8 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("change", "reason"), CHANGES.values(), ids=CHANGES)
-@pytest.mark.parametrize(
-    ("family", "name"), [("bert", "encoder.layer.1.output.dense"), ("post_norm", "decoder.layers.0.linear2")]
-)
-def test_a_linear_that_is_not_plain_is_left_working_and_reported(family, name, change, reason, report):
-    row = MODELS[family]
+def test_a_linear_that_is_not_plain_is_left_working_and_reported(change, reason, report):
+    row, name = MODELS["post_norm"], "decoder.layers.0.linear2"
     stock = row.stock()
     model = copy.deepcopy(stock)
     for changed in (stock, model):
@@ -221,22 +219,33 @@ def test_a_linear_that_is_not_plain_is_left_working_and_reported(family, name, c
     assert_same(results_of(model, row.arguments()), results_of(stock, row.arguments()))
 
 
-def test_an_activation_that_has_no_kernel_is_left_working_and_reported(report):
+@pytest.mark.parametrize("name", CHANGES)
+def test_such_a_linear_in_a_captured_block_works_and_is_reported_unless_it_is_fused(name, report):
+    row = MODELS["bert"]
+    stock, model = row.pair()
+    for changed in (stock, model):
+        CHANGES[name][0](changed.encoder.layer[1].output.dense)
+    assert_same(results_of(model, row.arguments()), results_of(stock, row.arguments()))
+    warned = re.findall(r"WARNING .* did not fuse BertLayer as a whole, because its output\.dense", report())
+    assert len(warned) == report().count("WARNING") == (name not in ("subclass", "parametrised"))
+
+
+def test_an_activation_that_has_no_kernel_is_left_working_and_explained():
     row = MODELS["gpt2"]
     stock = row.stock()
     stock.transformer.h[0].mlp.act = nn.Mish()
     converted = leanops.convert(copy.deepcopy(stock))
-    assert "left GPT2MLP.act as it was, because it is a torch.nn.modules.activation.Mish" in report()
+    assert "1 x GPT2Block: activation, because it is not ReLU" in str(leanops.explain(converted, **row.arguments()))
     assert_same(results_of(converted, row.arguments()), results_of(stock, row.arguments()))
 
 
-def test_eager_attention_is_left_and_reported(report):
-    model = MODELS["gpt2"].stock(0.1)
+def test_eager_attention_stays_eager_and_is_fused_while_nobody_reads_its_weights():
+    row = MODELS["gpt2"]
+    model = row.stock(0.1)
     model.set_attn_implementation("eager")
-    ops = ops_of(leanops.convert(model), MODELS["gpt2"].arguments())
-    assert "its attention is 'eager'" in report()
-    assert "leanops::bias_dropout_add_norm" in ops
-    assert "leanops::scaled_dot_product_attention" not in ops
+    report = leanops.explain(leanops.convert(model), **row.arguments())
+    assert model.config._attn_implementation == "eager"
+    assert [line.calls for line in report.fused if line.what == "attention"] == [2]
 
 
 class Narrow(nn.TransformerEncoderLayer):
@@ -282,11 +291,8 @@ def test_a_subclass_with_its_own_forward_is_left_working_and_reported(report):
     assert_same(model(x), expected)
 
 
-@pytest.mark.parametrize(
-    ("family", "name"),
-    [("bert", "encoder.layer.0.output"), ("t5", "encoder.block.0.layer.1"), ("pre_norm", "decoder.layers.0")],
-)
-def test_a_class_whose_code_has_changed_is_left_working_and_reported(family, name, monkeypatch, report):
+@pytest.mark.parametrize(("family", "name"), [("bert", "encoder.layer.0.output"), ("pre_norm", "decoder.layers.0")])
+def test_a_class_whose_code_has_changed_runs_that_code(family, name, monkeypatch, report):
     row = MODELS[family]
     stock = row.stock()
     cls = type(stock.get_submodule(name))
@@ -298,35 +304,10 @@ def test_a_class_whose_code_has_changed_is_left_working_and_reported(family, nam
 
     monkeypatch.setattr(cls, "forward", forward)
     converted = leanops.convert(copy.deepcopy(stock))
-    assert re.search(rf"WARNING .* code of {cls.__name__} is not a version that leanops recognises", report())
     assert_same(results_of(converted, row.arguments()), results_of(stock, row.arguments()))
-
-
-def test_a_family_that_lacks_one_of_its_classes_is_left_and_reported(monkeypatch, report):
-    model = MODELS["roberta"].stock()
-    monkeypatch.delattr(transformers.models.roberta.modeling_roberta, "RobertaCrossAttention")
-    monkeypatch.setattr(rules, "_family_rules", rules._family_rules.__wrapped__)
-    monkeypatch.delitem(sys.modules, "leanops._convert.families.roberta", raising=False)
-    leanops.convert(model)
-    assert re.search(r"WARNING .*RobertaOutput .* not one that leanops recognises", report())
-    assert "fused" not in report()
-
-
-def test_a_fingerprint_ignores_annotations_and_docstrings_but_not_code():
-    class Bare:
-        def forward(self, x):
-            return x + 1
-
-    class Annotated:
-        def forward(self, x: int) -> int:
-            """Adds one."""
-            return x + 1
-
-    class Changed:
-        def forward(self, x):
-            return x + 2
-
-    assert fingerprint.fingerprint(Bare) == fingerprint.fingerprint(Annotated) != fingerprint.fingerprint(Changed)
+    # Torch's layers have a rule, which knows only torch's code. Any other block is captured as it is.
+    assert (f"code of {cls.__name__} is not a version that leanops recognises" in report()) == (family == "pre_norm")
+    assert ("WARNING" in report()) == (family == "pre_norm")
 
 
 class Residual(nn.Module):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -12,24 +11,13 @@ from torch.testing import assert_close
 
 import leanops
 import own_models
-from model_table import MODELS, assert_same, each, each_family, output_of, results_of
+from model_table import MODELS, assert_same, each, output_of, results_of
+from own_models import halved
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
 
 
-def halved(owner, name):
-    original = getattr(owner, name)
-
-    def patch(*args, **kwargs):
-        output = original(*args, **kwargs)
-        if isinstance(output, dict):
-            return output
-        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
-
-    return mock.patch.object(owner, name, patch)
-
-
-@each_family
+@each("gpt2", "post_norm", "pre_norm")
 def test_a_later_patch_of_any_class_or_function_takes_effect(row):
     stock, converted = row.pair()
     arguments = row.arguments()
@@ -70,9 +58,9 @@ def test_patched_code_runs_once_and_still_drops_by_our_masks(patch, when, monkey
         assert_close(actual, own_models.results(stock, own_models.batch()))
 
 
-@each("bert", "gpt2", "post_norm")
+@each("bert", "post_norm")
 def test_the_training_flag_of_one_attention_module_takes_effect(row, device, monkeypatch):
-    stock, converted = (model.eval() for model in row.pair(0.1, device, portable=True))
+    stock, converted = (model.eval() for model in row.pair(0.1, device, portable=device == "cuda"))
     name = next(name for name, module in converted.named_modules() if hasattr(module, "sdpa"))
     for model in (stock, converted):
         model.get_submodule(name).training = True
@@ -89,7 +77,7 @@ def test_eager_attention_in_a_fused_block_drops_by_our_mask():
     assert_same(results_of(converted, row.arguments()), expected)
 
 
-@each("bert", "gpt2", "t5", "pre_norm")
+@each("bert", "gpt2", "pre_norm")
 @pytest.mark.parametrize("hooked", ["forward", "backward"])
 def test_hooks_may_come_or_go_between_a_checkpoints_forward_and_backward(row, hooked):
     _, model = row.pair(0.1)

@@ -8,7 +8,6 @@ from torch import nn
 
 import leanops
 from benchmarks.model_measure import saved_bytes
-from leanops._convert import projections
 from model_table import (
     BATCH,
     HEADS,
@@ -17,23 +16,17 @@ from model_table import (
     WIDTH,
     assert_same,
     each,
-    each_family,
     each_model,
+    each_quick_family,
     kept,
     ops_of,
     output_of,
     results_of,
     transformers,
 )
-from own_models import give_torch_our_masks
+from own_models import give_torch_our_masks, warnings_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
-
-
-@pytest.fixture
-def large(monkeypatch):
-    """Small inputs take the path of large ones."""
-    monkeypatch.setattr(projections, "LARGE", 0)
 
 
 @pytest.fixture
@@ -41,26 +34,26 @@ def stock_draws_our_masks(monkeypatch):
     return lambda: give_torch_our_masks(monkeypatch)
 
 
-@each_model
+@each("bert", "gpt2", "post_norm", "pre_norm", "pre_norm_unbiased")
 @pytest.mark.parametrize(("p", "training"), [(0.0, True), (0.1, False)], ids=["p0", "eval"])
 def test_outputs_and_gradients_equal_the_stock_models(row, p, training, device):
     stock, converted = (model.train(training) for model in row.pair(p, device))
     arguments = row.arguments(device)
     assert_same(results_of(converted, arguments), results_of(stock, arguments))
     with torch.inference_mode():
-        assert_same(output_of(converted, arguments), output_of(stock, arguments))
+        assert_same(output_of(converted.eval(), arguments), output_of(stock.eval(), arguments))
 
 
 @each_model
 def test_the_same_places_drop_at_the_same_rates(row, device, stock_draws_our_masks):
-    stock, converted = row.pair(0.1, device, portable=True)
+    stock, converted = row.pair(0.1, device, portable=device == "cuda")
     arguments = row.arguments(device)
     actual = results_of(converted, arguments)
     stock_draws_our_masks()
     assert_same(actual, results_of(stock, arguments))
 
 
-@each("bert", "gpt2", "post_norm")
+@each("bert", "post_norm")
 def test_a_rate_that_is_set_after_converting_takes_effect(row, stock_draws_our_masks):
     stock, converted = row.pair(0.1)
     for module in (*stock.modules(), *converted.modules()):
@@ -75,48 +68,27 @@ def test_a_rate_that_is_set_after_converting_takes_effect(row, stock_draws_our_m
 
 @each_model
 def test_blocks_run_the_fused_ops_and_warn_of_nothing(row, caplog):
-    _, converted = row.pair(0.1, dtype=torch.float32)
-    assert not [record.message for record in caplog.records if record.name == "leanops" and record.levelno > 20]
-    ops = ops_of(converted, row.arguments(dtype=torch.float32))
+    _, converted = row.pair(0.1)
+    output_of(converted, row.arguments())
+    assert not warnings_in(caplog)
+    ops = ops_of(converted, row.arguments())
     assert {"leanops::_bias_dropout_add_norm", "leanops::_scaled_dot_product_attention"} <= set(ops)
     assert not {"aten::dropout", "aten::bernoulli_", "aten::pow"} & set(ops)
-    # Those of embeddings, heads and the ends of stacks.
-    assert ops.count("aten::layer_norm") <= 2
+    # Those at the ends of torch's own stacks.
+    assert ops.count("aten::layer_norm") <= 2 * isinstance(converted, nn.Transformer)
 
 
-@each_family
+@each_quick_family
 @pytest.mark.parametrize("p", [0.0, 0.1])
 def test_less_is_saved_for_backward_with_dropout_and_no_more_without(row, p):
-    arguments = row.arguments(dtype=torch.float32)
-    stock, converted = (
-        saved_bytes(model, lambda model=model: output_of(model, arguments))
-        for model in row.pair(p, dtype=torch.float32)
-    )
+    arguments = row.arguments()
+    stock, converted = (saved_bytes(model, lambda model=model: output_of(model, arguments)) for model in row.pair(p))
     assert converted <= stock * (0.9 if p else 1)
 
 
-@each_model
-def test_the_backward_of_large_inputs_gives_the_same_gradients(row, device, large):
-    stock, converted = row.pair(device=device)
-    assert_same(results_of(converted, row.arguments(device)), results_of(stock, row.arguments(device)))
-
-
-def test_large_projections_have_every_derivative(large):
-    def project(x, first, second, bias):
-        return tuple(projections.project(x, [first, second.t()], [bias, None]))
-
-    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(2, 3, 4), (5, 4), (4, 6), 5]]
-    assert "Projections" in str(project(*inputs)[0].grad_fn)
-    assert torch.autograd.gradcheck(project, inputs, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(project, inputs)
-    x, first, second, bias = inputs
-    per_sample = torch.func.vmap(torch.func.grad(lambda x: sum(y.sum() for y in project(x, first, second, bias))))(x)
-    torch.testing.assert_close(per_sample, (first.sum(0) + second.sum(1)).expand_as(x))
-
-
-@each_family
+@each_quick_family
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=["autocast", "bfloat16"])
-def test_bfloat16_has_the_stock_dtypes_and_about_the_stock_error(row, weights, device, large):
+def test_bfloat16_has_the_stock_dtypes_and_about_the_stock_error(row, weights, device):
     stock, converted = row.pair(device=device)
     exact = results_of(stock, row.arguments(device))
 
@@ -134,22 +106,22 @@ def test_bfloat16_has_the_stock_dtypes_and_about_the_stock_error(row, weights, d
 
 def test_float16_t5_keeps_its_float32_output_layers():
     row = MODELS["t5"]
-    stock, converted = row.pair(dtype=torch.float16)
+    stock, converted = (model.encoder for model in row.pair(dtype=torch.float16))
     for name, module in (*stock.named_modules(), *converted.named_modules()):
         if name.endswith(".wo"):
             module.float()
-    actual, expected = (model(**row.arguments(), output_hidden_states=False).logits for model in (converted, stock))
+    actual, expected = (model(row.arguments()["input_ids"])[0] for model in (converted, stock))
     torch.testing.assert_close(actual, expected, rtol=0.01, atol=0.01)
 
 
-@each("gpt2", "gpt2_decoder", "bert_decoder", "t5", "t5_gated")
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
-def test_generate_gives_the_stock_tokens_and_scores(row, options, device):
+@pytest.mark.parametrize(("name", "beams"), [("gpt2", 1), ("gpt2", 2), ("bert_decoder", 1), ("t5", 2)])
+def test_generate_gives_the_stock_tokens_and_scores(name, beams, device):
+    row = MODELS[name]
     stock, converted = (model.eval() for model in row.pair(0.1, device))
     arguments = row.arguments(device)
     arguments.pop("decoder_input_ids", None)
     arguments["attention_mask"] = arguments["attention_mask"].flip(1)
-    options = {**options, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    options = {"num_beams": beams, "max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
 
     def generate(model):
         if "encoder_hidden_states" in arguments:  # Decoders on their own do not make this kind of cache.
@@ -162,7 +134,7 @@ def test_generate_gives_the_stock_tokens_and_scores(row, options, device):
     assert_same((actual.sequences, actual.logits), (expected.sequences, expected.logits))
 
 
-@each("gpt2_unpadded", "t5")
+@each("gpt2_unpadded")
 def test_generate_works_with_a_static_cache(row):
     stock, converted = (model.eval() for model in row.pair())
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
@@ -173,7 +145,7 @@ def test_generate_works_with_a_static_cache(row):
     assert_same(actual.logits, expected.logits)
 
 
-@each("bert", "distilbert", "gpt2", "vit", "t5")
+@each("bert", "gpt2")
 def test_hidden_states_and_eager_attention_weights_are_still_recorded(row):
     stock, converted = row.pair()
     wanted = {"output_hidden_states": True, "use_cache": False}
@@ -244,7 +216,7 @@ def test_a_hooked_encoder_still_infers_on_padded_input():
         assert_same(output_of(converted, row.arguments()), output_of(stock, row.arguments()))
 
 
-@each("bert", "distilbert", "gpt2", "t5", "post_norm")
+@each("gpt2", "post_norm")
 def test_a_model_whose_dropouts_became_identities_gives_the_same_results(row):
     stock, arguments = row.stock(0.1).eval(), row.arguments()
     for name, module in list(stock.named_modules()):

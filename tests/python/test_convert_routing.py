@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import leanops
+from leanops._convert import capture
 from own_models import BATCH, LENGTH, WIDTH, Block, Calls, Net, batch, give_torch_our_masks, pair, results, warnings_in
 
 
@@ -147,6 +148,7 @@ class OwnAttention(nn.MultiheadAttention):
 @pytest.mark.parametrize("options", FORMS.values(), ids=FORMS)
 @pytest.mark.parametrize("kind", ["stock", "subclass", "scripted"])
 def test_multihead_attention_drops_by_our_mask_in_every_form(options, kind, device, monkeypatch):
+    monkeypatch.setattr(capture, "MOST_CAPTURES", 1)  # The subclass is a block, and its other calls are only routed.
     stock = (OwnAttention if kind == "subclass" else nn.MultiheadAttention)(WIDTH, 2, 0.25, **options)
     for parameter in stock.parameters():
         nn.init.normal_(parameter, std=0.3)

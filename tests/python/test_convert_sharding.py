@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import leanops
 from leanops.distributed import shard_batch
-from model_table import text, transformers
+from model_table import assert_same, text, transformers
 from own_models import BATCH, LENGTH, WIDTH, Calls, Net, batch, pair, warnings_in, whole_and_joined
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
@@ -19,16 +19,18 @@ ARCHITECTURES = {
     "xlm-roberta": SMALL,
     "deberta-v2": {**SMALL, "relative_attention": True, "position_buckets": 4, "pos_att_type": ["p2c", "c2p"]},
     "llama": {**SMALL, "attention_dropout": 0.2, "num_attention_heads": 4, "num_key_value_heads": 2},
-    "bart": {**BART, "vocab_size": 50, "attention_dropout": 0.2, "activation_dropout": 0.2},
+    # Newer releases draw LayerDrop's number only if it has a rate.
+    "bart": {**BART, "vocab_size": 50, "attention_dropout": 0.2, "activation_dropout": 0.2, "encoder_layerdrop": 1e-9},
 }
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_an_architecture_without_a_rule_matches_one_process(name, device, caplog):
+def test_an_architecture_matches_one_process(name, device, caplog):
     config = transformers.AutoConfig.for_model(name, **ARCHITECTURES[name], initializer_range=0.3)
     _, model = pair(transformers.AutoModel.from_config(config).train(), device, portable=True)
     inputs = {name: x.to(device) for name, x in text().items()}
-    assert_close(*whole_and_joined(model, lambda rows: model(**{name: x[rows] for name, x in inputs.items()})[0]))
+    # The first sharded pass is watched, and so runs the stock norms, some of which round to float32.
+    assert_same(*whole_and_joined(model, lambda rows: model(**{name: x[rows] for name, x in inputs.items()})[0]))
     assert not warnings_in(caplog)
     layer_drop = {"aten::rand"} if name == "bart" else set()
     assert {line.what for line in leanops.explain(model, **inputs).random} == layer_drop
@@ -134,10 +136,10 @@ def test_a_dropout_that_was_added_after_convert_is_named(caplog):
 class Positions(nn.Module):
     def __init__(self):
         super().__init__()
-        self.table, self.drop = nn.Parameter(torch.randn(LENGTH, WIDTH)), nn.Dropout(0.25)
+        self.table, self.drop = nn.Embedding(LENGTH, WIDTH), nn.Dropout(0.25)
 
     def forward(self, x):
-        return x + self.drop(self.table.sin())
+        return x + self.drop(self.table.weight.sin())
 
 
 def test_a_dropout_without_a_batch_is_named_once_and_matches_when_told(caplog):

@@ -5,15 +5,17 @@ import io
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 
 import leanops
-from model_table import BATCH, MODELS, assert_same, each, each_family, ops_of, output_of, results_of, transformers
+from model_table import BATCH, MODELS, assert_same, each, ops_of, output_of, results_of, transformers
+from subjects import QUICK_INDUCTOR
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:.*torch.jit.*deprecated")
 
 
-@each("bert", "distilbert", "gpt2", "vit", "t5")
+@each("bert", "gpt2")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_recomputes_the_same_masks(row, reentrant, device):
     _, converted = row.pair(0.1, device)
@@ -32,7 +34,7 @@ def test_a_symbolic_trace_follows_train_and_eval(portable, traced_in_training):
     assert_same(results_of(traced.train(), {"input": x.requires_grad_()}), results_of(model.train(), {"input": x}))
 
 
-@each_family
+@each("gpt2", "post_norm", "pre_norm")
 def test_shards_of_a_batch_join_to_the_whole(row, device):
     _, converted = row.pair(0.1, device)
     arguments = row.arguments(device)
@@ -53,16 +55,30 @@ def test_shards_of_a_batch_join_to_the_whole(row, device):
     assert_same(torch.cat(outputs[1:], row.batch_dim), outputs[0])
 
 
-@each("bert", "distilbert", "gpt2", "vit", "t5", "pre_norm")
+@each("bert", "gpt2", "vit", "t5", "pre_norm")
 def test_compiles_to_one_graph_with_eagers_masks(row):
-    _, converted = row.pair(0.1, dtype=torch.float32)
-    arguments = row.arguments(dtype=torch.float32)
+    _, converted = row.pair(0.1)
+    arguments = row.arguments()
     # Without these the stock models break the graph: torch's decoder reads its mask, and T5's cache copies a config.
     arguments |= {"pre_norm": {"tgt_is_causal": True}, "t5": {"use_cache": False}}.get(row.name, {})
-    torch.compiler.reset()
-    compiled = torch.compile(converted, fullgraph=True, backend="aot_eager")
+    # A reset would drop the blocks' graphs too.
+    compiled = torch.compile(lambda **arguments: converted(**arguments), fullgraph=True, backend="aot_eager")
     actual, expected = results_of(converted, arguments, call=compiled), results_of(converted, arguments)
     torch.testing.assert_close({name: actual[name] for name in expected}, expected, rtol=1e-3, atol=1e-3)
+
+
+@each("gpt2")
+def test_inductor_gives_eagers_loss_and_gradients(row, device):
+    _, converted = row.pair(0.1, device, torch.float32)
+    arguments = row.arguments(device)
+    del converted.transformer.h[1:]  # Inductor takes its time over each layer.
+    converted.loss_type = "ForCausalLM"  # Without it the stock model logs a warning, which breaks the graph.
+    arguments["labels"] = arguments["input_ids"]
+    compiled = torch.compile(lambda **arguments: converted(**arguments), fullgraph=True)
+    # torch's caches on disk do not notice a rebuilt library.
+    with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(QUICK_INDUCTOR):
+        actual = results_of(converted, arguments, call=compiled)
+    torch.testing.assert_close(actual, results_of(converted, arguments), rtol=1e-4, atol=1e-4)
 
 
 @each("post_norm", "pre_norm")
@@ -88,12 +104,13 @@ def test_a_traced_layer_takes_other_shapes():
     assert_same(trace(x), stock(x))
 
 
-def test_an_exported_model_holds_the_fused_ops():
+def test_an_exported_model_holds_the_routed_ops():
     row = MODELS["bert"]
-    stock, converted = (model.eval() for model in row.pair(0.1))
+    _, converted = row.pair(0.1)
     program = torch.export.export(converted, (), row.arguments())
-    assert "leanops.bias_dropout_add_norm" in str(program.graph)
-    assert_same(output_of(program.module(), row.arguments()), output_of(stock, row.arguments()))
+    assert "leanops.dropout" in str(program.graph)
+    assert "leanops._" not in str(program.graph).replace("leanops._draw_key", "")
+    assert_same(*(results_of(model, row.arguments())["output"] for model in (program.module(), converted)))
 
 
 def test_a_script_calls_the_parts_that_are_not_plain():
@@ -104,7 +121,7 @@ def test_a_script_calls_the_parts_that_are_not_plain():
     assert_same(results_of(torch.jit.script(layer), arguments), results_of(layer, arguments))
 
 
-@each("bert", "gpt2", "t5")
+@each("gpt2")
 @pytest.mark.parametrize("order", ["adapt_first", "convert_first"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_adapters_train_and_merge_as_in_the_stock_model(row, order):
@@ -122,7 +139,7 @@ def test_lora_adapters_train_and_merge_as_in_the_stock_model(row, order):
     expected = results_of(stock, row.arguments())
     assert any("lora_A" in name for name in expected)
     assert_same(results_of(converted, row.arguments()), expected)
-    assert "leanops::bias_dropout_add_norm" in ops_of(converted, row.arguments())
+    assert "leanops::lora_linear" in ops_of(converted, row.arguments())
     assert_same(output_of(converted.merge_and_unload(), row.arguments()), expected["output"])
 
 

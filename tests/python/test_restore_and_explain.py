@@ -69,13 +69,16 @@ def test_anything_but_a_module_is_refused(function):
 
 def test_explain_tells_what_ran_fused_and_why_the_rest_did_not(device):
     row = MODELS["bert"]
-    _, model = row.pair(0.1, device, portable=True)
+    _, model = row.pair(0.1, device, portable=device == "cuda")
     model.encoder.layer[1].output.LayerNorm.register_forward_hook(lambda *_: None)
     report = leanops.explain(model, **row.arguments(device))
     text = str(report)
-    assert "2 x BertSelfOutput: bias_dropout_add_norm (model.encoder.layer.0.attention.output and 1 more)" in text
-    assert "1 x LayerNorm: norm, because it has hooks (model.encoder.layer.1.output.LayerNorm)" in text
-    assert "norm, because leanops has no rule for BertEmbeddings (model.embeddings.LayerNorm)" in text
+    assert "2 x BertLayer: product + bias + dropout + residual + layer norm (model.encoder.layer.0)" in text
+    assert "1 x BertAttention: attention (model.encoder.layer.1.attention)" in text
+    assert (
+        "1 x LayerNorm: norm, because BertOutput ran its stock code: its LayerNorm has hooks, or a forward of its own "
+        "(model.encoder.layer.1.output.LayerNorm)"
+    ) in text
     assert sum(line.calls for line in report.routed if "attention" in line.what) == 2
     assert text.endswith("Random ops that are not leanops': none")
 

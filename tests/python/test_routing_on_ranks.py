@@ -1,17 +1,19 @@
 """Routed code in several processes."""
 
+import copy
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, init_device_mesh
 from torch.nn import functional as F
 
 import leanops
 from dtensors import spread
 from leanops.distributed import shard_batch
-from own_models import WIDTH, Calls, batch, pair
+from own_models import BATCH, WIDTH, Block, Calls, batch, pair
 from ranks import WORLD, on_ranks
 
 
@@ -42,3 +44,21 @@ def test_attention_that_is_split_by_token_is_left_to_context_parallelism():
     with Ring():
         assert model(by_token) is mock.sentinel.ring
         assert model(by_head).shape == by_head.shape
+
+
+@on_ranks
+def test_blocks_under_fsdp2_are_fused_and_give_the_gradients_of_one_process():
+    rank = torch.distributed.get_rank()
+    _, whole = pair(nn.Sequential(Block(), Block()))
+    model, mesh = copy.deepcopy(whole), init_device_mesh("cpu", (WORLD,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    shard_batch(model, rank, WORLD)
+    assert len(model[:1]) == 1
+    for step in range(2):
+        for each, x in ((whole, batch()), (model, batch().chunk(WORLD)[rank])):
+            torch.manual_seed(step)
+            (each(x).sum() / len(x)).backward()
+    gradients = [each.grad.full_tensor() for each in model.parameters()]
+    torch.testing.assert_close(gradients, [each.grad for each in whole.parameters()])
+    assert {line.kind for line in leanops.explain(model, batch()[: BATCH // WORLD]).fused} == {"FSDPBlock"}

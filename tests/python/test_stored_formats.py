@@ -10,6 +10,7 @@ import torch
 from torch.testing import assert_close
 
 import leanops
+import op_table
 from make_fixtures import FIXTURES, VALUE, seeded_call
 from module_table import MODULES, batch
 from torchscript_names import needs_public_names
@@ -17,9 +18,10 @@ from torchscript_names import needs_public_names
 ROWS = {row.name: row for row in MODULES}
 
 
-@pytest.fixture(params=sorted(FIXTURES.glob("[0-9]*")), ids=lambda folder: folder.name)
+@pytest.fixture(params=sorted(FIXTURES.glob("*/scripted_modules.pt")), ids=lambda path: path.parent.name)
 def folder(request):
-    return request.param
+    """That of a release which added modules."""
+    return request.param.parent
 
 
 @pytest.fixture
@@ -30,6 +32,31 @@ def expected(folder):
 def test_every_module_is_in_some_fixture():
     stored = {name for path in FIXTURES.glob("*/state_dicts.pt") for name in torch.load(path, weights_only=True)}
     assert {type(ROWS[name].layer()).__name__ for name in stored} == set(leanops.nn.__all__)
+
+
+def stored_program(path):
+    """A module to call, and the names of the ops of ours that it holds."""
+    if path.suffix == ".pt2":
+        program = torch.export.load(path)
+        model, ops = program.module(), [str(node.target).replace(".", "::", 1) for node in program.graph.nodes]
+    else:
+        model = torch.jit.load(path)
+        ops = torch.jit.export_opnames(model)
+    return model, {op.removeprefix("leanops::").partition(".")[0] for op in ops if op.startswith("leanops::")}
+
+
+PROGRAMS = sorted([*FIXTURES.glob("*/exported.pt2"), *FIXTURES.glob("*/scripted_ops.pt")])
+
+
+@pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: str(path.relative_to(FIXTURES)))
+def test_a_stored_program_names_only_public_ops_and_gives_its_output(path):
+    (model, ops), expected = stored_program(path), torch.load(path.with_name("program_expected.pt"))
+    assert ops <= set(leanops.__all__)
+    assert_close(seeded_call(model, expected["input"]), expected["output"])
+
+
+def test_every_op_is_in_some_stored_program():
+    assert {op for path in PROGRAMS for op in stored_program(path)[1]} >= {row.op for row in op_table.ROWS}
 
 
 def test_stored_script_gives_its_outputs(folder, expected):

@@ -19,7 +19,7 @@ from dtensors import spread
 from leanops import _torch
 from leanops._after_import import after_import
 from leanops._torch import graphs
-from leanops._torch.modules import is_unhooked
+from leanops._torch.modules import has_global_hooks, is_unhooked
 from op_table import P
 from programs import PACKAGE, run_python
 from ranks import on_ranks
@@ -65,7 +65,7 @@ def test_no_other_file_touches_a_private_name_of_torch():
     ours = {name for tree in trees.values() for name in defined_names(tree)} - set(dir(nn.Module()))
     ours -= {part for feature in FEATURES for name in feature.names.values() for part in re.split("[.:]", name)}
     ours |= {name.removeprefix("leanops::") for name in torch._C._dispatch_get_all_op_names() if "leanops::" in name}
-    ours |= {*TRANSFORMERS_NAMES, "_getframe", "_leanops_check", "_route"}
+    ours |= {*TRANSFORMERS_NAMES, "_getframe", "_leanops_check", "_route", "_device", "_asdict", "_fields", "_replace"}
     uses = {path: set(private_uses(tree, ours)) for path, tree in trees.items() if "families" not in path.parts}
     assert {path.parts[0] for path, names in uses.items() if names} == {"_torch"}, uses
 
@@ -176,7 +176,8 @@ def test_calling_a_module_reads_no_hook_table_that_we_do_not():
     def tables(function):
         return {name for name in function.__code__.co_names if name.endswith("hooks")}
 
-    assert {name for name in tables(nn.Module._call_impl) if not name.startswith("_get_")} == tables(is_unhooked)
+    ours = (tables(is_unhooked) | tables(has_global_hooks)) - {"has_global_hooks"}
+    assert {name for name in tables(nn.Module._call_impl) if not name.startswith("_get_")} == ours
 
 
 @pytest.mark.parametrize("kind", ["forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"])

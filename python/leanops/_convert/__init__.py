@@ -1,4 +1,4 @@
-"""`convert` and its companions. Each family of models has its rules in a file of `families`."""
+"""`convert` and its companions. Blocks are captured and fused by `patterns`. Torch's own layers have `families`."""
 
 from leanops._convert.conversion import convert
 from leanops._convert.explanation import explain

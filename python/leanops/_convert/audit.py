@@ -5,7 +5,7 @@ That is a dropout whose input lacks the batch where `shard_batch` takes it to be
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -19,6 +19,7 @@ from leanops._convert import gaps, routed
 from leanops._convert.conversion import is_converted
 from leanops._convert.explanation import caller_among
 from leanops._convert.fused import Fused
+from leanops._convert.obstacles import tensors_in
 from leanops._convert.scan import Scanner
 from leanops._ops import OPS
 from leanops._ops.front import ops
@@ -38,7 +39,7 @@ class Audit:
     @contextmanager
     def watching(self, model: Any, inputs: object, scope: AbstractContextManager[object] | None) -> Iterator[None]:
         """Runs around `scope`, and so sees the calls that routing makes."""
-        first = next((x for x in _tensors_in(inputs) if x.dim() > 0 and not x.is_nested), None)
+        first = next((x for x in tensors_in(inputs) if x.dim() > 0 and not x.is_nested), None)
         sizes = (
             set()
             if first is None
@@ -83,7 +84,7 @@ def cancel(model: Module) -> None:
     root = _outermost(model)
     if (route := vars(root).get("_route")) is not None:
         route.audit = None
-        if route.gates == {"forward": SHUT}:
+        if route.gates == {"forward": SHUT} and route.capture is None:
             routed.unroute(root)
 
 
@@ -109,7 +110,7 @@ class _Watcher(TorchFunctionMode):
         is_whole = func in self._our_dropouts and kwargs.get("global_size") is None
         before = _generator_states() if (func in ROUTED or is_whole) and not _is_from_router() else None
         result = func(*args, **kwargs)
-        if before is not None and before != _generator_states() and any(x.numel() > 1 for x in _tensors_in(result)):
+        if before is not None and before != _generator_states() and any(x.numel() > 1 for x in tensors_in(result)):
             if not is_whole:
                 self._note(f"calls {func.__name__} where convert did not find it, {gaps.SHARDS_MAY_DIFFER}")
             elif not hasattr(self._caller(), "_shard_count"):
@@ -119,8 +120,8 @@ class _Watcher(TorchFunctionMode):
                 f"drops from a tensor that seems not to have the batch along dim, {gaps.SHARDS_MAY_DIFFER}. "
                 "Call shard_batch on that module too, with its own dim, or with count=1 if it sees no batch"
             )
-        is_constant = all(map(self._is_constant, _tensors_in((args, kwargs))))
-        for x in _tensors_in(args[0] if getattr(func, "__name__", "") == "__setitem__" else result):
+        is_constant = all(map(self._is_constant, tensors_in((args, kwargs))))
+        for x in tensors_in(args[0] if getattr(func, "__name__", "") == "__setitem__" else result):
             if is_constant:
                 self._constants[x] = None
             else:
@@ -161,11 +162,3 @@ def _generator_states() -> list[list[int]]:
     is_readable = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
     on_gpu = [torch.cuda.get_rng_state()] if is_readable else []
     return [state.tolist() for state in (torch.get_rng_state(), *on_gpu)]
-
-
-def _tensors_in(tree: object) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for each in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from _tensors_in(each)

@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
-from leanops._convert import gaps, routed, rules
-from leanops._convert.fused import Fused
+from leanops._convert import blocks, capture, gaps, routed, rules
+from leanops._convert.fused import Fused, FusedAttention
 from leanops._convert.scan import Scanner
 from leanops._routing.route import SHUT, Gate
 from leanops.nn import Dropout
@@ -25,7 +25,7 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     """Speeds up a model in place, and returns it.
 
     Every dropout becomes leanops': modules, and the functions that a module's own code calls, attention among them.
-    Known blocks also get the fused ops. Modules and parameters stay the same objects under the same names. The logger
+    Each block is fused at its first call. Modules and parameters stay the same objects under the same names. The logger
     "leanops" tells what was done (INFO), and what was left and why (WARNING). A call that raises changes nothing.
 
     Args:
@@ -42,10 +42,18 @@ def convert(model: Model, *, portable: bool = False) -> Model:
         for module, verdict in verdicts.items():
             if isinstance(verdict, type):
                 _take_on(module, verdict, bool(portable))
-        plans = _plan_routes(list(names), verdicts, scanner)
+        chosen = blocks.blocks_of(model, {module for module in names if _runs_apart(module, verdicts.get(module))})
+        plans, exact = _plan_routes(list(names), verdicts, scanner, set(chosen))
         told: set[str] = set()
         for module, gates in plans.items():
             routed.route(module, gates, bool(portable), told)
+            if scanner.draws_of(module).attends:
+                routed.add_sdpa(module)
+        new = [module for module in chosen if not capture.capture_of(module)]
+        refused = capture.attach(new, names, {}, exact)
+        for module in new:
+            if module not in plans and module not in refused:
+                vars(module)["_route"].portable = bool(portable)  # for adapters that come later
     except BaseException:
         for module, cls, attributes, children in originals:
             if type(module) is not cls:
@@ -53,7 +61,9 @@ def convert(model: Model, *, portable: bool = False) -> Model:
                 for added in dict(module.named_children()).keys() - children.keys():
                     delattr(module, added)
         raise
-    _report(names, verdicts, plans)
+    # A lone layer of torch's has little to gain, and `explain` still names it.
+    worth_telling = {module: reason for module, reason in refused.items() if not blocks.is_torchs_layer(module)}
+    _report(names, worth_telling | verdicts, plans, [module for module in new if module not in refused])
     if portable:
         gaps.warn_of_gaps(model, "convert", "which is not portable", scanner)
     return model
@@ -64,6 +74,11 @@ def is_converted(module: Module) -> bool:
     if isinstance(module, Dropout):
         return module._is_converted
     return isinstance(module, Fused) or routed.is_routed(module) or "_stock_class" in vars(module)
+
+
+def _runs_apart(module: Module, verdict: object) -> bool:
+    """Torch's layers are fused by their rule, and a module that a rule has refused is left alone."""
+    return (isinstance(module, Fused) and not isinstance(module, FusedAttention)) or isinstance(verdict, rules.Refusal)
 
 
 def _take_on(module: Module, cls: type[Module], portable: bool) -> None:
@@ -79,8 +94,10 @@ def _take_on(module: Module, cls: type[Module], portable: bool) -> None:
         vars(module)["_stock_class"] = stock
 
 
-def _plan_routes(modules: list[Module], verdicts: Verdicts, scanner: Scanner) -> Plans:
-    """The methods to wrap. Adds to `verdicts` the reason for each dropout that must stay torch's."""
+def _plan_routes(
+    modules: list[Module], verdicts: Verdicts, scanner: Scanner, captured: set[Module]
+) -> tuple[Plans, set[type]]:
+    """The methods to wrap, and the classes that must stay. Adds to `verdicts` why each dropout that stays does."""
     plans: Plans = {}
     modules = [module for module in modules if not isinstance(module, Fused | torch.jit.ScriptModule)]
     exact = {cls for module in modules for cls in scanner.draws_of(module).exact}
@@ -91,28 +108,30 @@ def _plan_routes(modules: list[Module], verdicts: Verdicts, scanner: Scanner) ->
             verdicts[module] = "its dropout is inside torch's kernel"
         if gates := scanner.draws_of(module).gates:
             if obstacle := routed.obstacle(module, gates, exact):
-                verdicts[module] = obstacle
+                if any(gate.in_training for gate in gates.values()):
+                    verdicts[module] = obstacle
             else:
                 plans[module] = gates
-    for module in list(plans):
+    within_blocks = {each for block in captured for each in block.modules()}
+    for module in [module for module in plans if module not in within_blocks]:
         for child in called_children(module):
             inside = list(child.modules())
-            has_blocks = any(isinstance(each, Fused) for each in inside)
+            has_blocks = any(isinstance(each, Fused) or each in captured for each in inside)
             is_large = len(inside) >= _MANY_MODULES and child not in verdicts
             if not (has_blocks or is_large) or routed.has_route(child) or isinstance(child, torch.jit.ScriptModule):
                 continue
             if not routed.obstacle(child, ["forward"], exact):
                 plans[child] = {"forward": SHUT, **plans.get(child, {})}
-    return plans
+    return plans, exact
 
 
 def called_children(module: Module) -> Iterator[Module]:
     """Its children, with the items of each `ModuleList` or the like in that one's place."""
     for child in module.children():
-        yield from called_children(child) if type(child).forward is Module.forward else [child]
+        yield from [child] if blocks.is_called(child) else called_children(child)
 
 
-def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans) -> None:
+def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans, captured: list[Module]) -> None:
     gaps.log_grouped(
         "convert",
         (
@@ -121,17 +140,16 @@ def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans) -> None:
             for level, outcome in _outcomes(module, verdicts.get(module), plans.get(module, {}))
         ),
     )
-    changed = [module for module, verdict in verdicts.items() if isinstance(verdict, type)]
-    if not verdicts and not plans:
+    if not (verdicts or plans or captured):
         level = logging.INFO if any(map(is_converted, names)) else logging.WARNING
         gaps.logger.log(level, "leanops.convert: found nothing to convert")
-    elif (changed or plans) and all(isinstance(module, Dropout) for module in changed):
-        gaps.logger.info("leanops.convert: found no block that it has a rule for; see leanops.register_rule")
+    elif not any(isinstance(module, Fused) or capture.capture_of(module) for module in names):
+        gaps.logger.info("leanops.convert: found no block to fuse")
 
 
 def _outcomes(module: Module, verdict: type[Module] | str | None, gates: dict[str, Gate]) -> Iterator[tuple[int, str]]:
     kind = type(module).__name__
-    is_routed = any(gate != SHUT for gate in gates.values())
+    is_routed = any(gate.in_training for gate in gates.values())
     if isinstance(verdict, str):
         outcome = f"did not fuse {kind}" if is_routed else f"left {kind} as it was"
         yield logging.WARNING, f"{outcome}, because {verdict}"
@@ -143,3 +161,5 @@ def _outcomes(module: Module, verdict: type[Module] | str | None, gates: dict[st
         yield logging.INFO, f"{'swapped' if isinstance(module, Dropout) else 'fused'} {kind}"
     if is_routed:
         yield logging.INFO, f"routed the dropout of {kind}"
+    if any(gate.has_loss for gate in gates.values()):
+        yield logging.INFO, f"routed the cross entropy of {kind}"

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from leanops._convert import gaps, plain, rules
+from leanops._convert import blocks, gaps, plain, routed, rules
+from leanops._convert.capture import capture_of
 from leanops._convert.conversion import called_children, is_converted
 from leanops._convert.fused import Fused
+from leanops._convert.reports import Outcomes, listener
+from leanops._convert.scan import Scanner
 from leanops._torch import routing
 
 _FUSIBLE = {
@@ -73,12 +76,19 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     names = {module: name for name, module in model.named_modules(prefix="model")}
     parents = {child: module for module in reversed(names) for child in called_children(module)}
     sections: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
-    for module, section, what in _run(model, args, kwargs):
+    seen, outcomes = _run(model, args, kwargs)
+    scanner = Scanner()
+    for module, section, what in seen:
         if section == "stock":
             if what == "linear layer" and isinstance(module, Fused):
-                continue  # A fused block leaves its products to torch.
-            what = f"{what}, because {_why_stock(module, parents.get(module))}"
+                continue  # One of torch's layers, whose products these are.
+            what = f"{what}, because {_why_stock(module, parents, outcomes, scanner)}"
         sections[section][gaps.kind_of(module), what].append(names[module])
+    for block, calls in outcomes.items():
+        for summary in (each for each in calls if not isinstance(each, str)):
+            for section, lines in summary._asdict().items():
+                for what in lines:
+                    sections[section][gaps.kind_of(block), what].append(names.get(block, "model.loss_function"))
     return Explanation(
         *(
             [Line(kind, what, list(dict.fromkeys(calls)), len(calls)) for (kind, what), calls in sections[name].items()]
@@ -96,27 +106,32 @@ def caller_among(modules: set[int], frame: FrameType | None) -> Module | None:
     return None
 
 
-def _run(model: Module, args: Any, kwargs: Any) -> list[tuple[Module, str, str]]:
+def _run(model: Module, args: Any, kwargs: Any) -> tuple[list[tuple[Module, str, str]], Outcomes]:
+    """The ops that ran, but for those that a graph's summary tells of, and what each block did."""
     seen = []
+    outcomes: Outcomes = defaultdict(list)
     modules = set(map(id, model.modules()))
 
     class Watcher(routing.DispatchMode):  # type: ignore[name-defined]
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
             for section, what in _classify(op, args, kwargs or {}):
-                module = caller_among(modules, sys._getframe())
-                seen.append((model if module is None else module, section, what))
+                if section in ("routed", "random") or not listener.is_in_graph:
+                    module = caller_among(modules, sys._getframe())
+                    seen.append((model if module is None else module, section, what))
             return op(*args, **(kwargs or {}))
 
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not torch.nn.parameter.is_lazy(buffer)]
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    listener.outcomes = outcomes
     try:
         with torch.random.fork_rng(gpus), Watcher():
             model(*args, **kwargs)
     finally:
+        listener.outcomes = None
         for buffer, before in buffers:
             if buffer.shape == before.shape and not buffer.is_meta and not torch.equal(buffer, before):
                 buffer.data.copy_(before)
-    return seen
+    return seen, outcomes
 
 
 def _classify(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, str]]:
@@ -145,16 +160,25 @@ def _draws(op: Any, args: Any, kwargs: Any) -> bool:
     return not (given.get("low") == -(2**63) and given.get("size") == [2])  # A key.
 
 
-def _why_stock(module: Module, parent: Module | None) -> str:
+def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes, scanner: Scanner) -> str:
+    parent = parents.get(module)
     if isinstance(module, Fused):
         if module._is_patched():
             return "its code has been patched"
         return next((reason for _, reason in module._obstacles()), "leanops leaves this call to torch")
     if isinstance(parent, Fused):
-        return plain.obstacle(module) or _why_stock(parent, None)
-    for each in (module, parent):
-        verdict = None if each is None or is_converted(each) else rules.fused_class_for(each)
-        if verdict:
-            return verdict if isinstance(verdict, str) else "it has not been converted"
-    block = parent if parent is not None and not any(module.children()) else module
-    return f"leanops has no rule for {gaps.kind_of(block)}"
+        return plain.obstacle(module) or _why_stock(parent, parents, outcomes, scanner)
+    lineage = [module]
+    while lineage[-1] in parents and parents[lineage[-1]] not in lineage:
+        lineage.append(parents[lineage[-1]])
+    for each in lineage:
+        if reason := next((outcome for outcome in outcomes.get(each, ()) if isinstance(outcome, str)), None):
+            return reason if each is module else f"{gaps.kind_of(each)} ran its stock code: {reason}"
+    for each in lineage[:2]:
+        if not is_converted(each) and isinstance(verdict := rules.fused_class_for(each), str):
+            return verdict
+    for block in blocks.blocks_of(lineage[-1], ()):
+        if block in lineage and not capture_of(block):
+            exact = {cls for each in lineage[-1].modules() for cls in scanner.draws_of(each).exact}
+            return routed.obstacle(block, ["forward"], exact) or "it has not been converted"
+    return "it is outside the blocks that leanops captures"

@@ -1,7 +1,6 @@
-"""The base of the classes that converted blocks take on."""
+"""The base of the classes that torch's own layers take on."""
 
 from collections.abc import Iterator
-from operator import attrgetter
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +21,6 @@ class Fused(torch.nn.Module):
 
     _fuses = ""
     """For the report."""
-    _parts = ""
-    """The names of the linear layers, norms, dropouts and activations that it computes itself while they are plain."""
     _replaced: tuple[Original, ...] = ()
     """The stock code that it stands in for. A class lists what is not its stock class's, and the rest is added."""
     _methods: tuple[str, ...] = ()
@@ -63,9 +60,7 @@ class Fused(torch.nn.Module):
 
     def _obstacles(self) -> Iterator[tuple[str, str]]:
         """Each part that is not fused at present, and why."""
-        for name in self._parts.split():
-            if hasattr(self, name.partition(".")[0]) and (reason := plain.obstacle(attrgetter(name)(self))):
-                yield name, reason
+        return iter(())
 
 
 class FusedAttention(Fused):
@@ -95,32 +90,30 @@ class FusedAttention(Fused):
         """The dropout probability, from where the stock class keeps it."""
         raise NotImplementedError
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
-    ) -> Tensor:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
         """From `[batch, heads, length, width]` to `[batch, length, heads, width]`."""
         if not torch.jit.is_scripting():
             if self._is_tiled(query, value):
-                return self._attend_tiled(query, key, value, mask, None, is_causal, scale)
+                return self._attend_tiled(query, key, value, mask, is_causal)
             if is_attention_replaced():
-                return self._attend_by_replacement(query, key, value, mask, is_causal, scale)
+                return self._attend_by_replacement(query, key, value, mask, is_causal)
         p = self._rate() if self.training else 0.0
         if p == 0:
-            context = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal, scale=scale)
+            context = F.scaled_dot_product_attention(query, key, value, mask, is_causal=is_causal)
         else:
             if self.sdpa.p != p:
                 self.sdpa.p = p
             if torch.jit.is_scripting():  # A script has no `__setattr__`.
                 self.sdpa.training = True
-            context = self.sdpa(query, key, value, attn_mask=mask, is_causal=is_causal, scale=scale)
+            context = self.sdpa(query, key, value, attn_mask=mask, is_causal=is_causal)
         return context.transpose(1, 2)
 
     def _attend_by_replacement(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
     ) -> Tensor:
         """`_attend` by whatever has taken the place of torch's function, as context parallelism does."""
         p = self._rate() if self.training else 0.0
-        options = {"attn_mask": mask, "dropout_p": p, "is_causal": is_causal, "scale": scale}
+        options = {"attn_mask": mask, "dropout_p": p, "is_causal": is_causal}
         context: Tensor = self._call_stock(F.scaled_dot_product_attention, query, key, value, **options)
         return context.transpose(1, 2)
 
@@ -135,22 +128,13 @@ class FusedAttention(Fused):
             and ops._attention_is_tiled.default(query, value)
         )
 
-    def _attend_tiled(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: Tensor | None,
-        padding: Tensor | None,
-        is_causal: bool,
-        scale: float | None,
-    ) -> Tensor:
-        """`_attend` on those kernels, without dropout too. `padding` is a bool mask beside an additive `mask`."""
+    def _attend_tiled(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+        """`_attend` on those kernels, without dropout too."""
         sdpa = self.sdpa
         p = self._rate() if self.training and sdpa.training else 0.0
         if p > 0 and sdpa.p != p:
             sdpa.p = p
         key_and_window = (sdpa._key(query), *sdpa._weights_window(query, key, value)) if p > 0 else (None, None, None)
         attend = ops._attention_for_convert.default
-        context: Tensor = attend(query, key, value, mask, padding, p, is_causal, scale, *key_and_window)
+        context: Tensor = attend(query, key, value, mask, None, p, is_causal, None, *key_and_window)
         return context.transpose(1, 2)

@@ -79,7 +79,7 @@ def _gaps(module: Any, scanner: Scanner) -> Iterator[str]:
         yield "has dropout inside flash attention's kernel"
     if isinstance(module, Fused):
         return
-    gates, noise, _ = scanner.draws_of(module)
+    gates, noise, *_ = scanner.draws_of(module)
     if _can_open((gate for name, gate in gates.items() if route is None or name not in route.gates), module):
         yield "has dropout that was not converted"
     if noise:

@@ -1,25 +1,20 @@
 """Whether a module is plain: known, unhooked, unpatched and unquantised, so that an op may do its work.
 
-Hooks and adapters come and go, so fused blocks ask on every call, and the `is_` functions must stay cheap.
+Hooks and adapters come and go, so fused layers ask on every call, and the `is_` functions must stay cheap.
 """
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from leanops._convert.recomputation import HOOKED, as_in_forward
 from leanops._patches import Original, is_intact, originals
 from leanops._torch import modules
+from leanops._torch.modules import ORDINARY_TENSORS
 from leanops.nn import Dropout
 from leanops.nn._dropout import STOCK_CODE
 
-# The files that import transformers add its classes to these tables.
-LINEARS: dict[type, bool] = {nn.Linear: False}
-"""Whether each kind of linear layer stores its weight transposed."""
-NORMS: dict[type, tuple[str, str]] = {nn.LayerNorm: ("layer", "eps")}
-"""The `norm` argument for each kind of norm, and the attribute that holds its epsilon."""
 ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
 """The `activation` argument for each class or function."""
 REPLACED: dict[type, tuple[Original, ...]] = {
@@ -34,9 +29,6 @@ REPLACED: dict[type, tuple[Original, ...]] = {
 } | {Dropout: originals(Dropout, "forward") + STOCK_CODE}
 """The code that does not run when an op does the work of a module of each class."""
 
-ORDINARY_TENSORS = (nn.Parameter, Tensor, *modules.fake_tensor_types())
-"""`torch.func` puts tensors in the parameters' places, and `torch.export` fake ones."""
-
 
 def is_unhooked(module: nn.Module) -> bool:
     """Whether calling the module would run the code that leanops knows for its class, and nothing else."""
@@ -46,12 +38,12 @@ def is_unhooked(module: nn.Module) -> bool:
 
 def is_linear(module: Any) -> bool:
     """Quantisers and tensor parallelism can keep the class, and put a tensor subclass in the weight's place."""
-    return type(module) in LINEARS and is_unhooked(module) and type(module.weight) in ORDINARY_TENSORS
+    return type(module) is nn.Linear and is_unhooked(module) and type(module.weight) in ORDINARY_TENSORS
 
 
 def is_norm(module: Any) -> bool:
     """The fused norm needs a weight, along the last dimension alone."""
-    if type(module) not in NORMS or not is_unhooked(module):
+    if type(module) is not nn.LayerNorm or not is_unhooked(module):
         return False
     weight = module.weight
     return type(weight) in ORDINARY_TENSORS and weight.dim() == 1
@@ -68,7 +60,7 @@ def activation_name(activation: Any) -> str | None:
         return ACTIVATIONS.get(activation) if activation in (F.relu, F.gelu, F.silu) else None
     if not is_unhooked(activation):
         return None
-    if type(activation) is torch.nn.GELU:
+    if type(activation) is nn.GELU:
         return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
     return ACTIVATIONS.get(type(activation))
 
@@ -81,8 +73,8 @@ def obstacle(part: Any) -> str | None:
         return f"leanops has no kernel for {getattr(part, '__name__', type(part).__name__)}"
     if not is_unhooked(part):
         return "its code has been patched" if modules.is_unhooked(part) else "it has hooks"
-    if type(part) in LINEARS:
+    if type(part) is nn.Linear:
         return f"its weight is a {type(part.weight).__name__}"
-    if type(part) in NORMS or type(part) is Dropout:
+    if type(part) in (nn.LayerNorm, Dropout):
         return f"the fused ops do not compute {part}"
     return f"it is a {type(part).__module__}.{type(part).__name__}"

@@ -26,6 +26,8 @@ def restore(model: Model) -> Model:
     for module, cls in stock.items():
         if isinstance(module, Fused):
             module._release()
+        if getattr(vars(module).get("_route"), "has_sdpa", False):
+            del module.sdpa
         for name in ("_route", "_stock_class", *(added if isinstance(module, Dropout) else ())):
             vars(module).pop(name, None)
         subclasses.rebase(module, cls)

@@ -1,4 +1,4 @@
-"""The classes that modules take on when their own code drops. Each wraps some methods of a stock class."""
+"""The classes that modules take on when their own code drops, or is captured. Each wraps a stock class's methods."""
 
 import functools
 import inspect
@@ -9,8 +9,9 @@ import torch
 
 from leanops._convert import gaps, subclasses
 from leanops._routing.entrance import routed_method
-from leanops._routing.route import Gate, Route
+from leanops._routing.route import SHUT, Gate, Route, follow
 from leanops._torch import MissingFromTorch, routing
+from leanops.nn import ScaledDotProductAttention
 
 
 def obstacle(module: torch.nn.Module, methods: Iterable[str], exact: Collection[type]) -> str | None:
@@ -29,7 +30,7 @@ def obstacle(module: torch.nn.Module, methods: Iterable[str], exact: Collection[
     if getattr(cls, "cls_to_become", None) is not None:
         return "it is lazy, and its first call will change its class; convert it after that"
     for name in methods:
-        if not inspect.isfunction(inspect.getattr_static(cls, name, None)):
+        if name != "loss_function" and not inspect.isfunction(inspect.getattr_static(cls, name, None)):
             return f"its {name} is not a plain method"
     try:
         routing.check()
@@ -46,6 +47,25 @@ def route(module: torch.nn.Module, gates: Mapping[str, Gate], portable: bool, to
     """Wraps the methods that `gates` names."""
     subclasses.rebase(module, _routed_class(subclasses.unrouted(subclasses.base_of(module)), tuple(sorted(gates))))
     vars(module)["_route"] = Route(gates, portable, told)
+
+
+def wrap_forward(module: torch.nn.Module) -> Route:
+    """The module's route, made or widened so that it wraps `forward`."""
+    own: Route = vars(module)["_route"] if has_route(module) else Route({}, False, set())
+    if "forward" not in own.gates:
+        own.gates["forward"] = SHUT
+        route(module, own.gates, own.portable, own.told)
+        vars(module)["_route"] = own
+    return own
+
+
+def add_sdpa(module: torch.nn.Module) -> None:
+    """Gives one of transformers' attention modules, once routed, the child in which users see its dropout's state."""
+    own: Route = vars(module)["_route"]
+    if "config" in vars(module) and "forward" in own.gates and not hasattr(module, "sdpa"):
+        rates = (follow(module, path) for path in own.gates["forward"].rates)
+        p = next((rate for rate in rates if isinstance(rate, float) and 0 <= rate <= 1), 0.0)
+        module.sdpa, own.has_sdpa = ScaledDotProductAttention(p, portable=own.portable).train(module.training), True
 
 
 def unroute(module: torch.nn.Module) -> None:
@@ -76,12 +96,31 @@ def _routed_class(cls: Any, methods: tuple[str, ...]) -> Any:
         gaps.warn_of_scripting(module)
         return cls.__prepare_scriptable__(module) if hasattr(cls, "__prepare_scriptable__") else module
 
-    members: dict[str, Any] = {name: routed_method(cls, name) for name in methods if hasattr(cls, name)}
+    members: dict[str, Any] = {
+        name: _fused_property(getattr(cls, name)) if name == "loss_function" else routed_method(cls, name)
+        for name in methods
+        if hasattr(cls, name)
+    }
     members |= {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"__reduce_ex__": reduce, "__prepare_scriptable__": prepare, "_routed_methods": methods}
+    if "FSDPModule" in (base.__name__ for base in cls.__mro__):  # Its `__new__` counts the classes above it.
+        members["__new__"] = lambda _, *args, **kwargs: cls.__new__(cls, *args, **kwargs)
     routed = type(cls)(cls.__name__, (_Unannounced, cls), members)
     routed.__bases__ = (cls,)
     return routed
+
+
+def _fused_property(stock: Any) -> property:
+    """In place of transformers' `loss_function`."""
+
+    def get(module: torch.nn.Module) -> Any:
+        if torch.compiler.is_compiling() or not has_route(module):
+            return stock.fget(module)
+        from leanops._convert.loss_function import fused_loss
+
+        return fused_loss(module, stock.fget(module))
+
+    return property(get, stock.fset, stock.fdel, stock.__doc__)
 
 
 class _Unannounced(torch.nn.Module):

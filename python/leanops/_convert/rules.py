@@ -20,12 +20,6 @@ Rule = Callable[[Any], type[torch.nn.Module] | str]
 FAMILIES = {
     "torch.nn.modules.activation": "torch_attention",
     "torch.nn.modules.transformer": "torch_transformer",
-    "transformers.models.bert.modeling_bert": "bert",
-    "transformers.models.distilbert.modeling_distilbert": "distilbert",
-    "transformers.models.gpt2.modeling_gpt2": "gpt2",
-    "transformers.models.roberta.modeling_roberta": "roberta",
-    "transformers.models.t5.modeling_t5": "t5",
-    "transformers.models.vit.modeling_vit": "vit",
 }
 """The file in `families` for the classes of each Python module."""
 

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from leanops._convert.subclasses import is_routed_class
 from leanops._routing.functions import ATTENTIONS, DROPOUTS, PER_SAMPLE, ROUTED
-from leanops._routing.route import Gate
+from leanops._routing.route import SHUT, Gate
 from leanops._torch.modules import children_of
 
 _UNKNOWN = object()
@@ -31,6 +31,7 @@ _NO_RATE = re.compile(r"scal|eps|softcap|multiplier", re.IGNORECASE)
 _DROPS_PATHS = re.compile(r"drop|stochastic_?depth|survival|keep_prob", re.IGNORECASE)
 _BY_NAME: dict[str, Any] = {function.__name__: function for function in ROUTED if hasattr(function, "__name__")}
 _TENSOR_METHODS = {name for name in _BY_NAME if getattr(Tensor, name, None) in ROUTED}
+_LOSSES = {"cross_entropy", "CrossEntropyLoss"}
 _TORCH_DROPOUTS = nn.Dropout.__mro__[1]
 
 
@@ -43,6 +44,8 @@ class Draws(NamedTuple):
     """The names of the random functions, outside those methods or beyond a mode's reach, that stay as they are."""
     exact: set[type]
     """The classes that the code may tell from their subclasses, as `type(child) is Block` does."""
+    attends: bool = False
+    """Whether `forward` can reach `F.scaled_dot_product_attention`."""
 
 
 class _Path(NamedTuple):
@@ -109,7 +112,8 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
         visit(name)
 
     reads_training = any(findings.training_reads for findings in found.values())
-    draws = Draws({}, set(), {cls for findings in found.values() for cls in findings.exact})
+    attends = _BY_NAME["scaled_dot_product_attention"] in found["forward"].functions
+    draws = Draws({}, set(), {cls for findings in found.values() for cls in findings.exact}, attends)
     for name, findings in found.items():
         drops_paths = name in in_forward and _DROPS_PATHS.search(" ".join([type(module).__name__, *findings.words]))
         drops = any(f in DROPOUTS or f in ATTENTIONS or (drops_paths and f in PER_SAMPLE) for f in findings.functions)
@@ -119,6 +123,10 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
             draws.noise.update(function.__name__ for function in findings.functions)
         if name in in_forward:
             draws.noise.update(findings.foreign)
+            if not _LOSSES.isdisjoint(findings.words) and not _runs_later(_unrouted(module, name)):
+                draws.gates[name] = draws.gates.get(name, SHUT)._replace(has_loss=True)
+            if "loss_function" in findings.words and isinstance(_unrouted(module, "loss_function"), property):
+                draws.gates["loss_function"] = SHUT
     return draws
 
 

@@ -19,6 +19,7 @@ from leanops._ops.new_key import new_key
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops._routing.multi_head import is_on_our_device, multi_head_attention
 from leanops._routing.route import Place
+from leanops._torch.modules import is_unhooked
 
 IDLE = "idle"
 
@@ -96,6 +97,9 @@ def _attention(
         return refusal
     if query.is_nested or _is_split_by_token(query) or (place._shard_count > 1 and query.dim() < 3):
         return NotImplemented
+    if isinstance(place, torch.nn.Module) and not is_unhooked(place):  # A hook on the child `sdpa`.
+        vars(place).update(p=dropout_p, training=True)
+        return place(query, key, value, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
     size, offset = _masks.weights_window_of(query, key, value, place._shard_index, place._shard_count)
     output = scaled_dot_product_attention(
         query,

@@ -1,5 +1,8 @@
 """The function mode, and the scope in which eager code runs under it."""
 
+# For torch.jit.is_tracing.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
 import functools
 import logging
 import sys
@@ -8,11 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from leanops._patches import is_native
 from leanops._routing.functions import IDLE, NOISE, ROUTED
+from leanops._routing.losses import routed_cross_entropy
 from leanops._routing.route import Place
 from leanops._torch import checkpoints, routing
 from leanops._torch.dynamo import allow_modes, is_traced_checkpoint, only_inlined, run_while_tracing, show_to_modes
@@ -20,7 +25,8 @@ from leanops._torch.dynamo import allow_modes, is_traced_checkpoint, only_inline
 ENTRANCES: set[str] = set()
 """The files whose functions enter scopes. The nearest of their frames is where the current scope began."""
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
-_BY_CODE = {function.__code__: function for function in ROUTED if isinstance(function, FunctionType)}
+_CROSS_ENTROPY: Any = F.cross_entropy if is_native(F, "cross_entropy") else None
+_BY_CODE = {each.__code__: each for each in (*ROUTED, _CROSS_ENTROPY) if isinstance(each, FunctionType)}
 _told: set[str] = set()
 """The warnings given for places that keep no record of their own."""
 
@@ -47,6 +53,9 @@ class Router(TorchFunctionMode):
                 return func(self._around(args[0]), *args[1:], **kwargs)
         elif not isinstance(func, _NATIVE):
             func = unpatched(func)
+            if func is _CROSS_ENTROPY and not (is_compiling() or torch.jit.is_tracing()):
+                loss = routed_cross_entropy(*args, **kwargs) if self._reaches_recomputation() else NotImplemented
+                return func(*args, **kwargs) if loss is NotImplemented else loss
         if func not in ROUTED:
             return func(*args, **kwargs)
         if func not in NOISE and not self._reaches_recomputation():

@@ -9,7 +9,9 @@ from torch.nn import functional as F
 
 from leanops._masks import portable_key, weights_window_of
 from leanops._ops.dropout import dropout
+from leanops._ops.linear import linear
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
+from leanops._torch.modules import ORDINARY_TENSORS
 
 
 def multi_head_attention(
@@ -40,14 +42,12 @@ def multi_head_attention(
         need_weights: As in torch.
         average: Torch's `average_attn_weights`.
     """
-    q, k, v = [split_heads(x, heads, batch_first) for x in _projected(inputs, packed, separate, bias)]
-    attn_mask, padding, causal = masks
-    check_operands(inputs, q, k, v, attn_mask, causal)
-    causal = causal and padding is None and not need_weights
-    mask = None if causal else joined_masks(attn_mask, padding, q, k.size(2))
+    q, k, v, mask, causal = operands(
+        inputs, projected(inputs, packed, separate, bias), heads, batch_first, masks, need_weights
+    )
     bias_k, bias_v, add_zero = extra_keys
     if bias_k is not None and bias_v is not None:
-        k, v, mask = _with_key(k, v, mask, split_heads(bias_k, heads, True), split_heads(bias_v, heads, True))
+        k, v, mask = _with_key(k, v, mask, _split_heads(bias_k, heads, True), _split_heads(bias_v, heads, True))
     if add_zero:
         zero = k.new_zeros([1, heads, 1, k.size(3)])
         k, v, mask = _with_key(k, v, mask, zero, zero)
@@ -69,12 +69,28 @@ def multi_head_attention(
     return context, weights[0] if inputs[0].dim() == 2 else weights
 
 
+def operands(
+    inputs: list[Tensor],
+    projections: list[Tensor],
+    heads: int,
+    batch_first: bool,
+    masks: tuple[Tensor | None, Tensor | None, bool],
+    need_weights: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, bool]:
+    """What attention takes: the heads of query, key and value, one additive mask, and whether it is causal instead."""
+    q, k, v = [_split_heads(x, heads, batch_first) for x in projections]
+    attn_mask, padding, causal = masks
+    _check_operands(inputs, q, k, v, attn_mask, causal)
+    causal = causal and padding is None and not need_weights
+    return q, k, v, None if causal else _joined_masks(attn_mask, padding, q, k.size(2)), causal
+
+
 def is_on_our_device(x: Tensor) -> bool:
     """Whether the ops run where x is."""
     return x.is_cpu or x.is_cuda or x.is_meta
 
 
-def split_heads(x: Tensor, heads: int, batch_first: bool) -> Tensor:
+def _split_heads(x: Tensor, heads: int, batch_first: bool) -> Tensor:
     """To `[batch, heads, length, width]`."""
     if x.dim() == 2:
         x = x.unsqueeze(0)
@@ -90,7 +106,7 @@ def join_heads(context: Tensor, query: Tensor, batch_first: bool) -> Tensor:
     return (context if batch_first else context.transpose(0, 1)).flatten(2)
 
 
-def check_operands(inputs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> None:
+def _check_operands(inputs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> None:
     """Refuses what torch refuses, and attention would broadcast. `q`, `k` and `v` are the heads of the `inputs`."""
     if q.dim() != 4 or k.size(0) != q.size(0) or k.shape != v.shape:
         query, key, value = inputs
@@ -99,17 +115,25 @@ def check_operands(inputs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask: 
         raise ValueError("leanops.convert: is_causal is a hint about attn_mask, but got no attn_mask")
 
 
-def _projected(
-    inputs: list[Tensor], packed: Tensor | None, separate: list[Tensor | None], bias: Tensor | None
+def product(x: Tensor, weight: Tensor, bias: Tensor | None, fuses: bool) -> Tensor:
+    """By our op if it `fuses`. A quantised weight knows only torch's function."""
+    if not torch.jit.is_scripting():
+        fuses = fuses and type(weight) in ORDINARY_TENSORS
+    return linear(x, weight, bias) if fuses else F.linear(x, weight, bias)
+
+
+def projected(
+    inputs: list[Tensor], packed: Tensor | None, separate: list[Tensor | None], bias: Tensor | None, fuses: bool = False
 ) -> list[Tensor]:
+    """Query, key and value, each times its weight."""
     if packed is not None and inputs[0] is inputs[1] and inputs[1] is inputs[2]:
-        return list(F.linear(inputs[0], packed, bias).chunk(3, dim=-1))
+        return list(product(inputs[0], packed, bias, fuses).chunk(3, dim=-1))
     outputs: list[Tensor] = []
     for index, x in enumerate(inputs):
         weight = separate[index] if packed is None else packed.chunk(3)[index]
         if weight is None:
             raise ValueError("leanops.convert: attention must have a weight for each of query, key and value")
-        outputs.append(F.linear(x, weight, None if bias is None else bias.chunk(3)[index]))
+        outputs.append(product(x, weight, None if bias is None else bias.chunk(3)[index], fuses))
     return outputs
 
 
@@ -122,7 +146,7 @@ def _with_key(
     return k, v, None if mask is None else F.pad(mask, [0, 1])
 
 
-def joined_masks(mask: Tensor | None, padding: Tensor | None, query: Tensor, keys: int) -> Tensor | None:
+def _joined_masks(mask: Tensor | None, padding: Tensor | None, query: Tensor, keys: int) -> Tensor | None:
     """The two masks as one that is added to scores of shape `[batch, heads, queries, keys]`."""
     batch, heads, queries = query.size(0), query.size(1), query.size(2)
     if mask is not None:

@@ -22,6 +22,8 @@ class Gate(NamedTuple):
     """Paths of attributes, from the module. If there are any, the method drops only while one is above zero."""
     checkpoints: bool = False
     """Whether its code speaks of a checkpoint."""
+    has_loss: bool = False
+    """Whether it may call `F.cross_entropy`, for which eager code runs under the mode at all times."""
 
     def is_open(self, module: Any) -> bool:
         """Whether the method may drop at present."""
@@ -30,12 +32,17 @@ class Gate(NamedTuple):
     def has_rate(self, module: Any) -> bool:
         """False only if every rate that the method can use is zero."""
         for path in self.rates:
-            rate = module
-            for name in path:
-                rate = getattr(rate, name, None)
+            rate = follow(module, path)
             if not isinstance(rate, (int, float)) or rate != 0:
                 return True
         return not self.rates
+
+
+def follow(module: Any, path: tuple[str, ...]) -> Any:
+    """The value at the end of a path of attributes, or None."""
+    for name in path:
+        module = getattr(module, name, None)
+    return module
 
 
 SHUT = Gate(in_training=False, in_eval=False)
@@ -47,6 +54,10 @@ class Route:
 
     audit: Any = None
     """What `shard_batch` has left to watch the next training pass."""
+    capture: Any = None
+    """What runs `forward` as a fused graph, if the module is a block."""
+    has_sdpa = False
+    """Whether `convert` gave the module the child `sdpa`, which is then the place of its draws."""
 
     def __init__(self, gates: Mapping[str, Gate], portable: bool, told: set[str]) -> None:
         self.gates, self.portable = dict(gates), portable

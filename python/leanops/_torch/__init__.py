@@ -9,6 +9,23 @@ __all__ = ["MissingFromTorch", "report"]
 
 baked_in_dropout = Feature("shard_batch on a TorchScript module", method_test_of="ScriptModule._c._has_method")
 
+capturing = Feature(
+    "fusing the blocks of a converted model",
+    DeviceMode="torch.utils._device:DeviceContext",
+    all_dispatch_modes="torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    cache_entries="torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
+    config="torch._dynamo.config:",
+    dispatch_modes="torch._C:_len_torch_dispatch_stack",
+    eval_frame="torch._dynamo.eval_frame:",
+    forward_ad="torch.autograd.forward_ad:",
+    function_modes="torch.overrides:_get_current_function_mode_stack",
+    lock="torch._dynamo.convert_frame:compile_lock",
+    optimize="torch._dynamo:optimize",
+    pop_dispatch_mode="torch._C:_pop_torch_dispatch_stack",
+    push_dispatch_mode="torch._C:_push_on_torch_dispatch_stack",
+    shape_config="torch.fx.experimental._config:",
+)
+
 draw_order = Feature(
     "drawing a key in a traced or compiled graph",
     TracingMode="torch.fx.experimental.proxy_tensor:ProxyTorchDispatchMode",

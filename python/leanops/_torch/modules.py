@@ -18,13 +18,20 @@ def is_unhooked(module: nn.Module) -> bool:
             or module._backward_hooks
             or module._backward_pre_hooks
             or "forward" in module.__dict__
-            or every_module._global_forward_hooks
-            or every_module._global_forward_pre_hooks
-            or every_module._global_backward_hooks
-            or every_module._global_backward_pre_hooks
+            or has_global_hooks()
         )
     except AttributeError as error:
         raise fusion.missing(f"such hook table ({error})") from error
+
+
+def has_global_hooks() -> bool:
+    """Those that run for every module."""
+    return bool(
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
 
 
 def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
@@ -41,6 +48,10 @@ def fake_tensor_types() -> tuple[type, ...]:
         return (fusion.FakeTensor,)
     except MissingFromTorch:
         return ()
+
+
+ORDINARY_TENSORS = (nn.Parameter, Tensor, *fake_tensor_types())
+"""`torch.func` puts tensors in the parameters' places, and `torch.export` fake ones."""
 
 
 def check_fusion() -> None:

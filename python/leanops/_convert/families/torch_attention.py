@@ -7,10 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from leanops._convert import plain
 from leanops._convert.fused import FusedAttention
 from leanops._convert.rules import Rule
-from leanops._ops.linear import linear
 from leanops._patches import originals
 from leanops._routing import multi_head
 from leanops._routing.entrance import disguised
@@ -115,40 +113,24 @@ class MultiheadAttention(_Attention, nn.MultiheadAttention):
             inputs = [query, key, value]
             return self._any_form(inputs, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
         context = self._context(query, key, value, attn_mask, key_padding_mask, is_causal)
-        return _linear(context, self.out_proj.weight, self.out_proj.bias), None
+        return multi_head.product(context, self.out_proj.weight, self.out_proj.bias, True), None
 
     def _unbiased(self, x: Tensor, memory: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool) -> Tensor:
         """The output without `out_proj.bias`."""
-        return _linear(self._context(x, memory, memory, mask, padding, causal), self.out_proj.weight, None)
+        return multi_head.product(
+            self._context(x, memory, memory, mask, padding, causal), self.out_proj.weight, None, True
+        )
 
     def _context(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
     ) -> Tensor:
         """The input of `out_proj`, laid out as `query` is."""
-        q, k, v = [
-            multi_head.split_heads(x, self.num_heads, bool(self.batch_first)) for x in self._project(query, key, value)
-        ]
-        multi_head.check_operands([query, key, value], q, k, v, mask, causal)
-        causal = causal and padding is None
-        joined = None if causal else multi_head.joined_masks(mask, padding, q, k.size(2))
-        return multi_head.join_heads(self._attend(q, k, v, joined, causal, None), query, bool(self.batch_first))
-
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        weight, bias = self.in_proj_weight, self.in_proj_bias
-        if query is key and key is value:
-            return list(_linear(query, weight, bias).chunk(3, dim=-1))
-        weights = weight.chunk(3)
-        return [
-            _linear(x, weights[index], None if bias is None else bias.chunk(3)[index])
-            for index, x in enumerate([query, key, value])
-        ]
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
-        if type(weight) not in plain.ORDINARY_TENSORS:  # A quantised one knows only torch's function.
-            return F.linear(x, weight, bias)
-    return linear(x, weight, bias)
+        inputs, batch_first = [query, key, value], bool(self.batch_first)
+        separate: list[Tensor | None] = []
+        projections = multi_head.projected(inputs, self.in_proj_weight, separate, self.in_proj_bias, True)
+        masks = (mask, padding, causal)
+        q, k, v, joined, causal = multi_head.operands(inputs, projections, self.num_heads, batch_first, masks, False)
+        return multi_head.join_heads(self._attend(q, k, v, joined, causal), query, batch_first)
 
 
 def _rule(attention: nn.MultiheadAttention) -> type[nn.Module] | str:
@@ -160,7 +142,7 @@ def _rule(attention: nn.MultiheadAttention) -> type[nn.Module] | str:
 def if_torchs_own(fused: type[nn.Module]) -> Rule:
     """A rule that gives `fused` if the stock class is unpatched and takes the same arguments.
 
-    Torch documents what its layers compute and keeps to that, so they need no fingerprint.
+    Torch documents what its layers compute and keeps to that, so their code needs no closer check.
     """
 
     def rule(_: nn.Module) -> type[nn.Module] | str:

@@ -1,8 +1,8 @@
 """`torch.nn.TransformerEncoderLayer` and `TransformerDecoderLayer`, pre- and post-norm.
 
-TorchScript compiles them, and cannot pass a module to a function. So they do without `steps`, and fuse either all of
-their parts or none. An eager call is one call to C++. The methods here spell that out in public ops, for scripts and
-graphs, and draw the same masks.
+TorchScript compiles them, and cannot pass a module to a function. So they fuse either all of their parts or none. An
+eager call is one call to C++. The methods here spell that out in public ops, for scripts and graphs, and draw the same
+masks.
 """
 
 from collections.abc import Iterator
@@ -83,10 +83,10 @@ class _Layer(Fused):
         return Drop(self.dropout2.p, self.dropout2.training, self.dropout2._key(x), self.dropout2._window(x))
 
     def _norm1(self) -> Norm:
-        return Norm("layer", self.norm1.weight, self.norm1.bias, self.norm1.eps, self.norm_first)
+        return Norm(self.norm1.weight, self.norm1.bias, self.norm1.eps, self.norm_first)
 
     def _norm2(self) -> Norm:
-        return Norm("layer", self.norm2.weight, self.norm2.bias, self.norm2.eps, self.norm_first)
+        return Norm(self.norm2.weight, self.norm2.bias, self.norm2.eps, self.norm_first)
 
 
 class TransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
@@ -154,7 +154,7 @@ class TransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
             whole = whole_layer.run(self, tgt, memory, attending, activation)
             if whole is not None:
                 return whole
-        norm3 = Norm("layer", self.norm3.weight, self.norm3.bias, self.norm3.eps, self.norm_first)
+        norm3 = Norm(self.norm3.weight, self.norm3.bias, self.norm3.eps, self.norm_first)
         x, residual = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
         x = self.multihead_attn._unbiased(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
         x, residual = self._join(x, self.multihead_attn.out_proj.bias, self._drop2(x), residual, self._norm2(), norm3)
@@ -178,18 +178,10 @@ def _is_attention(module: Any) -> bool:
     return type(module) is MultiheadAttention and plain.is_unhooked(module)
 
 
-def _is_layer_norm(module: Any) -> bool:
-    return type(module) is nn.LayerNorm and plain.is_norm(module)
-
-
-def _is_linear(module: Any) -> bool:
-    return type(module) is nn.Linear and plain.is_linear(module)
-
-
 PLAIN = {
     **dict.fromkeys(("self_attn", "multihead_attn"), _is_attention),
-    **dict.fromkeys(("linear1", "linear2"), _is_linear),
-    **dict.fromkeys(("norm1", "norm2", "norm3"), _is_layer_norm),
+    **dict.fromkeys(("linear1", "linear2"), plain.is_linear),
+    **dict.fromkeys(("norm1", "norm2", "norm3"), plain.is_norm),
     **dict.fromkeys(("dropout", "dropout1", "dropout2", "dropout3"), plain.is_dropout),
 }
 RULES = {

@@ -1,0 +1,53 @@
+"""Why a call of a block must run its stock code. These are asked only when no graph's guards hold."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from leanops._torch import capture, fusion, modules
+from leanops._torch.dynamo import is_compiled
+from leanops._torch.modules import ORDINARY_TENSORS
+
+LAZY = "a lazy module in it awaits its first call"
+
+
+def tensors_in(tree: object) -> Iterator[Tensor]:
+    """Those in lists, tuples and mappings."""
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for each in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from tensors_in(each)
+
+
+def passing(inputs: object) -> str | None:
+    """A reason that lies with the caller, who expects the stock code's calls, and needs no warning."""
+    tensors = list(tensors_in(inputs))
+    if not tensors or not all(each.is_cpu or each.is_cuda for each in tensors):
+        return "its inputs are not tensors on the CPU or a GPU"
+    if capture.is_tracing_dispatch() or capture.has_foreign_function_mode():
+        return "a tracer or a function mode is looking on"
+    if fusion.is_transformed() or capture.has_forward_derivatives():
+        return "it runs under torch.func or forward-mode AD"
+    if capture.has_other_stance():
+        return "torch.compiler.set_stance forbids a capture"
+    if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        return "its first call is inside a CUDA graph"
+    return None
+
+
+def in_parts(block: nn.Module, inputs: object) -> str | None:
+    """A reason that may spare some of its parts. Dynamo would run a hook once, and then only replay its effects."""
+    for name, module in block.named_modules():
+        if module is not block and not modules.is_unhooked(module):
+            is_lazy = any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
+            return LAZY if is_lazy else f"its {name} has hooks, or a forward of its own"
+    for name, module in block.named_modules():
+        if module is not block and (is_compiled(module) or isinstance(module, torch.jit.ScriptModule)):
+            return f"its {name} is compiled"
+    for name, tensor in (*block.named_parameters(), *(("input", each) for each in tensors_in(inputs))):
+        if type(tensor) not in ORDINARY_TENSORS or tensor.is_nested or tensor.layout != torch.strided:
+            kind = "sparse or nested tensor" if type(tensor) in ORDINARY_TENSORS else type(tensor).__name__
+            return f"its {name} is a {kind}"
+    return None

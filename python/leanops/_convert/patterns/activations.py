@@ -1,0 +1,48 @@
+"""ReLU, GELU and SiLU, by torch's functions or spelled out."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional as F
+
+from leanops._convert.patterns import effects, formulas, steps
+from leanops._convert.patterns.nodes import first, is_float, name_of, named, operand, rewrite, shape_of
+
+_SPELLED: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+_CURVES = {"tanh", "erf", "erfc", "sigmoid", "exp"}
+
+
+def find_activations(graph: Graph) -> None:
+    """Starts a chain at each."""
+    for node in named(graph, "relu", "gelu", "silu"):
+        if _has_rows(first(node)) and not effects.writes(node):
+            by_tanh = name_of(node) == "gelu" and operand(node, 1, "approximate") == "tanh"
+            rewrite(node, steps.chain, first(node), activation="gelu_tanh" if by_tanh else name_of(node))
+    if any(named(graph, *_CURVES)):
+        for x in list(graph.nodes):
+            if x.users and _has_rows(x):
+                _find_spelled(x)
+
+
+def _has_rows(x: Node) -> bool:
+    return is_float(x) and len(shape_of(x)) > 0
+
+
+def _find_spelled(x: Node) -> None:
+    points = torch.linspace(-7.1, 7.3, 41, dtype=torch.float64, device="cpu")
+    for calls in formulas.formulas_of(x, formulas.POINTWISE, lambda _: False):
+        if _CURVES.isdisjoint(map(name_of, calls)):
+            continue
+        actual = formulas.evaluate(calls, {x: points})
+        for name, function in _SPELLED.items():
+            if formulas.agree(actual, function(points)):
+                rewrite(calls[-1], steps.chain, x, activation=name)
+                effects.remove_unused(x.graph)
+                return

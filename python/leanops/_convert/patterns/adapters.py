@@ -1,0 +1,78 @@
+"""LoRA: `base + scale * up(down(dropout(x)))`."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects, steps
+from leanops._convert.patterns.nodes import (
+    before_widening,
+    call,
+    dtype_of,
+    first,
+    is_cast,
+    is_float,
+    is_number,
+    name_of,
+    named,
+    only_user,
+    replace,
+    same,
+    shape_of,
+)
+from leanops._torch.graphs import example_of
+
+
+def find_adapters(graph: Graph) -> None:
+    """The base's product joins the call if it reads the same x."""
+    for node in named(graph, "add"):
+        operands: Any = node.args
+        is_sum = len(operands) == 2 and not node.kwargs and all(map(is_float, operands))
+        if is_sum and same(*map(shape_of, operands)) and (_take(node, *operands) or _take(node, *operands[::-1])):
+            effects.remove_unused(graph)
+
+
+def _has_stages(node: Any, *stages: str) -> bool:
+    return name_of(node) == "chain" and node.kwargs.keys() - {"dtype"} == {*stages} and only_user(node) is not None
+
+
+def _take(result: Node, base: Node, branch: Any) -> bool:
+    scale = 1.0
+    while only_user(branch) and (is_cast(branch) or (name_of(branch) == "mul" and len(branch.all_input_nodes) == 1)):
+        numbers = [] if is_cast(branch) else [each for each in branch.args if is_number(each)]
+        if not is_cast(branch) and len(numbers) != 1:
+            return False
+        scale, branch = scale * (numbers[0] if numbers else 1), branch.all_input_nodes[0]
+    if not _has_stages(branch, "weight") or not _has_stages(low := first(branch), "weight"):
+        return False
+    x, drop, start = first(low), None, low
+    if _has_stages(x, "drop"):
+        x, drop, start = first(x), x.kwargs["drop"], x
+    if not effects.is_undisturbed(x, result) or not effects.can_sink(start, result):
+        return False
+    x, base = before_widening(x), before_widening(base)
+    dtype = dtype_of(base)
+    is_low_rank = isinstance(rank := shape_of(low)[-1], int) and rank <= min(shape_of(x)[-1], shape_of(base)[-1])
+    if not is_low_rank or (dtype == torch.float64) != (dtype_of(result) == torch.float64):
+        return False
+    options = {"down": low.kwargs["weight"], "up": branch.kwargs["weight"], "scale": float(scale), "drop": drop}
+    is_own_product = _has_stages(base, "weight") or _has_stages(base, "weight", "bias")
+    if is_own_product and first(base) is x and effects.can_sink(base, result):
+        options |= {"weight": base.kwargs["weight"], "bias": base.kwargs.get("bias")}
+    elif dtype_of(x) == dtype or dtype_of(low) == dtype:
+        options["base"] = base
+    else:
+        return False
+    new = call(result, steps.adapt, x, dtype=dtype, like=example_of(result).to(dtype), **options)
+    replace(result, new if dtype == dtype_of(result) else call(result, "to", new, dtype_of(result), like=result))
+    if drop:
+        for node in _back_to(start):
+            node.graph.erase_node(node)
+    return True
+
+
+def _back_to(start: Node) -> list[Node]:
+    """The dropout and what followed it, last first. Nothing reads them now, but a draw is never removed unasked."""
+    user = only_user(start)
+    return [*(_back_to(user) if user else []), start]

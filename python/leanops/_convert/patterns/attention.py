@@ -1,0 +1,127 @@
+"""Attention by `scaled_dot_product_attention`, torch's or ours."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects, steps, views
+from leanops._convert.patterns.chains import drop_of
+from leanops._convert.patterns.nodes import (
+    before_widening,
+    call,
+    dtype_of,
+    first,
+    is_float,
+    is_number,
+    is_tensor,
+    name_of,
+    named,
+    operand,
+    rewrite,
+    same,
+    shape_of,
+)
+from leanops._ops.front import ops
+from leanops._torch.graphs import example_of
+
+HIDDEN = -1e4
+"""A score of this or less is meant to hide its key."""
+
+
+def find_attention(graph: Graph) -> None:
+    """Without dropout, torch's own call stays unless our tensor-core kernels serve it."""
+    for node in named(graph, "scaled_dot_product_attention", "leanops.scaled_dot_product_attention"):
+        query, key, value = (operand(node, index, name) for index, name in enumerate(("query", "key", "value")))
+        p, scale = operand(node, 4, "dropout_p", 0.0), operand(node, 6, "scale")
+        drop = drop_of(node, p, node.kwargs.get("dropout_key"))
+        if drop is None or not all(map(is_float, (query, key, value))) or not (scale is None or is_number(scale)):
+            continue
+        if name_of(node) == "scaled_dot_product_attention" and (p != 0 or not is_tiled(query, value, node)):
+            continue
+        options = {"is_causal": operand(node, 5, "is_causal", False), "scale": scale, "drop": drop if p else None}
+        options |= {"mask": operand(node, 3, "attn_mask"), "enable_gqa": operand(node, 7, "enable_gqa", False)}
+        rewrite(node, steps.attend, query, key, value, **options)
+
+
+def is_tiled(query: Node, value: Node, result: Node) -> bool:
+    """Whether the tensor-core kernels serve a call with this result."""
+    widths, like = [shape_of(each)[-1] for each in (query, value)], example_of(result)
+    if not like.is_cuda or not all(isinstance(width, int) for width in widths):
+        return False
+    return bool(ops._attention_is_tiled(*(torch.empty(0, w, dtype=like.dtype, device=like.device) for w in widths)))
+
+
+def spare_copies(graph: Graph) -> None:
+    """Our kernels need no repeated keys, and those on tensor cores no bias for each sample. Stock code makes both."""
+    for node in named(graph, "attend"):
+        query, key, value = list[Any](node.args)
+        if is_tiled(query, value, node) and effects.is_functional(graph):
+            _part_bias_from_padding(node)
+        if not (is_tiled(query, value, node) or (example_of(node).is_cpu and node.kwargs["drop"])):
+            continue
+        keys, values = _before_repeating(key), _before_repeating(value)
+        if not (keys and values and same(shape_of(keys)[:2], shape_of(values)[:2]) and _has_same_heads(query, key)):
+            continue
+        if _may_save(node, keys, values):
+            node.args = (query, keys, values)
+            node.update_kwarg("enable_gqa", True)
+
+
+def _may_save(attention: Node, *originals: Node) -> bool:
+    """Whether it may read these in place of their copies, and keep them for backward."""
+    return effects.is_unwritten(attention, *(views.origin_of(each).source for each in originals))
+
+
+def _has_same_heads(query: Node, key: Node) -> bool:
+    return len(shape_of(query)) == 4 and same(shape_of(query)[:2], shape_of(key)[:2])
+
+
+def spare_casts(graph: Graph) -> None:
+    """Autocast would only undo these."""
+    for node in named(graph, "attend"):
+        operands: Any = node.args
+        narrow = [before_widening(x) if dtype_of(before_widening(x)) == dtype_of(node) else x for x in operands]
+        if _may_save(node, *narrow):
+            node.args = tuple(narrow)
+
+
+def _part_bias_from_padding(node: Node) -> None:
+    mask: Any = node.kwargs["mask"]
+    if name_of(mask) == "where" and mask.op == "call_function" and len(mask.args) == 3:
+        padding, bias, fill = mask.args
+        if is_tensor(padding) and is_float(bias) and is_number(fill) and fill <= HIDDEN:
+            node.kwargs = {**node.kwargs, "mask": bias, "padding": padding}
+    mask = node.kwargs["mask"]
+    if is_float(mask) and not same(example_of(mask).stride()[-1:], [1]):
+        node.update_kwarg("mask", call(node, _with_dense_rows, mask, dtype_of(node), like=mask))
+
+
+def _with_dense_rows(bias: Tensor, dtype: torch.dtype) -> Tensor:
+    dtype = dtype if torch.is_autocast_enabled(bias.device.type) else bias.dtype
+    return bias.to(dtype, memory_format=torch.contiguous_format)
+
+
+def _before_repeating(heads: Node) -> Node | None:
+    """`x[:, :, None].expand(batch, groups, repeats, length, width).reshape(batch, heads, length, width)` gives x.
+
+    So does `x.repeat_interleave(repeats, 1)`.
+    """
+    if name_of(heads) == "repeat_interleave" and len(shape_of(heads)) == 4 and operand(heads, 2, "dim") in (1, -3):
+        repeated: Node = first(heads)
+        return repeated if isinstance(operand(heads, 1, "repeats"), int) else None
+    if name_of(heads) != "reshape" or name_of(expanded := first(heads)) != "expand":
+        return None
+    spread, whole = first(expanded), slice(None)
+    if name_of(spread) == "getitem" and isinstance(spread.args[1], tuple):
+        has_axis = spread.args[1][:3] == (whole, whole, None) and all(each == whole for each in spread.args[1][3:])
+    else:
+        has_axis = name_of(spread) == "unsqueeze" and operand(spread, 1, "dim") == 2
+    if not has_axis or len(shape_of(x := first(spread))) != 4 or len(shape_of(expanded)) != 5:
+        return None
+    batch, groups, length, width = shape_of(x)
+    repeats = shape_of(expanded)[2]
+    is_same = same(shape_of(expanded), [batch, groups, repeats, length, width])
+    source: Node = x
+    return source if is_same and same(shape_of(heads), [batch, groups * repeats, length, width]) else None

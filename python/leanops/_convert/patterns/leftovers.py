@@ -1,0 +1,27 @@
+"""What a fused graph still leaves to torch, of the kinds that leanops has ops for, and why."""
+
+from torch.fx import Graph
+
+from leanops._convert.patterns.nodes import name_of
+
+_OTHER_ACTIVATIONS = "tanh sigmoid erf mish elu selu celu leaky_relu prelu relu6 hardswish hardsigmoid softplus glu"
+_REASONS = {
+    **dict.fromkeys(["linear", "addmm"], "linear layer, because `linear` does not take such operands"),
+    **dict.fromkeys(["layer_norm", "rms_norm"], "norm, because it is not over the last dimension alone"),
+    **dict.fromkeys(["group_norm", "batch_norm", "instance_norm"], "norm, because leanops has no kernel for its kind"),
+    "rsqrt": "norm, because it is neither LayerNorm nor RMSNorm, or a part of it is used again",
+    **dict.fromkeys(
+        _OTHER_ACTIVATIONS.split(), "activation, because it is not ReLU, GELU or SiLU, or a part of it is used again"
+    ),
+    **dict.fromkeys(["gelu", "silu"], "activation, because it works in place, or on a single number"),
+    **dict.fromkeys(["relu", "relu_"], "activation, because with nothing to join, torch's ReLU saves less"),
+    "softmax": "softmax, because it is no attention that leanops computes here, or its weights are used again",
+    "scaled_dot_product_attention": "attention, because without dropout torch's kernel is the faster one here",
+    "cross_entropy": "loss, because it has class weights or probabilities, or logits that are no matrix",
+    "_native_multi_head_attention": "attention, because torch has a path of its own for inference",
+}
+
+
+def leftovers(graph: Graph) -> list[str]:
+    """A line for each call."""
+    return [_REASONS[name] for name in map(name_of, graph.nodes) if name in _REASONS]

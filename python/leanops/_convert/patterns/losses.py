@@ -1,0 +1,26 @@
+"""Cross entropy on class indices, without the float32 copy of its logits."""
+
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects, steps, views
+from leanops._convert.patterns.nodes import before_widening, first, is_float, named, only_user, replace, rewrite
+from leanops._routing.losses import options_of
+from leanops._torch.graphs import example_of
+
+
+def find_losses(graph: Graph) -> None:
+    """The loss keeps its stock dtype."""
+    for node in named(graph, "cross_entropy"):
+        args = [example_of(each) if isinstance(each, Node) else each for each in node.args]
+        kwargs = {name: example_of(each) if isinstance(each, Node) else each for name, each in node.kwargs.items()}
+        if len(args) >= 2 and is_float(first(node)) and (options := options_of(*args, **kwargs)) is not None:
+            _without_widening(first(node), node)
+            rewrite(node, steps.lose, *node.args[:2], **options)
+
+
+def _without_widening(logits: Node, loss: Node) -> None:
+    while only_user(logits) and views.is_view(logits):
+        logits = first(logits)
+    narrow = before_widening(logits)
+    if narrow is not logits and only_user(logits) and effects.is_functional(loss.graph):
+        replace(logits, narrow)

@@ -1,0 +1,121 @@
+"""LayerNorm and RMSNorm over the last dimension, by torch's functions or spelled out."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional as F
+
+from leanops._convert.patterns import effects, formulas, steps
+from leanops._convert.patterns.nodes import (
+    before_widening,
+    call,
+    dtype_of,
+    first,
+    is_cast,
+    is_contiguous,
+    is_float,
+    is_number,
+    name_of,
+    named,
+    only_user,
+    operand,
+    replace,
+    rewrite,
+    runs_along,
+    shape_of,
+)
+from leanops._torch.graphs import example_of, set_example
+
+_SUMS = {"mean", "sum", "var", "norm"}
+_MOST_DIMENSIONS = 6
+
+
+def find_norms(graph: Graph) -> None:
+    """Each becomes one `normalise`, with the casts on both its sides."""
+    for node in named(graph, "layer_norm", "rms_norm"):
+        _take_call(node)
+    if any(named(graph, *_SUMS)):
+        for x in list(graph.nodes):
+            if x.users and is_float(x) and 1 < len(shape_of(x)) <= _MOST_DIMENSIONS:
+                _find_spelled(x)
+    for node in named(graph, "normalise"):
+        while (user := only_user(node)) and is_cast(user) and first(user) is node and dtype_of(user).itemsize <= 4:
+            set_example(node, example_of(user))
+            replace(user, node)
+
+
+def _take_call(node: Node) -> None:
+    x, shape, weight = first(node), operand(node, 1, "normalized_shape"), operand(node, 2, "weight")
+    if not is_float(x) or not isinstance(shape, tuple | list) or len(shape) != 1:
+        return
+    if name_of(node) == "layer_norm":
+        kind, bias, eps = "layer", operand(node, 3, "bias"), operand(node, 4, "eps", 1e-5)
+    else:
+        kind, bias, eps = "rms", None, operand(node, 3, "eps")
+        eps = torch.finfo(torch.promote_types(dtype_of(x), torch.float32)).eps if eps is None else eps
+    if not _is_eps(eps) or not all(each is None or runs_along(each, x) for each in (weight, bias)):
+        return
+    if effects.is_undisturbed(x, node):
+        x = before_widening(x)
+    if kind == "layer" and not is_contiguous(x):  # As torch's result is.
+        x = call(node, "contiguous", x, like=node)
+        set_example(x, example_of(node).to(dtype_of(first(x))))
+    _normalise(node, x, kind, eps, weight, bias)
+
+
+def _is_eps(eps: Any) -> bool:
+    return is_number(eps) and bool(0 <= eps < math.inf)
+
+
+def _normalise(result: Node, x: Node, kind: str, eps: float, weight: Node | None, bias: Node | None) -> None:
+    offset = 0.0
+    if weight is not None and effects.is_functional(result.graph):
+        weight, offset = _without_offset(before_widening(weight))
+    rewrite(result, steps.normalise, x, weight=weight, bias=bias, norm=kind, eps=float(eps), weight_offset=offset)
+
+
+def _without_offset(weight: Node) -> tuple[Node, float]:
+    """Gemma stores its weight less one."""
+    if name_of(weight) == "add" and len(weight.args) == 2 and not weight.kwargs:
+        operands: Any = weight.args
+        for stored, offset in (operands, reversed(operands)):
+            if is_number(offset) and math.isfinite(offset) and is_float(stored):
+                return before_widening(stored), float(offset)
+    return weight, 0.0
+
+
+def _find_spelled(x: Node) -> None:
+    if not isinstance(shape_of(x)[-1], int):
+        return
+    names = formulas.POINTWISE | _SUMS | {"unsqueeze"}
+    for calls in formulas.formulas_of(x, names, lambda node: runs_along(node, x)):
+        if not _SUMS.isdisjoint(map(name_of, calls)) and _take_formula(x, calls):
+            effects.remove_unused(x.graph)
+            return
+
+
+def _take_formula(x: Node, calls: list[Node]) -> bool:
+    inputs = [each for node in calls if not is_cast(node) for each in node.all_input_nodes]
+    vectors = list(dict.fromkeys(each for each in inputs if each is not x and each not in calls))
+    addends = [each for node in calls if name_of(node) == "add" for each in node.args if is_number(each)]
+    eps: Any = addends[0] if addends else 0.0
+    if len(vectors) > 2 or len(addends) > 1 or not _is_eps(eps):
+        return False
+    width, batch = shape_of(x)[-1], [2] * (len(shape_of(x)) - 1)
+    rows = formulas.irregular(*batch, width) + 0.3
+    rows[0] *= math.sqrt(eps) or 0.01  # where eps shows
+    given = {vector: formulas.irregular(width, phase=index + 1) for index, vector in enumerate(vectors)}
+    try:
+        actual = formulas.evaluate(calls, {x: rows, **given})
+    except RuntimeError:  # A formula for other dimensions need not fit these rows.
+        return False
+    units = {"layer": F.layer_norm(rows, [width], eps=eps), "rms": F.rms_norm(rows, [width], eps=eps)}
+    roles: list[Any] = [*vectors, None, None][:2]
+    for (kind, unit), (weight, bias) in itertools.product(units.items(), (roles, roles[::-1])):
+        if formulas.agree(actual, unit * given.get(weight, 1) + given.get(bias, 0)):
+            _normalise(calls[-1], x, kind, eps, weight, bias)
+            return True
+    return False

@@ -1,0 +1,96 @@
+"""Where one product holds query, key and value, attention reads it as it is, and does any rotary embedding itself."""
+
+import math
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects, steps, views
+from leanops._convert.patterns.attention import is_tiled
+from leanops._convert.patterns.nodes import call, dtype_of, first, name_of, named, replace, same, shape_of
+from leanops._convert.patterns.projections import is_projection
+from leanops._torch.graphs import example_of
+
+
+def pack_attention(graph: Graph) -> None:
+    """Spares the views' autograd nodes, and backward's joining of three gradients."""
+    for node in named(graph, "attend"):
+        operands: list[Any] = list(node.args)
+        if not (node.kwargs["drop"] if example_of(node).is_cpu else is_tiled(operands[0], operands[2], node)):
+            continue
+        origins = [views.origin_of(each) for each in operands]
+        factor = origins[0].factor * origins[1].factor
+        if rotation := _rotation_of(operands, origins):
+            operands[:2] = [rotation.args[origin.source.args[1]] for origin in origins[:2]]  # type: ignore[index]
+            origins[:2] = map(views.origin_of, operands[:2])
+            factor *= origins[0].factor * origins[1].factor
+        packed = origins[0].source
+        if not (is_projection(packed) and _holds_heads(packed, operands, origins) and effects.is_unwritten(packed)):
+            continue
+        if dtype_of(packed) != dtype_of(node) or not same(shape_of(node), shape_of(operands[0])):
+            continue
+        # A step between the two may run without gradients.
+        if effects.is_undisturbed(packed, node) and (rotation is None or _only_reaches(packed, node, rotation)):
+            _pack(node, packed, shape_of(operands[1])[1], factor, rotation)
+
+
+def _rotation_of(operands: list[Node], origins: list[views.Origin]) -> Node | None:
+    """The step whose two results are query and key, in either order, each with its values in their places."""
+    sources = [origin.source for origin in origins[:2]]
+    if any(name_of(source) != "getitem" for source in sources) or sources[0] is sources[1]:
+        return None
+    rotation: Node = first(sources[0])
+    if name_of(rotation) != "rotate" or first(sources[1]) is not rotation:
+        return None
+    are_unmoved = all(
+        same(shape_of(operand), shape_of(origin.source))
+        and views.placement(origin.source, origin.views) == views.placement(origin.source, [])
+        for operand, origin in zip(operands[:2], origins[:2], strict=True)
+    )
+    return rotation if are_unmoved else None
+
+
+def _holds_heads(packed: Node, operands: list[Node], origins: list[views.Origin]) -> bool:
+    if len(shape_of(packed)) != 3 or any(len(shape_of(each)) != 4 for each in operands) or origins[2].factor != 1:
+        return False
+    (batch, length, pitch), width = shape_of(packed), shape_of(operands[0])[-1]
+    heads, key_heads = (shape_of(each)[1] for each in operands[:2])
+    if not all(isinstance(size, int) and size > 0 for size in (pitch, heads, key_heads, width)):
+        return False
+    if pitch != (heads + 2 * key_heads) * width or heads % key_heads:
+        return False
+    parts = (heads, 0), (key_heads, heads), (key_heads, heads + key_heads)
+    return all(
+        origin.source is packed
+        and same(shape_of(operand), shape := (batch, count, length, width))
+        and views.placement(packed, origin.views)
+        == (views.significant(shape, (length * pitch, width, pitch, 1)), start * width)
+        for operand, origin, (count, start) in zip(operands, origins, parts, strict=True)
+    )
+
+
+def _only_reaches(node: Node, attention: Node, rotation: Node) -> bool:
+    """Whether nothing else, such as a key-value cache, reads the values that the rotation will write over."""
+    for user in node.users:
+        if user is attention and node not in attention.kwargs.values():
+            continue
+        is_rotated = (user is rotation and node not in rotation.args[2:]) or node is rotation
+        is_passed_on = is_rotated or views.origin_of(user).source is not user
+        if name_of(user) != "size" and not (is_passed_on and _only_reaches(user, attention, rotation)):
+            return False
+    return True
+
+
+def _pack(node: Node, packed: Node, key_heads: int, factor: float, rotation: Node | None) -> None:
+    _, heads, _, width = shape_of(node)
+    options: dict[str, Any] = {name: each for name, each in node.kwargs.items() if name != "enable_gqa"}
+    options["rotation"] = (*rotation.args[2:], rotation.kwargs["interleaved"]) if rotation else ()
+    if factor != 1:
+        options["scale"] = factor * (1 / math.sqrt(width) if options["scale"] is None else options["scale"])
+    like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width))
+    rows = call(node, steps.attend_packed, packed, heads=heads, key_heads=key_heads, like=like, **options)
+    by_row = call(node, "unflatten", rows, -1, (heads, width), like=like.unflatten(-1, (heads, width)))
+    by_head = call(node, "transpose", by_row, 1, 2, like=node)
+    replace(node, by_head)
+    if joined := views.last_same_as(rows, [by_row, by_head]):
+        replace(joined, rows)

@@ -1,0 +1,172 @@
+"""Rotary embeddings: `x * cos + rotated(x) * sin`, in either pairing, on whole heads or on their first channels.
+
+A product of complex numbers is one too.
+"""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+
+from leanops._convert.patterns import effects, formulas, steps, views
+from leanops._convert.patterns.nodes import (
+    call,
+    dtype_of,
+    first,
+    is_cast,
+    is_complex,
+    is_float,
+    is_tensor,
+    name_of,
+    named,
+    replace,
+    same,
+    shape_of,
+)
+from leanops._ops.rotary import rotary
+from leanops._torch.graphs import example_of
+
+_CALLS = {"mul", "add", "sub", "neg", "getitem", "chunk", "split", "unbind", "cat", "stack", "flatten", "unflatten"}
+_CALLS |= {"reshape", "view", "view_as_complex", "view_as_real"}
+_PREPARATIONS = {"cat", "cos", "expand", "mul", "repeat", "repeat_interleave", "sin", "view_as_complex"}
+_BATCH = (2, 3, 5)
+
+
+class _Tables(NamedTuple):
+    cos: Node
+    sin: Node
+    """If it is complex, so is `cos`: the two are one table."""
+    interleaved: bool
+    heads_dim: int
+    is_per_pair: bool
+    """Whether they have an entry for each pair of channels, rather than for each channel."""
+
+
+def find_rotations(graph: Graph) -> None:
+    """A query and a key that share their tables are one call."""
+    if not any(named(graph, "cat", "stack", "view_as_real")):
+        return
+    found: dict[_Tables, list[tuple[Node, Node]]] = defaultdict(list)
+    twins: dict[str, Node] = {}
+    taken: set[Node] = set()
+    for x in list(graph.nodes):
+        if x in taken or not is_float(x) or len(shape_of(x)) != 4 or not isinstance(shape_of(x)[-1], int):
+            continue
+        for calls in formulas.formulas_of(x, _CALLS, functools.partial(_heads_dim, x=x)):
+            if tables := _tables_of(x, calls, twins):
+                found[tables].append((x, calls[-1]))
+                taken.update(calls)
+                break
+    for tables, rotations in found.items():
+        for pair in zip(rotations[::2], rotations[1::2], strict=False):
+            _fuse(tables, *pair)
+
+
+def _first_twin(table: Node, twins: dict[str, Node], depth: int = 5) -> Node:
+    """A helper that is called for the query and again for the key prepares the same tables twice."""
+    is_pure = is_cast(table) or views.is_view(table) or name_of(table) in _PREPARATIONS
+    if not (depth and is_pure and (is_float(table) or is_complex(table))):
+        return table
+    arguments = map_arg((table.args, table.kwargs), lambda each: _first_twin(each, twins, depth - 1))
+    return twins.setdefault(repr((table.target, arguments, dtype_of(table), example_of(table).requires_grad)), table)
+
+
+def _heads_dim(table: Node, x: Node) -> int | None:
+    """The dimension of x along which the table repeats, if it can be one of x's."""
+    if not (is_float(table) or is_complex(table)) or len(shape_of(table)) not in (2, 3, 4):
+        return None
+    if example_of(table).device != example_of(x).device:
+        return None
+    *batch, width = (1, 1, *shape_of(table))[-4:]
+    if (
+        not isinstance(width, int)
+        or width > shape_of(x)[-1]
+        or not (same(batch[:1], [1]) or same(batch[:1], shape_of(x)[:1]))
+    ):
+        return None
+    return next((dim for dim in (1, 2) if same([batch[dim], batch[3 - dim]], [1, shape_of(x)[3 - dim]])), None)
+
+
+def _tables_of(x: Node, calls: list[Node], twins: dict[str, Node]) -> _Tables | None:
+    inputs = {
+        each: None for node in calls for each in formulas.operands_of(node) if each is not x and each not in calls
+    }
+    if not inputs or not same(shape_of(calls[-1]), shape_of(x)) or not effects.is_unwritten(calls[-1]):
+        return None
+    sources = {each: _first_twin(first(each) if name_of(each) == "neg" else each, twins) for each in inputs}
+    tables = list(dict.fromkeys(sources.values()))
+    if [is_complex(each) for each in tables] not in ([False, False], [True]):
+        return None
+    heads_dim, width = _heads_dim(tables[0], x), shape_of(tables[0])[-1]
+    if heads_dim is None or not same(shape_of(tables[0]), shape_of(tables[-1])):
+        return None
+    if not all(map(_keeps_to_channels, calls)):
+        return None
+    heads = formulas.irregular(*_BATCH, shape_of(x)[-1])
+    sizes = [1 if dim == heads_dim else size for dim, size in enumerate(_BATCH)]
+    trials = [formulas.irregular(*sizes, width, phase=phase) for phase in (1, 2)]
+    values = dict(zip(tables, trials if len(tables) == 2 else [torch.complex(*trials)], strict=True))
+    given = {each: -values[source] if name_of(each) == "neg" else values[source] for each, source in sources.items()}
+    try:
+        actual = formulas.evaluate(calls, {x: heads, **given}, len(_BATCH))
+    except (RuntimeError, IndexError):  # It names the sizes of the real call.
+        return None
+    for order, interleaved, per_pair in itertools.product((1, -1)[: len(tables)], (False, True), (False, True)):
+        turned = width * (2 if per_pair else 1)
+        if turned % 2 == 0 and turned <= heads.size(-1):
+            wide = [_for_each_channel(each, interleaved) if per_pair else each for each in trials[::order]]
+            query, *by_head = (each.transpose(1, heads_dim) for each in (heads, *wide))
+            expected, _ = rotary(query, query, *by_head, interleaved=interleaved)
+            if formulas.agree(actual.transpose(1, heads_dim), expected):
+                return _Tables(tables[::order][0], tables[::order][-1], interleaved, heads_dim, per_pair)
+    return None
+
+
+def _keeps_to_channels(node: Node) -> bool:
+    """A slice of another dimension might leave the trial's small tensor whole, but not a real one."""
+    value, source = example_of(node), node.all_input_nodes[0]
+    if name_of(node) not in ("getitem", "reshape", "view") or not (is_tensor(source) and isinstance(value, Tensor)):
+        return True
+    is_plain = value.dtype == dtype_of(source) and all(isinstance(size, int) for size in value.shape[3:])
+    return is_plain and same(value.shape[:3], shape_of(source)[:3])
+
+
+def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node]) -> None:
+    """Each is an input and its result."""
+    inputs, results = zip(query, key, strict=True)
+    first_reader = min(user for result in results for user in result.users)
+    other_sizes = [[size for dim, size in enumerate(shape_of(x)) if dim != tables.heads_dim] for x in inputs]
+    if max(*inputs, tables.cos, tables.sin) >= first_reader or not same(*other_sizes):
+        return
+    place = min(first_reader, max(*results, tables.cos, tables.sin).next)
+    if not effects.is_undisturbed(min(results), place):
+        return
+    cos, sin = tables[:2]
+    if is_complex(cos):
+        cos, sin = (call(place, part, cos, like=part(example_of(cos))) for part in (torch.real, torch.imag))
+    if len(shape_of(cos)) == 3 or (len(shape_of(cos)) == 2 and tables.heads_dim == 2):
+        index = (None,) * (4 - len(shape_of(cos)))
+        cos, sin = (call(place, operator.getitem, each, index, like=example_of(each)[index]) for each in (cos, sin))
+    if tables.is_per_pair:
+        cos, sin = (call(place, _for_each_channel, each, tables.interleaved, like=each) for each in (cos, sin))
+    operands = [*inputs, cos, sin]
+    if tables.heads_dim == 2:
+        operands = [call(place, "transpose", each, 1, 2, like=example_of(each).transpose(1, 2)) for each in operands]
+    both = call(place, steps.rotate, *operands, interleaved=tables.interleaved, like=())
+    turned = []
+    for side, (x, result) in enumerate((query, key)):
+        new = call(place, operator.getitem, both, side, like=example_of(operands[side]).clone())
+        if tables.heads_dim == 2:
+            new = call(place, "transpose", new, 1, 2, like=example_of(new).transpose(1, 2))
+        turned.append(new if dtype_of(x) == dtype_of(result) else call(place, "to", new, dtype_of(result), like=result))
+    for result, new in zip(results, turned, strict=True):
+        replace(result, new)
+
+
+def _for_each_channel(table: Tensor, interleaved: bool) -> Tensor:
+    return table.repeat_interleave(2, -1) if interleaved else torch.cat([table, table], -1)

@@ -1,0 +1,190 @@
+"""`dropout(softmax(query @ key.T * scale + bias)) @ value`, where nobody else reads the scores or the weights."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects, steps
+from leanops._convert.patterns.attention import HIDDEN, is_tiled
+from leanops._convert.patterns.nodes import (
+    before_widening,
+    call,
+    dtype_of,
+    first,
+    is_cast,
+    is_float,
+    is_number,
+    is_tensor,
+    name_of,
+    named,
+    only_user,
+    operand,
+    replace,
+    same,
+    shape_of,
+)
+from leanops._torch.graphs import example_of
+
+
+class _Step(NamedTuple):
+    """One thing that is done to the scores or the weights."""
+
+    kind: str
+    node: Node
+    argument: Any = None
+
+
+def find_spelled_attention(graph: Graph) -> None:
+    """Its dropout draws the mask that it drew alone."""
+    for result in named(graph, "matmul"):
+        if len(result.args) == 2 and not result.kwargs and all(map(is_float, result.args)):
+            path = _path_to(first(result), is_weights=True)
+            if path and _can_fuse(path, result):
+                _fuse(path, result)
+                effects.remove_unused(graph)
+
+
+def _path_to(node: Any, is_weights: bool) -> list[_Step] | None:
+    """The steps from the first product to this node."""
+    if not is_float(node) or only_user(node) is None or len(shape_of(node)) < 3:
+        return None
+    if name_of(node) == "matmul":
+        return None if is_weights or node.kwargs or not all(map(is_float, node.args)) else [_Step("product", node)]
+    for source, step in _steps_into(node, is_weights):
+        is_alike = is_tensor(source) and (step.kind == "regroup" or same(shape_of(source), shape_of(node)))
+        if is_alike and (path := _path_to(source, is_weights and step.kind != "softmax")):
+            return [*path, step]
+    return None
+
+
+def _steps_into(node: Node, is_weights: bool) -> list[tuple[Any, _Step]]:
+    """Each way to read the node as a step, with the step's input."""
+    name, args = name_of(node), list[Any](node.args)
+    if is_cast(node):
+        return [(args[0], _Step("cast", node))]
+    if name in ("view", "reshape") and not node.kwargs and same(shape_of(args[0])[-2:], shape_of(node)[-2:]):
+        sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
+        return [(args[0], _Step("regroup", node, tuple(sizes[:-2])))] if len(sizes) == len(shape_of(node)) else []
+    if is_weights:
+        if name == "chain" and node.kwargs.keys() == {"drop"}:
+            return [(args[0], _Step("drop", node, node.kwargs["drop"]))]
+        is_softmax = name == "softmax" and operand(node, 1, "dim") in (-1, len(shape_of(node)) - 1)
+        return [(first(node), _Step("softmax", node))] if is_softmax else []
+    if node.kwargs:
+        return []
+    if name in ("add", "mul") and len(args) == 2 and args[0] is not args[1]:
+        kind, fits = ("bias", is_float) if name == "add" else ("scale", is_number)
+        return [(x, _Step(kind, node, other)) for x, other in (args, args[::-1]) if fits(other)]
+    if name == "div" and is_number(args[1]) and args[1] != 0:
+        return [(args[0], _Step("scale", node, 1 / args[1]))]
+    if name == "masked_fill" and is_number(args[2]) and args[2] <= HIDDEN:
+        return [(args[0], _Step("hide", node, args[1:]))]
+    return []
+
+
+def _operands(path: list[_Step], result: Node) -> list[Node]:
+    """Query, transposed key and value."""
+    operands: list[Any] = [*path[0].node.args, result.args[1]]
+    return operands if dtype_of(path[0].node) == dtype_of(result) else [*map(before_widening, operands)]
+
+
+def _can_fuse(path: list[_Step], result: Node) -> bool:
+    product, kinds = path[0].node, [step.kind for step in path]
+    query, _, value = operands = _operands(path, result)
+    if dtype_of(product) != dtype_of(result) and any(dtype_of(each) != dtype_of(result) for each in operands):
+        return False
+    batches = (shape_of(product)[:-2], shape_of(product)[:-2], shape_of(first(result))[:-2])
+    if not all(same(shape_of(each)[:-2], batch) for each, batch in zip(operands, batches, strict=True)):
+        return False
+    if any(example_of(step.argument).device != example_of(result).device for step in path if step.kind == "bias"):
+        return False
+    if kinds.count("drop") > 1 or kinds.count("hide") > 1 or not effects.is_undisturbed(product, result):
+        return False
+    # A row that is wholly hidden would show what is done to it afterwards.
+    if "hide" in kinds and not {"bias", "scale"}.isdisjoint(kinds[kinds.index("hide") :]):
+        return False
+    # On a GPU the other kernels are slower than this code, or torch's, which have another mask and mistake a row that a
+    # finite bias hides.
+    is_served = example_of(result).is_cpu or is_tiled(query, value, result)
+    if "drop" not in kinds:
+        return is_served or "bias" not in kinds
+    return is_served and effects.can_sink(path[kinds.index("drop")].node, result)
+
+
+def _fuse(path: list[_Step], result: Node) -> None:
+    query, keys, value = _operands(path, result)
+    key = call(result, "transpose", keys, -1, -2, like=example_of(keys).mT)
+    scale, mask, hidden, drop, scores = 1.0, None, None, None, path[0].node
+    # The call has the shape that dropout saw, for which its window was worked out.
+    last = max(index for index, step in enumerate(path) if step.kind in ("softmax", "drop"))
+    for kind, node, argument in path[1 : last + 1]:
+        if kind == "scale":
+            scale *= argument
+            mask = mask and call(result, torch.mul, mask, argument, like=mask)
+        elif kind == "bias":
+            mask = call(result, torch.add, mask, argument, like=node) if mask else argument
+        elif kind == "hide":
+            hidden = argument
+        elif kind == "drop":
+            drop = argument
+        elif kind == "regroup" and not same(shape_of(scores), shape_of(node)):
+            mask = mask and call(result, _regrouped_like_scores, mask, query, argument, like=node)
+            hidden = hidden and (call(result, _regrouped_like_scores, hidden[0], query, argument), hidden[1])
+            query, key = (_regroup(each, argument, node, result) for each in (query, key))
+        scores = node
+    is_regrouped = not same(shape_of(scores)[:-2], shape_of(value)[:-2])
+    own_value = _regroup(value, call(result, _batch_of, query), scores, result) if is_regrouped else value
+    if hidden and hidden[1] != -math.inf:
+        blind = call(result, "all", hidden[0], -1, True)
+        query = call(result, "masked_fill", query, blind, 0, like=query)
+        mask = call(result, _finitely_hidden, mask, hidden[0], blind, like=scores)
+    elif hidden:
+        mask = call(result, _hidden, mask, hidden[0], like=scores)
+    if mask:
+        mask = call(result, _as_mask, mask, dtype_of(result), like=scores)
+    options = {"mask": mask, "drop": drop, "is_causal": False, "scale": scale, "enable_gqa": False}
+    output = call(result, steps.attend, query, key, own_value, like=result, **options)
+    if is_regrouped:
+        output = _regroup(output, call(result, _batch_of, value), result, result)
+    if not effects.is_functional(result.graph):
+        output = call(result, "contiguous", output, like=result)
+    replace(result, output)
+    for step in reversed(path):
+        result.graph.erase_node(step.node)
+
+
+def _regroup(x: Node, batch: Any, like: Node, before: Node) -> Node:
+    example = example_of(x).new_empty((*shape_of(like)[:-2], *shape_of(x)[-2:]))
+    return call(before, _regrouped, x, batch, like=example)
+
+
+# The rest runs in the graph.
+
+
+def _batch_of(x: Tensor) -> tuple[int, ...]:
+    return x.shape[:-2]
+
+
+def _regrouped(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    return x.reshape(*batch, *x.shape[-2:])
+
+
+def _regrouped_like_scores(x: Tensor, query: Tensor, batch: tuple[int, ...]) -> Tensor:
+    x = torch.atleast_2d(x)
+    return _regrouped(x.expand(*query.shape[:-2], *x.shape[-2:]), batch)
+
+
+def _hidden(bias: Tensor | None, hidden: Tensor) -> Tensor:
+    return ~hidden if bias is None else torch.where(hidden, -math.inf, bias)
+
+
+def _finitely_hidden(bias: Tensor | None, hidden: Tensor, blind: Tensor) -> Tensor:
+    """A finite fill gives a query that sees no key the same weight for all, and no gradient. So do scores of zero."""
+    return _hidden(None if bias is None else torch.where(blind, 0, bias), hidden & ~blind)
+
+
+def _as_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    return mask if mask.dtype in (torch.bool, torch.float32, dtype) else mask.to(dtype)

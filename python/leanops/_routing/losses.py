@@ -1,0 +1,45 @@
+"""Our form of `F.cross_entropy`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from leanops._ops.cross_entropy import cross_entropy
+from leanops._torch.modules import fake_tensor_types
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def options_of(
+    input: Any,
+    target: Any,
+    weight: object = None,
+    size_average: object = None,
+    ignore_index: object = -100,
+    reduce: object = None,
+    reduction: object = "mean",
+    label_smoothing: object = 0.0,
+) -> dict[str, Any] | None:
+    """From torch's arguments to our op's keywords. None for a call that the op does not serve, or that is invalid."""
+    if any(type(each) not in (Tensor, *fake_tensor_types()) or each.is_nested for each in (input, target)):
+        return None
+    if input.dtype not in _FLOATS or target.dtype != torch.int64 or input.dim() != 2 or target.dim() != 1:
+        return None
+    if not (input.is_cpu or input.is_cuda) or input.device != target.device or input.layout != torch.strided:
+        return None
+    if weight is not None or size_average is not None or reduce is not None or type(ignore_index) is not int:
+        return None
+    if reduction not in ("none", "sum", "mean") or not isinstance(label_smoothing, int | float):
+        return None
+    options = {"ignore_index": ignore_index, "reduction": reduction, "label_smoothing": float(label_smoothing)}
+    return options if 0 <= label_smoothing <= 1 else None
+
+
+def routed_cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    """The loss in the dtype that torch gives it, or NotImplemented."""
+    options = options_of(input, target, *args, **kwargs)
+    if options is None or input.size(0) != target.size(0) or input.size(1) == 0:
+        return NotImplemented
+    loss = cross_entropy(input, target, **options)
+    return loss if torch.is_autocast_enabled(input.device.type) else loss.to(input.dtype)

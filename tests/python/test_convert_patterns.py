@@ -1,0 +1,607 @@
+"""Each pattern in several spellings, and its near misses, against the stock code in float64 with our masks."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import leanops
+import own_models
+
+BATCH, LENGTH, HEADS, WIDTH = 3, 5, 2, 16
+P = 0.25
+
+
+class Formula(nn.Module):
+    """A block whose code is a function of itself and x."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.a, self.b, self.c = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.wide, self.norm, self.drop = nn.Linear(WIDTH, 3 * WIDTH), nn.LayerNorm(WIDTH), nn.Dropout(P)
+        self.down, self.up = nn.Linear(WIDTH, 4, bias=False), nn.Linear(4, WIDTH, bias=False)
+        self.w, self.v = nn.Parameter(torch.empty(WIDTH)), nn.Parameter(torch.empty(WIDTH))
+        self.table = nn.Parameter(torch.empty(HEADS, LENGTH, LENGTH))
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.4)
+        self.register_buffer("cos", torch.randn(LENGTH, WIDTH // HEADS))
+        self.register_buffer("sin", torch.randn(LENGTH, WIDTH // HEADS))
+        self.register_buffer("later", torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1))
+        self.register_buffer("labels", torch.randint(WIDTH, (BATCH * LENGTH,)).index_fill(0, torch.tensor(1), -100))
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def results(model, x, autocast=False):
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    torch.manual_seed(2)
+    with torch.autocast(x.device.type, torch.bfloat16, autocast):
+        outputs = model(x)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator().manual_seed(3)
+    torch.autograd.backward(outputs, [torch.randn(each.shape, generator=generator).to(each) for each in outputs])
+    return [*outputs, x.grad, *(each.grad for each in model.parameters())]
+
+
+def stock_results(model, x, autocast=False):
+    with pytest.MonkeyPatch.context() as patch:
+        own_models.give_torch_our_masks(patch)
+        return results(model, x, autocast)
+
+
+def fused_in(function, device):
+    """Holds the converted block to the stock one, and gives what it fused."""
+    stock = Formula(function).to(device, torch.float64)
+    converted = leanops.convert(copy.deepcopy(stock), portable=True)
+    x = torch.randn(BATCH, LENGTH, WIDTH, dtype=torch.float64).to(device)
+    torch.testing.assert_close(results(converted, x), stock_results(stock, x), rtol=2e-6, atol=2e-6)
+    report = leanops.explain(converted, x.requires_grad_())
+    assert not [line for line in report.stock if "could not be captured" in line.what]
+    return sorted(line.what for line in report.fused for _ in range(line.calls))
+
+
+def cases(**table):
+    return pytest.mark.parametrize(("function", "expected"), table.values(), ids=table)
+
+
+def gelu_by_tanh(z, cubic=0.044715):
+    return 0.5 * z * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (z + cubic * torch.pow(z, 3.0))))
+
+
+def gelu_whose_gate_is_read(m, x):
+    z = m.a(x)
+    gate = 1 + torch.erf(z / math.sqrt(2))
+    return 0.5 * z * gate, gate
+
+
+def edited_between(m, x):
+    y = x.sin()
+    z = m.a(y.clone())
+    residual = y * 1
+    branch = m.drop(z)
+    residual.mul_(2)
+    return branch + residual
+
+
+def input_edited_after_its_product(m, x):
+    y = x.detach().clone()
+    z = F.linear(y, m.a.weight.detach())
+    y.add_(1)
+    return F.gelu(z) * x + y
+
+
+def added_in_place(m, x):
+    z = m.drop(m.a(x))
+    z += x
+    return m.norm(z)
+
+
+def edited_through_a_view(m, x):
+    z = m.a(x)
+    z[:, 0].mul_(3)
+    return F.gelu(z)
+
+
+def parallel_branches(m, x):
+    first, second = m.drop(m.a(x)), m.drop(m.b(x.sin()))
+    return (first + x) + second
+
+
+@cases(
+    linear=(lambda m, x: m.a(x), ["product + bias"]),
+    matmul=(lambda m, x: F.relu(x @ m.a.weight + m.w), ["product + bias + relu"]),
+    transposed=(lambda m, x: F.silu(torch.matmul(x, m.a.weight.T)), ["product + silu"]),
+    conv1d=(
+        lambda m, x: x + m.drop(torch.addmm(m.w, x.view(-1, WIDTH), m.a.weight).view(x.shape)),
+        ["product + bias + dropout + residual"],
+    ),
+    whole_chain=(lambda m, x: m.drop(F.gelu(m.a(x))) + x, ["product + bias + gelu + dropout + residual"]),
+    relu_in_place=(lambda m, x: m.drop(F.relu(m.a(x), inplace=True)), ["product + bias + relu + dropout"]),
+    post_norm=(lambda m, x: m.norm(x + m.drop(m.a(x))), ["product + bias + dropout + residual + layer norm"]),
+    pre_norm=(lambda m, x: x + m.drop(m.a(m.norm(x))), ["layer norm", "product + bias + dropout + residual"]),
+    pre_norm_whose_input_is_read_too=(
+        lambda m, x: (x + m.a(y := m.norm(x)), x + m.drop(y), x.sin()),
+        ["dropout + residual", "layer norm", "product + bias + residual"],
+    ),
+    sum_is_read_too=(
+        lambda m, x: (m.norm(total := x + m.drop(x.sin())), total),
+        ["dropout + residual + layer norm"],
+    ),
+    added_in_place=(added_in_place, ["product + bias + dropout + residual + layer norm"]),
+    projections=(lambda m, x: m.a(x) * m.b(x).view(BATCH, -1).view(x.shape) - m.c(x), ["3 products as one"]),
+    dropout_before_activation=(lambda m, x: F.gelu(m.drop(m.a(x))), ["gelu", "product + bias + dropout"]),
+    product_is_read_again=(lambda m, x: F.gelu(z := m.a(x)) - z, ["gelu", "product + bias"]),
+    added_to_itself=(lambda m, x: (z := m.drop(m.a(x))) + z, ["product + bias + dropout"]),
+    scaled_residual=(lambda m, x: torch.add(m.a(x), x, alpha=2), ["product + bias"]),
+    broadcast_residual=(lambda m, x: m.a(x) + x[:, :1], ["product + bias"]),
+    edited_between=(edited_between, ["product + bias + dropout"]),
+    input_edited=(input_edited_after_its_product, ["gelu gate", "product"]),
+    edited_through_a_view=(edited_through_a_view, ["gelu", "product + bias"]),
+    draws_keep_their_order=(parallel_branches, ["product + bias + dropout", "product + bias + dropout + residual"]),
+)
+def test_chains(function, expected, device):
+    assert fused_in(function, device) == expected
+
+
+@cases(
+    by_tanh=(lambda m, x: gelu_by_tanh(m.a(x)), "product + bias + gelu_tanh"),
+    factored=(
+        lambda m, x: (z := m.a(x)) * 0.5 * (1.0 + torch.tanh(z * 0.7978845608 * (1.0 + 0.044715 * z * z))),
+        "product + bias + gelu_tanh",
+    ),
+    by_erf=(lambda m, x: (z := m.a(x)) * 0.5 * (1.0 + torch.erf(z / math.sqrt(2.0))), "product + bias + gelu"),
+    by_sigmoid=(lambda m, x: (z := m.a(x)) * z.sigmoid(), "product + bias + silu"),
+    by_exp=(lambda m, x: (z := m.a(x)) / (1 + (-z).exp()), "product + bias + silu"),
+    another_constant=(lambda m, x: gelu_by_tanh(m.a(x), cubic=0.0447), "product + bias"),
+    quick_gelu=(lambda m, x: (z := m.a(x)) * torch.sigmoid(1.702 * z), "product + bias"),
+    clamped=(lambda m, x: (z := m.a(x) * 9) * z.clamp(max=9).sigmoid(), "product + bias"),
+    detached=(lambda m, x: (z := m.a(x)) * z.detach().sigmoid(), "product + bias"),
+    read_again=(gelu_whose_gate_is_read, "product + bias"),
+)
+def test_activations(function, expected, device):
+    assert fused_in(function, device) == [expected]
+
+
+def unit(x, dim=-1, eps=1e-3):
+    return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + eps)
+
+
+def spelled_layer_norm(m, x):
+    centred = x - x.mean(-1, keepdim=True)
+    return m.w * (centred / torch.sqrt(centred.square().mean(-1, keepdim=True) + 1e-3)) + m.v
+
+
+def norm_whose_variance_is_read(m, x):
+    variance = x.square().mean(-1, keepdim=True)
+    return m.w * x * (variance + 1e-3).rsqrt() + variance.sin()
+
+
+def layer_norm_by_var(m, x, **options):
+    return (x - x.mean(2, keepdim=True)) / (x.var(2, keepdim=True, **options) + 1e-3).sqrt() * m.w + m.v
+
+
+@cases(
+    torchs_rms=(lambda m, x: F.rms_norm(x, [WIDTH], m.w), ["rms norm"]),
+    no_weight=(lambda m, x: F.layer_norm(x, (WIDTH,), eps=0.1), ["layer norm"]),
+    transposed=(lambda m, x: m.norm(x.transpose(0, 1)).view(-1), ["layer norm"]),
+    llamas=(lambda m, x: m.w * unit(x), ["rms norm"]),
+    gemmas=(lambda m, x: unit(x) * (1.0 + m.w), ["rms norm"]),
+    by_a_sum=(lambda m, x: x / ((x * x).sum(-1, keepdim=True) / WIDTH + 1e-3) ** 0.5 * m.w, ["rms norm"]),
+    spelled_layer_norm=(spelled_layer_norm, ["layer norm"]),
+    by_var=(lambda m, x: layer_norm_by_var(m, x, unbiased=False), ["layer norm"]),
+    after_a_sum=(lambda m, x: m.w * unit(x + m.a(x)), ["product + bias + residual + rms norm"]),
+    unbiased_variance=(layer_norm_by_var, []),
+    eps_outside_the_root=(lambda m, x: m.w * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6), []),
+    another_dimension=(lambda m, x: m.w * unit(x, dim=1), []),
+    two_dimensions=(lambda m, x: F.layer_norm(x, (LENGTH, WIDTH)), []),
+    read_again=(norm_whose_variance_is_read, []),
+)
+def test_norms(function, expected, device):
+    assert fused_in(function, device) == expected
+
+
+def heads(x):
+    return x.view(BATCH, LENGTH, HEADS, -1).transpose(1, 2)
+
+
+def joined(x):
+    return x.transpose(1, 2).contiguous().view(BATCH, LENGTH, WIDTH)
+
+
+def attend(q, k, v, **options):
+    return joined(F.scaled_dot_product_attention(q, k, v, dropout_p=P, **options))
+
+
+def spelled(m, x, edit=lambda m, scores: scores, after=lambda m, weights: m.drop(weights)):
+    q, k, v = map(heads, m.wide(x).chunk(3, -1))
+    return joined(after(m, edit(m, q @ k.transpose(-1, -2) / 3).softmax(-1)) @ v)
+
+
+def spelled_with_folded_heads(m, x):
+    q, k, v = (heads(each).reshape(BATCH * HEADS, LENGTH, -1) for each in (m.a(x) * 0.3, m.b(x), m.c(x)))
+    scores = torch.bmm(q, k.transpose(1, 2)).view(BATCH, HEADS, LENGTH, LENGTH) + m.table
+    weights = m.drop(F.softmax(scores.view(BATCH * HEADS, LENGTH, LENGTH), dim=-1))
+    return joined(torch.bmm(weights, v).view(BATCH, HEADS, LENGTH, -1))
+
+
+def with_least_numbers(m, scores):
+    return scores + ~m.later * torch.tensor(torch.finfo(scores.dtype).min, dtype=scores.dtype)
+
+
+def by_einsum(m, x):
+    q, k, v = m.wide(x).view(BATCH, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4).unbind(0)
+    weights = m.drop((torch.einsum("bhid,bhjd->bhij", q, k) * 0.2).softmax(-1))
+    return joined(torch.einsum("bhij,bhjd->bhid", weights, v))
+
+
+def by_einsum_with_length_first(m, x):
+    q, k, v = m.wide(x).view(BATCH, LENGTH, 3, HEADS, -1).unbind(2)
+    weights = m.drop((torch.einsum("bihd,bjhd->bhij", q, k) * 0.2).softmax(-1))
+    return torch.einsum("bhij,bjhd->bihd", weights, v).reshape(x.shape)
+
+
+def with_repeated_keys(m, x):
+    q, k, v = (each.unflatten(-1, (-1, 4)).transpose(1, 2) for each in m.wide(x).split([32, 8, 8], -1))
+    return F.scaled_dot_product_attention(q, k.repeat_interleave(4, 1), v.repeat_interleave(4, dim=1), dropout_p=P)
+
+
+def returns_its_weights(m, x):
+    q, k, v = map(heads, m.wide(x).chunk(3, -1))
+    weights = m.drop((q @ k.mT).softmax(-1))
+    return joined(weights @ v), weights
+
+
+def interleaved_heads(m, x):
+    return attend(*m.wide(x).view(BATCH, LENGTH, HEADS, -1).transpose(1, 2).chunk(3, -1))
+
+
+ATTENTION = {
+    "separate": (lambda m, x: attend(heads(m.a(x)), heads(m.b(x)), heads(m.c(x)), is_causal=True), True),
+    "out_of_order": (lambda m, x: (lambda k, v, q: attend(q, k, v))(*(heads(f(x)) for f in (m.a, m.b, m.c))), True),
+    "scaled_query": (lambda m, x: attend(heads(m.a(x) * 0.5), heads(m.b(x)), heads(m.c(x)), scale=0.7), True),
+    "packed": (lambda m, x: attend(*map(heads, m.wide(x).split(WIDTH, 2)), attn_mask=m.table), True),
+    "packed_backwards": (lambda m, x: attend(*map(heads, m.wide(x).split(WIDTH, 2)[::-1])), True),
+    "interleaved_heads": (interleaved_heads, True),
+    "spelled": (spelled, True),
+    "biased_then_scaled": (lambda m, x: spelled(m, x, lambda m, s: (s + m.table) * 0.5 + m.table.sin()), True),
+    "hidden": (lambda m, x: spelled(m, x, lambda m, s: s.masked_fill(m.later, -math.inf)), True),
+    "a_row_sees_nothing": (lambda m, x: spelled(m, x, lambda m, s: (s + m.table).masked_fill(~m.later, -1e9)), True),
+    "a_row_is_all_the_least_number": (lambda m, x: spelled(m, x, with_least_numbers, lambda m, w: w), True),
+    "folded_heads": (spelled_with_folded_heads, True),
+    "einsum": (by_einsum, True),
+    "einsum_with_length_first": (by_einsum_with_length_first, True),
+    "repeated_keys": (with_repeated_keys, True),
+    "weak_fill": (lambda m, x: spelled(m, x, lambda m, s: s.masked_fill(m.later, -3)), False),
+    "soft_cap": (lambda m, x: spelled(m, x, lambda m, s: s.tanh()), False),
+    "weights_edited": (lambda m, x: spelled(m, x, after=lambda m, w: w * m.table), False),
+    "weights_read_again": (returns_its_weights, False),
+}
+
+
+@cases(**ATTENTION)
+def test_attention(function, expected):
+    assert ("attention" in fused_in(function, "cpu")) == expected
+
+
+def test_a_softmax_over_the_queries_is_no_attention(device):
+    def function(m, x):
+        return joined((heads(x) @ heads(m.a(x)).mT).softmax(-2) @ heads(x))
+
+    assert fused_in(function, device) == ["product + bias"]
+
+
+def half_turn(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+def turn_in_pairs(x):
+    return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+
+
+def with_tables(rotate, edit):
+    def function(m, x):
+        cos, sin = edit(m.cos), edit(m.sin)
+        return rotate(heads(x), cos, sin) * rotate(heads(x.sin())[:, :1], cos, sin)
+
+    return function
+
+
+def by_halves(x, cos, sin):
+    return x * cos + half_turn(x) * sin
+
+
+def on_first_channels(x, cos, sin):
+    return torch.cat([by_halves(x[..., :4], cos, sin), x[..., 4:]], -1)
+
+
+def by_pairs(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def on_query_and_key(rotate):
+    """For heads after the length."""
+
+    def function(m, x):
+        query, key = (each.unflatten(-1, (HEADS, -1)) for each in (x, x.sin()))
+        return rotate(m, query) * rotate(m, key)
+
+    return function
+
+
+def by_stacked_pairs(m, x):
+    pairs, table = x.reshape(*x.shape[:-1], -1, 2), m.cos[: x.size(1)]
+    table = table.view(1, pairs.size(1), 1, pairs.size(3), 2)
+    real = pairs[..., 0] * table[..., 0] - pairs[..., 1] * table[..., 1]
+    return torch.stack([real, pairs[..., 1] * table[..., 0] + pairs[..., 0] * table[..., 1]], -1).flatten(3)
+
+
+def by_complex_numbers(m, x):
+    table = torch.view_as_complex(m.cos.view(LENGTH, -1, 2))[:, None]
+    return torch.view_as_real(torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2)) * table).flatten(3)
+
+
+def with_a_negated_table(m, x):
+    (first, second), cos, sin = x.chunk(2, -1), m.cos[:, None, :4], m.sin[:, None, :4]
+    return torch.cat([first * cos + second * (-sin), second * cos + first * sin], -1)
+
+
+def with_pairs_reshaped(m, x):
+    return x * m.cos[:, None] + torch.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape) * m.sin[:, None]
+
+
+def with_heads_and_length_mixed(m, x):
+    mixed = x.reshape(BATCH, HEADS, LENGTH, -1).flip(1).reshape(x.shape)
+    return x * m.cos[:, None] + half_turn(mixed) * m.sin[:, None]
+
+
+def later_pair_first(m, x):
+    inputs = [heads(x * factor) for factor in (2, 3, 4, 5)]
+    turned = [by_halves(each, m.cos[None, None], m.sin[None, None]) for each in inputs[::-1]]
+    return turned[0] * turned[1], turned[2] * turned[3]
+
+
+def length_first(m, x):
+    cos, sin = m.cos[None, :, None], m.sin[None, :, None]
+    query, key = x.view(BATCH, LENGTH, HEADS, -1), x.sin().view(BATCH, LENGTH, HEADS, -1)
+    return by_halves(query, cos, sin) * by_halves(key, cos, sin)
+
+
+@cases(
+    halves=(with_tables(by_halves, lambda table: table[None, None]), ["rotary"]),
+    interleaved=(with_tables(lambda x, cos, sin: x * cos + turn_in_pairs(x) * sin, lambda table: table), ["rotary"]),
+    partial=(with_tables(on_first_channels, lambda table: table[:, :4]), ["rotary"]),
+    a_table_entry_for_each_pair=(with_tables(by_pairs, lambda table: table[:, :4]), ["rotary"]),
+    stacked_pairs=(on_query_and_key(by_stacked_pairs), ["rotary"]),
+    complex_numbers=(on_query_and_key(by_complex_numbers), ["rotary"]),
+    negated_table=(on_query_and_key(with_a_negated_table), ["rotary"]),
+    pairs_reshaped=(on_query_and_key(with_pairs_reshaped), ["rotary"]),
+    heads_and_length_mixed=(on_query_and_key(with_heads_and_length_mixed), []),
+    later_pair_first=(later_pair_first, ["rotary", "rotary"]),
+    length_first=(length_first, ["rotary"]),
+    other_tables_for_the_key=(
+        lambda m, x: by_halves(heads(x), m.cos * 2, m.sin) * by_halves(heads(x.sin()), m.cos * 3, m.sin),
+        [],
+    ),
+    the_other_way=(with_tables(lambda x, cos, sin: x * cos - half_turn(x) * sin, lambda table: table), []),
+)
+def test_rotary(function, expected, device):
+    assert fused_in(function, device) == expected
+
+
+def rotated_attention(m, x, rotate=by_halves, edit=lambda table: table, kept=lambda q, k, v: ()):
+    q, k, v = m.wide(x).view(BATCH, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4).unbind(0)
+    turned = [rotate(each, edit(m.cos), edit(m.sin)) for each in (q, k)]
+    return attend(*turned, v), *kept(q, turned[1], v)
+
+
+def rotated_with_one_key_head(m, x):
+    q, k, v = (each.unflatten(-1, (-1, 8)) for each in m.wide(x).split([32, 8, 8], -1))
+    q, k = (by_halves(each, m.cos[None, :, None], m.sin[None, :, None]) for each in (q * 0.5, k))
+    repeated = (each.transpose(1, 2) for each in (q, k, v))
+    return F.scaled_dot_product_attention(*repeated, dropout_p=P, is_causal=True, enable_gqa=True)
+
+
+def rotated_then_swapped(m, x):
+    q, k, v = map(heads, m.wide(x).chunk(3, -1))
+    return attend(by_halves(k, m.cos, m.sin), by_halves(q, m.cos, m.sin), v)
+
+
+def rotated_then_reordered(m, x):
+    q, k, v = (heads(f(x)) for f in (m.a, m.b, m.c))
+    q, k = (by_halves(each, m.cos, m.sin) for each in (q, k))
+    return attend(q.transpose(1, 2).reshape(q.shape), k, v)
+
+
+def rotated_without_gradients(m, x):
+    q, k, v = map(heads, m.wide(x).chunk(3, -1))
+    with torch.no_grad():
+        q, k = (by_halves(each, m.cos, m.sin) for each in (q, k))
+    return attend(q, k, v)
+
+
+def edited_after_its_product(m, x):
+    y = m.a(rotated_attention(m, x)[0]).sin().clone()
+    y.view(BATCH, -1)[:, 0] = 1
+    return y
+
+
+def value_edited_after_attention(m, x):
+    q, k, v = (heads(f(x)) for f in (m.a, m.b, m.c))
+    context = attend(by_halves(q, m.cos, m.sin), by_halves(k, m.cos, m.sin), v.clone()).sin()
+    rows = v.transpose(1, 2)
+    rows.reshape(-1).mul_(2)
+    return context + rows.flatten(2)
+
+
+ROTATED = {
+    "edited_after_its_product": (edited_after_its_product, True),
+    "rotated": (rotated_attention, True),
+    "rotated_in_pairs": (lambda m, x: rotated_attention(m, x, lambda x, c, s: x * c + turn_in_pairs(x) * s), True),
+    "rotated_in_part": (lambda m, x: rotated_attention(m, x, on_first_channels, lambda table: table[:, :4]), True),
+    "rotated_by_learned_tables": (lambda m, x: rotated_attention(m, x, edit=lambda table: table * m.w[:8]), True),
+    "rotated_with_one_key_head": (rotated_with_one_key_head, True),
+    "query_is_read_again": (lambda m, x: rotated_attention(m, x, kept=lambda q, k, v: [q.sin()]), False),
+    "key_is_cached": (lambda m, x: rotated_attention(m, x, kept=lambda q, k, v: [k]), False),
+    "rotated_without_gradients": (rotated_without_gradients, False),
+    "rotated_then_swapped": (rotated_then_swapped, False),
+    "rotated_then_reordered": (rotated_then_reordered, False),
+}
+
+
+@cases(**ROTATED)
+def test_attention_turns_a_product_that_nothing_else_reads(function, expected):
+    fused = set(fused_in(function, "cpu"))
+    assert fused >= ({"rotary + attention"} if expected else {"rotary", "attention"})
+
+
+def test_a_product_that_is_edited_later_keeps_its_layout(device):
+    assert not [each for each in fused_in(value_edited_after_attention, device) if "3 products" in each]
+
+
+def test_a_rotation_that_asks_for_sizes_is_fused_at_any_size():
+    stock = Formula(on_query_and_key(by_stacked_pairs)).double()
+    converted = leanops.convert(copy.deepcopy(stock))
+    for batch, length in ((2, 2), (3, 4), (4, 3)):
+        x = torch.randn(batch, length, WIDTH, dtype=torch.float64)
+        torch.testing.assert_close(results(converted, x), results(stock, x))
+        assert [line.what for line in leanops.explain(converted, x.requires_grad_()).fused] == ["rotary"]
+
+
+def halves(m, x, order=1):
+    gate, up = m.wide(x).chunk(2, -1)[::order]
+    return m.drop(F.gelu(gate) * up)
+
+
+@cases(
+    separate=(lambda m, x: F.silu(m.a(x)) * m.b(x), ["2 products as one", "silu gate"]),
+    spelled=(lambda m, x: m.drop(x * gelu_by_tanh(m.a(x))), ["gelu_tanh gate + dropout", "product + bias"]),
+    halves=(halves, ["gelu gate + dropout", "product + bias"]),
+    gate_last=(lambda m, x: halves(m, x, -1), ["gelu gate + dropout", "product + bias"]),
+    broadcast=(lambda m, x: F.silu(m.a(x)) * x[:1], ["product + bias + silu"]),
+    read_again=(lambda m, x: (z := F.silu(m.a(x))) * x - z, ["product + bias + silu"]),
+)
+def test_gates(function, expected, device):
+    assert fused_in(function, device) == expected
+
+
+def low_rank_is_read(m, x):
+    low = m.down(m.drop(x))
+    return m.a(x) + m.up(low), low
+
+
+@cases(
+    lora=(lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 1.5, ["product + LoRA + dropout"]),
+    unscaled=(lambda m, x: x @ m.down.weight.T @ m.up.weight.T + m.a(x), ["product + LoRA"]),
+    another_base=(lambda m, x: x.sin() + 2 * m.up(m.down(m.drop(x))), ["LoRA + dropout"]),
+    two_adapters=(
+        lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 2 + m.up(m.down(m.drop(x))) * 3,
+        ["LoRA + dropout", "product + LoRA + dropout"],
+    ),
+    read_again=(low_rank_is_read, ["product", "product + bias", "product + residual"]),
+)
+def test_adapters(function, expected, device):
+    assert fused_in(function, device) == expected
+
+
+@cases(
+    mean=(lambda m, x: F.cross_entropy(m.a(x).view(-1, WIDTH), m.labels), True),
+    smoothed=(
+        lambda m, x: F.cross_entropy(m.a(x).flatten(0, 1), m.labels, reduction="none", label_smoothing=0.2),
+        True,
+    ),
+    class_weights=(lambda m, x: F.cross_entropy(m.a(x).view(-1, WIDTH), m.labels, m.w.detach().abs()), False),
+    probabilities=(lambda m, x: F.cross_entropy(m.a(x).view(-1, WIDTH), x.view(-1, WIDTH).softmax(-1)), False),
+)
+def test_losses(function, expected, device):
+    assert ("cross entropy" in fused_in(function, device)) == expected
+
+
+def widened_norm(m, x):
+    wide = m.a(x).float()
+    return m.b(m.w * unit(wide).to(x.dtype))
+
+
+MIXED = {
+    "bias_apart": lambda m, x: F.gelu(x @ m.a.weight + m.w),
+    "widened_activation": lambda m, x: m.b(gelu_by_tanh(m.a(x).float()).type_as(x)),
+    "narrow_residual": lambda m, x: m.a(x) + m.drop(m.b(x).float()),
+    "post_norm": lambda m, x: (y := m.norm(x + m.drop(m.a(x)))) + m.b(y),
+    "widened_norm": widened_norm,
+    "gate": lambda m, x: F.silu(m.a(x).float()) * m.b(x),
+    "rotary": lambda m, x: with_tables(by_halves, lambda table: table)(m, m.a(x)),
+    "lora": lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 1.5 + m.b(x),
+    "loss": lambda m, x: F.cross_entropy(m.a(x).float().view(-1, WIDTH), m.labels),
+    **{name: ATTENTION[name][0] for name in ("separate", "packed", "a_row_sees_nothing", "folded_heads")},
+    **{name: ROTATED[name][0] for name in ("rotated", "rotated_with_one_key_head")},
+    "pre_norm": lambda m, x: x + m.drop(m.a(m.norm(x))),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
+@pytest.mark.parametrize("name", MIXED)
+def test_mixed_precision_keeps_stocks_dtypes_and_accuracy(name, autocast, device):
+    stock = Formula(MIXED[name]).to(device, torch.bfloat16).to(torch.float32 if autocast else torch.bfloat16)
+    x = torch.randn(BATCH, LENGTH, WIDTH).to(device, torch.bfloat16).to(stock.w.dtype)
+    actual = results(leanops.convert(copy.deepcopy(stock), portable=True), x, autocast)
+    rough = stock_results(stock, x, autocast)
+    assert [getattr(each, "dtype", None) for each in actual] == [getattr(each, "dtype", None) for each in rough]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "float", torch.Tensor.double)
+        exact = stock_results(copy.deepcopy(stock).double(), x.double())
+    # The gradient of a key's bias is zero, and what is left of it is the rounding of terms as large as the others.
+    usual = torch.stack([truth.norm() for truth in exact if truth is not None]).median()
+    for ours, theirs, truth in zip(actual, rough, exact, strict=True):
+        if truth is not None:
+            size = usual if truth.norm() < 1e-9 else truth.norm()
+            assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 2**-7 * size
+
+
+def widened_gelu(z):
+    """CUDA's autocast does this to `pow`."""
+    return 0.5 * z * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (z + 0.044715 * z.float() ** 3)))
+
+
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_result_is_not_widened_for_a_product_that_would_narrow_it(is_gated, device):
+    def function(m, x):
+        hidden = widened_gelu(m.a(x))
+        return m.c(hidden * m.b(x) if is_gated else hidden)
+
+    model, x = leanops.convert(Formula(function).to(device)), torch.randn(BATCH, LENGTH, WIDTH, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        model(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+            model(x)
+    outermost = [event.name for event in profile.events() if event.cpu_parent is None]
+    assert "aten::to" not in outermost
+    assert outermost.count("leanops::linear") + outermost.count("leanops::_gated_halves") == 2
+
+
+@pytest.mark.parametrize("name", ["separate", "spelled"])
+def test_a_graph_for_any_size_fuses_as_much_as_one_for_a_single_size(name):
+    def function(m, x):
+        q, k, v = (each.view(*x.shape[:2], HEADS, -1).transpose(1, 2) for each in m.wide(m.norm(x)).chunk(3, -1))
+        if name == "spelled":
+            context = m.drop((q @ k.mT).softmax(-1)) @ v
+        else:
+            context = F.scaled_dot_product_attention(q, k, v, dropout_p=P)
+        return x + m.drop(m.a(context.transpose(1, 2).reshape(x.shape)))
+
+    stock = Formula(function).double()
+    converted = leanops.convert(copy.deepcopy(stock), portable=True)
+    for batch, length in ((2, 2), (3, 4), (5, 7)):
+        x = torch.randn(batch, length, WIDTH, dtype=torch.float64)
+        torch.testing.assert_close(results(converted, x), stock_results(stock, x))
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+            converted(x.requires_grad_())
+        ours = [event for event in profile.events() if event.name.startswith("leanops::") and "key" not in event.name]
+        called = [event.name for event in ours if event.cpu_parent is None or "::" not in event.cpu_parent.name]
+        assert called == [f"leanops::{op}" for op in ("_norm_beside_residual", "linear", "_packed_attention", "linear")]
