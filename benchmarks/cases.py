@@ -145,6 +145,41 @@ SMALL_PRODUCT = [
     )
 ]
 
+LANGUAGE = "Language models"
+LANGUAGE_LIMIT = 1.1
+
+
+def against_liger(on_device: Sequence[Setting], on_host: Setting) -> list[Plan]:
+    """Near the floor and no slower than Liger on the GPU, and ahead of eager on the CPU."""
+    return [
+        Plan(LANGUAGE, on_device, [*near_floor(LANGUAGE_LIMIT), *within("liger", 1, 1)], ["eager"]),
+        Plan(LANGUAGE, [on_host, replace(on_host, dtype="bfloat16")], ahead_of("eager")),
+    ]
+
+
+def adapted(*out_widths: int) -> list[Plan]:
+    """Layers of Llama-3.2-1B at 4 x 2048 tokens, and the first of them at fewer on the CPU."""
+    settings = on_gpu([(8192, width) for width in out_widths], ["bfloat16"])
+    settings.append(Setting("cpu", "float32", 256, out_widths[0]))
+    return [Plan(LANGUAGE, settings, ahead_of("eager", directions=(TOTAL,)), floor=False)]
+
+
+# The sizes of Llama-3.2-1B and Qwen3-0.6B at 4 x 2048 tokens, and GPT-2's vocabulary at 16 x 1024.
+GATED = against_liger(
+    on_gpu([(8192, 8192), (8192, 3072)], ["bfloat16"]) + on_gpu([(8192, 3072)], ["float32"]), *ONE_THREAD
+)
+ROTARY = against_liger(
+    [Setting("cuda", "bfloat16", 2048, width, batch=(4, count)) for count, width in ((32, 64), (16, 128))],
+    Setting("cpu", "float32", 512, 64, batch=(4, 16)),
+)
+VOCABULARIES = on_gpu([(8192, 128256), (16384, 50257)], ["bfloat16"])
+LOSS = [
+    Plan(LANGUAGE, VOCABULARIES, near_floor(LANGUAGE_LIMIT)),
+    # Liger's loss waits for the GPU, so only the host's clock can time it. It does both directions in forward.
+    Plan("Loss by the wall clock", VOCABULARIES, [Target("liger", TOTAL, 1)], ["eager"], wall_clock=True),
+    Plan(LANGUAGE, [Setting("cpu", dtype, 128, 50257) for dtype in ("float32", "bfloat16")], ahead_of("eager")),
+]
+
 ATTENTION_SHAPES = [((8, 12), 512), ((1, 12), 4096)]
 
 
@@ -204,6 +239,19 @@ CASES = [
     Case("norm/layer", partial(workloads.lone_norm, name="layer"), LONE_NORM),
     Case("norm/rms", partial(workloads.lone_norm, name="rms"), LONE_NORM),
     Case("linear/odd_width", partial(workloads.linear, in_width=768, bias=False), GPT2_HEAD),
+    Case("lora_linear/2048", partial(workloads.lora_linear, in_width=2048), adapted(512, 2048, 8192)),
+    Case("lora_linear/8192", partial(workloads.lora_linear, in_width=8192), adapted(2048)),
+    Case("gated/silu", partial(workloads.gated, name="silu"), GATED),
+    Case("gated/gelu_tanh", partial(workloads.gated, name="gelu_tanh"), GATED),
+    Case("gated/halves", workloads.gated_halves, GATED),
+    Case("rotary", partial(workloads.rotary, group=4), ROTARY),
+    Case("rotary/packed", partial(workloads.rotary, group=4, packed=True), ROTARY),
+    Case("cross_entropy", workloads.cross_entropy, LOSS),
+    Case(
+        "cross_entropy/padded_rows",
+        partial(workloads.cross_entropy, layout=inputs.padded_rows),
+        [replace(LOSS[0], settings=VOCABULARIES[1:])],
+    ),
     *(Case(f"dropout/{layout.__name__}", partial(dropout, layout=layout), LAYOUT) for layout in LAYOUTS),
     Case("dropout/aligned_shard", dropout_shard, SHARD),
     Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), SHARD),

@@ -64,6 +64,11 @@ def unaligned_view(setting: Setting) -> Tensor:
     return setting.random(setting.rows, 2 * setting.width + 1)[:, 1 : setting.width + 1]
 
 
+def padded_rows(setting: Setting) -> Tensor:
+    """Rows that each start a multiple of 64 elements after the last, as those of a padded product do."""
+    return setting.random(setting.rows, 64 * math.ceil(setting.width / 64))[:, : setting.width]
+
+
 def odd_width(setting: Setting) -> Tensor:
     """A row-major matrix with one column more."""
     return setting.random(setting.rows, setting.width + 1)

@@ -119,6 +119,7 @@ LAYER_STEPS = [
 NEW_LENGTHS = replace(
     MAIN_STEPS[0], name="model/bert/new_lengths", targets=[NO_SLOWER, AS_AT_KNOWN_LENGTHS], peak_gib=5, new_lengths=True
 )
+CONVOLUTIONS = StepJob("model/resnet", networks.RESNET, 128, 224, [NO_SLOWER], 0.1, 6)
 ONE_SEQUENCE = [
     StepJob(f"model/{network.model_type}{suffix}", network, 1, 128, [NO_SLOWER], weights_dtype=dtype, autocast=autocast)
     for network in (networks.BERT, networks.GPT2)
@@ -133,6 +134,7 @@ STEP_JOBS = [
     *MAIN_STEPS,
     *LAYER_STEPS,
     NEW_LENGTHS,
+    CONVOLUTIONS,
     *(step for job in ONE_SEQUENCE for step in small_steps(job)),
     *CPU_STEPS,
     *small_steps(on_cpu("model/bert/two_layers", networks.BERT.with_layers(2), 1, 128, [NO_SLOWER])),

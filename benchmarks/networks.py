@@ -152,6 +152,7 @@ BERT = Network("bert", CLASSIFIER, _sizes(12, 768, 12, 3072))
 ENCODER_LAYERS = TorchLayers("encoder_layers", "", BERT.config)
 GPT2 = Network("gpt2", CAUSAL, {"n_layer": 12, "n_embd": 768, "n_head": 12, **_NO_CACHE})
 VIT = Network("vit", IMAGE_CLASSIFIER, {**_sizes(12, 768, 12, 3072), "num_labels": 1000})
+RESNET = Network("resnet", IMAGE_CLASSIFIER, {"num_labels": 1000})
 T5 = Network(
     "t5",
     SEQ2SEQ,

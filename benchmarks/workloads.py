@@ -4,7 +4,7 @@ import importlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leanops
 from benchmarks.inputs import Layout, Setting, dense
-from benchmarks.networks import padding_mask
+from benchmarks.networks import LORA_RANK, padding_mask
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensor | Tensors]
@@ -21,6 +21,7 @@ Function = Callable[..., Tensor | Tensors]
 P = 0.1
 EPS = 1e-5
 LIGER_EPS_OFFSET_CASTING_IN_PLACE = EPS, 0.0, "llama", False
+LORA_SCALE = 2.0
 KEY_BYTES = 16
 MOST_PADDED_ROWS = 63
 ROW_STATISTICS_BYTES = 8
@@ -35,7 +36,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Workload:
-    """One op at one setting. Byte counts leave out parameters and row statistics, which are tiny."""
+    """One op at one setting. Byte counts leave out parameters, tables and row statistics, which are tiny."""
 
     inputs: Callable[[], Tensors]
     ours: Function
@@ -221,6 +222,130 @@ def linear(setting: Setting, in_width: int, bias: bool = True) -> Workload:
         forward_bytes=wide_bytes + setting.x_bytes,
         backward_bytes=setting.x_bytes + narrow_bytes + wide_bytes,
         saved_limit=narrow_bytes + padding * setting.torch_dtype.itemsize,
+    )
+
+
+def lora_linear(setting: Setting, in_width: int) -> Workload:
+    """float32 adapters on a frozen layer. The setting has the result's shape and dtype."""
+    wide = replace(setting, dtype="float32")
+    autocast = torch.autocast(setting.device, torch.bfloat16, enabled=setting.dtype == "bfloat16")
+    input_bytes = setting.rows * in_width * setting.torch_dtype.itemsize
+    weight_bytes = setting.width * in_width * setting.torch_dtype.itemsize
+    adapter_bytes = (in_width + setting.width) * LORA_RANK * wide.torch_dtype.itemsize
+    low_bytes = setting.rows * LORA_RANK * setting.torch_dtype.itemsize
+
+    @cache
+    def weight() -> Tensor:
+        return setting.random(setting.width, in_width) / math.sqrt(in_width)
+
+    def inputs() -> Tensors:
+        down, up = wide.random(LORA_RANK, in_width), wide.random(setting.width, LORA_RANK)
+        return setting.random(setting.rows, in_width), down / math.sqrt(in_width), up / LORA_RANK
+
+    def ours(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return leanops.lora_linear(x, weight(), None, down, up, LORA_SCALE, P)
+
+    def stock(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return F.linear(x, weight()) + F.linear(F.linear(F.dropout(x, P), down), up) * LORA_SCALE
+
+    return Workload(
+        inputs=inputs,
+        ours=autocast(ours),
+        stock=autocast(stock),
+        forward_bytes=input_bytes + weight_bytes + adapter_bytes + setting.x_bytes,
+        backward_bytes=2 * (input_bytes + adapter_bytes) + weight_bytes + setting.x_bytes,
+        saved_limit=input_bytes + weight_bytes + 2 * adapter_bytes + low_bytes + KEY_BYTES,
+    )
+
+
+def gated(setting: Setting, name: str) -> Workload:
+    """SwiGLU or GeGLU. Backward reads gate, up and the gradient, and writes two gradients."""
+
+    def liger(gate: Tensor, up: Tensor) -> Tensor:
+        ops = importlib.import_module("liger_kernel.ops")
+        product: Tensor = (ops.LigerSiLUMulFunction if name == "silu" else ops.LigerGELUMulFunction).apply(gate, up)
+        return product
+
+    return Workload(
+        inputs=lambda: (dense(setting), dense(setting)),
+        ours=partial(leanops.gated, activation=name),
+        stock=lambda gate, up: ACTIVATIONS[name](gate) * up,
+        forward_bytes=3 * setting.x_bytes,
+        backward_bytes=5 * setting.x_bytes,
+        saved_limit=2 * setting.x_bytes,
+        others={"liger": liger},
+    )
+
+
+def gated_halves(setting: Setting) -> Workload:
+    """SwiGLU on the halves of one product, as a converted model calls it. The setting has the result's shape."""
+    apart = gated(setting, "silu")
+    return replace(
+        apart,
+        inputs=lambda: (setting.random(setting.rows, 2 * setting.width),),
+        ours=lambda x: torch.ops.leanops._gated_halves.default(x, True),
+        stock=lambda x: apart.stock(*x.chunk(2, -1)),
+        others={
+            "liger": lambda x: importlib.import_module("liger_kernel.ops").LigerFusedGateUpSiLUMulFunction.apply(x)
+        },
+    )
+
+
+def rotary(setting: Setting, group: int, packed: bool = False) -> Workload:
+    """Query and key as a model's products leave them, apart or `packed` with the value. A `group` shares a key head."""
+    batch, heads = setting.batch
+    key_heads = math.ceil(heads / group)
+    angles = torch.randn(1, setting.rows, setting.width // 2, device=setting.device).repeat(1, 1, 2)
+    cos, sin = (table.to(setting.torch_dtype) for table in (angles.cos(), angles.sin()))
+    tables = cos[:, None], sin[:, None]
+
+    def inputs() -> Tensors:
+        def product(count: int) -> Tensor:
+            return setting.random(batch, setting.rows, count, setting.width).transpose(1, 2)
+
+        if packed:
+            return tuple(product(heads + 2 * key_heads).split([heads, key_heads, key_heads], 1)[:2])
+        return product(heads), product(key_heads)
+
+    def turned(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * tables[0] + torch.cat([-second, first], -1) * tables[1]
+
+    def liger(query: Tensor, key: Tensor) -> Tensors:
+        return tuple(importlib.import_module("liger_kernel.ops").LigerRopeFunction.apply(query, key, cos, sin))
+
+    moved_bytes = 2 * setting.x_bytes * (heads + key_heads) // heads
+    return Workload(
+        inputs=inputs,
+        ours=lambda query, key: leanops.rotary(query, key, *tables),
+        stock=lambda query, key: (turned(query), turned(key)),
+        forward_bytes=moved_bytes,
+        backward_bytes=moved_bytes,
+        saved_limit=cos.nbytes + sin.nbytes,
+        others={"liger": liger},
+    )
+
+
+def cross_entropy(setting: Setting, layout: Layout = dense) -> Workload:
+    """The mean loss, with no row ignored. Forward reads the logits, and backward also writes their gradient."""
+    target = torch.randint(setting.width, (setting.rows,), device=setting.device)
+
+    def liger(logits: Tensor) -> Tensor:
+        """Its forward writes the gradient over the logits, and on an upstream gradient of 1 backward does nothing."""
+        ops = importlib.import_module("liger_kernel.ops")
+        loss: Tensor = ops.LigerCrossEntropyFunction.apply(logits, target, None)[0].float()
+        if loss.requires_grad:
+            loss.register_hook(torch.ones_like)
+        return loss
+
+    return Workload(
+        inputs=lambda: (layout(setting),),
+        ours=lambda logits: leanops.cross_entropy(logits, target),
+        stock=lambda logits: F.cross_entropy(logits.float(), target),
+        forward_bytes=setting.x_bytes,
+        backward_bytes=2 * setting.x_bytes,
+        saved_limit=setting.x_bytes + target.nbytes + ROW_STATISTICS_BYTES * setting.rows,
+        others={"liger": liger},
     )
 
 

@@ -56,7 +56,16 @@ def runner(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "millions"),
-    [("bert", 109), ("gpt2", 124), ("vit", 87), ("t5", 223), ("modernbert", 150), ("llama", 1236), ("qwen3", 596)],
+    [
+        ("resnet", 26),
+        ("bert", 109),
+        ("gpt2", 124),
+        ("vit", 87),
+        ("t5", 223),
+        ("modernbert", 150),
+        ("llama", 1236),
+        ("qwen3", 596),
+    ],
 )
 def test_a_model_has_its_published_size(name, millions):
     model = JOBS[f"model/{name}"].network.build("meta", torch.float32)
