@@ -3,7 +3,7 @@
 #   make test PYTHON=python3     use this environment, and install nothing
 #   make test TORCH=torch==2.16  the torch for a new $(VENV)
 #   make test PRESET=cpu         a preset of CMakePresets.json
-#   make demo ARGS="--steps 50"  arguments for the demo, the benchmarks or pytest
+#   make demo ARGS="--steps 50"  arguments for the demo, the benchmarks, pytest or tools/build_wheel.py
 
 VENV ?= .venv
 # The newest torch cannot script or save the demo's model.
@@ -32,16 +32,19 @@ CPP_TESTS := tests/cpp/leanops_tests
 
 # Only the goals that build the C++ tests need GoogleTest. Tests that are built stay configured, or they would be
 # compiled again.
-WITH_TESTS := $(if $(filter-out library demo bench bench-cpp format clean,$(or $(MAKECMDGOALS),build)),ON,OFF)
+WITH_TESTS := $(if $(filter-out library wheel demo bench bench-cpp format clean,$(or $(MAKECMDGOALS),build)),ON,OFF)
 KEEP_TESTS := $(if $(wildcard build/$(PRESET)/$(CPP_TESTS)),ON,$(WITH_TESTS))
 
-.PHONY: build library configure tools emulator test test-emulated test-pip test-consumer
+.PHONY: build library wheel configure tools emulator arm-tools test test-emulated test-arm test-pip test-consumer
 .PHONY: sanitize demo bench bench-cpp lint format clean
 .NOTPARALLEL:
 
 build library: configure
 	cmake --build build/$(PRESET) $(if $(filter library,$@),--target leanops)
 	cmake --install build/$(PRESET) >/dev/null
+
+wheel: tools
+	"$(PYTHON)" tools/build_wheel.py $(if $(filter cpu,$(PRESET)),--cpu) $(ARGS)
 
 configure: tools
 	$(call configure,$(PRESET),-DLEANOPS_BUILD_TESTS=$(KEEP_TESTS))
@@ -68,11 +71,30 @@ test: build
 emulator:
 	$(call need,command -v qemu-x86_64,The emulated tests need qemu-x86_64. Install qemu-user.)
 
-# Nehalem has no AVX, so a vector instruction that leaked into common code stops the run. The tests left out only
-# give the same code more data.
+# The tests left out under an emulator only give the same code more data.
+EMULATED_TESTS := --gtest_brief=1 \
+	--gtest_filter='-*_cuda:*Curand*:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*:*Tiled*:*ManyHeads*'
+
+# Nehalem has no AVX, so a vector instruction that leaked into common code stops the run.
 test-emulated: emulator build
-	OMP_NUM_THREADS=1 qemu-x86_64 -cpu Nehalem build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1 \
-		--gtest_filter='-*_cuda:*Curand*:*TenThousandSteps*:*LongRows*:*OfALargerTensor*:*WholeTiles*:*MoreKeys*:*Tiled*:*ManyHeads*'
+	OMP_NUM_THREADS=1 qemu-x86_64 -cpu Nehalem build/$(PRESET)/$(CPP_TESTS) $(EMULATED_TESTS)
+
+arm-tools:
+	$(call need,command -v aarch64-linux-gnu-g++,The Arm tests need a cross compiler. Install g++-aarch64-linux-gnu.)
+	$(call need,command -v qemu-aarch64,The Arm tests need qemu-aarch64. Install qemu-user.)
+
+# torch's Arm wheel, with the libraries that it loads.
+ARM_PACKAGES := $(abspath $(VENV))-aarch64/$(subst =,,$(TORCH))
+$(ARM_PACKAGES):
+	rm -rf "$@.part"
+	"$(PYTHON)" -m pip install --no-compile --only-binary=:all: --target "$@.part" "$(TORCH)" \
+		$(foreach glibc,2014 $(addprefix _2_,$(shell seq 17 28)),--platform manylinux$(glibc)_aarch64)
+	mv "$@.part" "$@"
+
+test-arm: arm-tools tools $(ARM_PACKAGES)
+	$(call configure,arm) -DLEANOPS_WITH_CUDA=OFF -DTorch_ROOT="$(ARM_PACKAGES)/torch"
+	cmake --build build/arm
+	qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu build/arm/$(CPP_TESTS) $(EMULATED_TESTS) $(ARGS)
 
 test-pip: build
 	"$(PYTHON)" -m pytest tests/consumer/test_pip.py $(ARGS)
@@ -83,10 +105,10 @@ test-consumer: build
 sanitize: tools
 	$(call configure,sanitize)
 	cmake --build build/sanitize
-	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/$(CPP_TESTS) --gtest_brief=1
+	UBSAN_OPTIONS=print_stacktrace=1 build/sanitize/$(CPP_TESTS) --gtest_brief=1 --gtest_filter='-*_cuda'
 	@if nvidia-smi -L >/dev/null 2>&1; \
 	then $(MAKE) build && tools/compute_sanitize.sh build/$(PRESET)/$(CPP_TESTS) --gtest_brief=1; \
-	else echo "There is no GPU, so compute-sanitizer did not run."; fi
+	else echo "There is no GPU, so compute-sanitizer did not run."; test "$(LEANOPS_REQUIRE_GPU)" != 1; fi
 
 demo: library
 	"$(PYTHON)" examples/demo.py $(ARGS)

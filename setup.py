@@ -1,4 +1,4 @@
-"""Drives CMake. Further CMake options come from the environment variable CMAKE_ARGS."""
+"""Drives CMake. The environment gives it further options in CMAKE_ARGS, and the version a label in LEANOPS_LABEL."""
 
 import importlib.util
 import os
@@ -9,8 +9,9 @@ import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
-from setuptools import Extension, setup
+from setuptools import Command, Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -39,8 +40,27 @@ def tool_path() -> str:
 
 
 def project_version() -> str:
-    """The version in CMakeLists.txt."""
-    return str(re.findall(r"project\(leanops VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text(encoding="utf-8"))[0])
+    """The version in CMakeLists.txt, with any label."""
+    release = re.findall(r"project\(leanops VERSION (\S+)", (ROOT / "CMakeLists.txt").read_text(encoding="utf-8"))[0]
+    return "+".join(filter(None, [release, os.environ.get("LEANOPS_LABEL")]))
+
+
+def torch_requirement() -> str:
+    """A wheel loads only under the release of torch that it was built against, in any of its builds."""
+    return "torch=={}.*".format(*re.findall(r"^\d+\.\d+\.\d+", version("torch")))
+
+
+def wheel_command() -> type[Command]:
+    """Made late, since an old setuptools has no such command to derive from."""
+    from setuptools.command.bdist_wheel import bdist_wheel
+
+    class AnyPythonWheel(bdist_wheel):
+        """The library does not link Python, so one wheel serves every version and build of it."""
+
+        def get_tag(self) -> tuple[str, str, str]:
+            return "py3", "none", super().get_tag()[2]
+
+    return AnyPythonWheel
 
 
 class CMakeBuild(build_ext):
@@ -64,12 +84,10 @@ class CMakeBuild(build_ext):
 
 
 check_build_environment()
+commands: dict[str, Any] = {"build_ext": CMakeBuild, "bdist_wheel": wheel_command()}
 setup(
     version=project_version(),
-    # A wheel loads only under the torch it was built against.
-    install_requires=[f"torch=={version('torch').partition('+')[0]}"],
+    install_requires=[torch_requirement()],
     ext_modules=[Extension("leanops.lib.libleanops", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    # The library does not link Python, so one wheel serves every version of it.
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    cmdclass=commands,
 )

@@ -5,6 +5,7 @@ set -uo pipefail
 
 build=$1
 status=0
+nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
 
 check() {
   echo "== $*"
@@ -29,11 +30,16 @@ tidy_cpp() {
 # clang does not read nvcc's options. The host pass parses the kernels' bodies too. Kernels count threads and lanes in
 # 32 bits on purpose, and CUDA's own indices are unsigned.
 tidy_cuda() {
-  local nvcc
-  nvcc=$(sed -n 's/^CMAKE_CUDA_COMPILER:[A-Z]*=//p' "$build/CMakeCache.txt")
   tools/sources.sh cu | each_in_parallel clang-tidy --quiet {} \
     --checks=-bugprone-implicit-widening-of-multiplication-result,-bugprone-narrowing-conversions -- \
     -x cuda --cuda-host-only -nocudalib "--cuda-path=${nvcc%/*}/.." -Wno-unknown-cuda-version -std=c++17 -I. -Iinclude
+}
+
+# A T4 takes other branches and fewer threads than the GPU that CI builds for. The shared kernels take minutes, and are
+# left to `make wheel`.
+compile_for_t4() {
+  tools/sources.sh cu | grep -E '^ops/[^/]+/cuda/' | each_in_parallel "$nvcc" --cubin -arch=sm_75 -std=c++17 \
+    --expt-relaxed-constexpr -Werror=all-warnings -I. -Iinclude -o "$build/t4.cubin" {}
 }
 
 check ruff check .
@@ -41,5 +47,8 @@ check ruff format --check .
 check "${PYTHON:-python3}" -m mypy
 check format_cpp
 check tidy_cpp
-if grep -q LEANOPS_WITH_CUDA "$build/compile_commands.json"; then check tidy_cuda; fi
+if grep -q LEANOPS_WITH_CUDA "$build/compile_commands.json"; then
+  check tidy_cuda
+  check compile_for_t4
+fi
 exit $status

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # usage: tools/test.sh CPP_TESTS [PYTEST_ARGUMENT...]
 # Runs every test at this machine's best CPU level, and those of the CPU kernels again at each lower one.
+# With ONLY_CPP_BELOW=1, only the C++ tests are repeated.
 set -euo pipefail
 
 cpp_tests=$1
@@ -30,6 +31,7 @@ for level in "${lower[@]}"; do
   echo "== CPU level $level"
   export ATEN_CPU_CAPABILITY=$level
   "$cpp_tests" --gtest_brief=1 --gtest_filter='-*_cuda:*Curand*'
+  if [[ ${ONLY_CPP_BELOW:-} == 1 ]]; then continue; fi
   # The caller's arguments may pick tests that use no CPU kernel.
   "${pytest[@]}" "$@" -m "cpu_kernel and not cuda and not large" || (($? == no_test_selected && $# > 0))
 done

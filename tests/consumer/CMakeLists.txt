@@ -7,7 +7,7 @@ set(LEANOPS_SOURCE "" CACHE PATH "A copy of the source, to use in place of an in
 if(LEANOPS_SOURCE)
   add_subdirectory("${LEANOPS_SOURCE}" leanops)
 else()
-  find_package(leanops REQUIRED)
+  find_package(leanops 0.1 REQUIRED)  # As an app that was written for the first release asks.
 endif()
 
 add_link_options(LINKER:--as-needed)

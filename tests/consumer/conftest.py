@@ -1,11 +1,12 @@
 """What the tests of installed copies share."""
 
-import sys
+import os
 
 import pytest
+import torch
 
-from doc_samples import ROOT
-from programs import run
+from environments import build_wheel
+from leanops._loader import BUILD
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +19,6 @@ def _outside_the_checkout(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", folder, ROOT)
-    return next(folder.glob("*.whl"))
+    """What `make wheel` writes, but only for the devices of the build under test, whose objects ccache has."""
+    gpus = os.environ.get("TORCH_CUDA_ARCH_LIST", "native" if torch.cuda.is_available() else "")
+    return build_wheel(tmp_path_factory.mktemp("wheel"), "--cpu" if BUILD["no_cuda_reason"] else f"--gpus={gpus}")

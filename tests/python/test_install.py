@@ -31,6 +31,7 @@ def load_under(monkeypatch):
     ("build", "version", "cuda", "names"),
     [
         (CPU_BUILD, "2.12.0+cpu", None, r"torch 2\.11\.0, but this is torch 2\.12\.0\+cpu"),
+        (CPU_BUILD, "2.11.1.post1", None, r"torch 2\.11\.0, but this is torch 2\.11\.1\.post1"),
         (CPU_BUILD, "2.11.1", None, r"torch 2\.11\.0, but this is torch 2\.11\.1"),
         (CUDA_13_BUILD, "2.11.0+cu128", "12.8", r"with CUDA 13\.0, but this is .* with CUDA 12\.8"),
         (CUDA_13_BUILD, "2.11.0+cpu", None, r"with CUDA 13\.0, but this is .* without CUDA"),
@@ -49,6 +50,8 @@ def test_another_torch_is_refused_with_both_versions_and_the_fix(load_under, bui
         (CPU_BUILD, "2.11.0+cu130", "13.0"),
         (CPU_BUILD, "2.11.0.dev20260101+cpu", None),
         (CPU_BUILD, "2.11.0a0+git70d99e9", None),
+        (CPU_BUILD, "2.11.0.post1", None),
+        (CUDA_13_BUILD, "2.11.0.post300+cu130", "13.0"),
     ],
 )
 def test_other_builds_of_the_same_release_are_accepted(load_under, build, version, cuda):
