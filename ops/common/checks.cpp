@@ -27,8 +27,8 @@ std::string dtype_name(at::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
 }
 
-void check_probability(const char* op, double p) {
-  LEANOPS_CHECK_VALUE(p >= 0 && p <= 1, op, "p must be between 0 and 1, but got ", shortest_text(p));
+void check_probability(const char* op, double p, const char* name) {
+  LEANOPS_CHECK_VALUE(p >= 0 && p <= 1, op, name, " must be between 0 and 1, but got ", shortest_text(p));
 }
 
 void check_floating(const char* op, const char* name, at::ScalarType dtype) {

@@ -18,7 +18,7 @@ namespace leanops {
 /// The name that Python users know: "float32", not "Float".
 std::string dtype_name(at::ScalarType dtype);
 
-void check_probability(const char* op, double p);
+void check_probability(const char* op, double p, const char* name = "p");
 
 /// float32, float64, float16 or bfloat16.
 void check_floating(const char* op, const char* name, at::ScalarType dtype);

@@ -11,7 +11,7 @@ struct Options {
   double label_smoothing;
 };
 
-/// Gives the loss, and the statistics: each row's log-sum-exp, then what the sum of the rows' losses was divided by.
+/// Gives the loss, and the numbers of a math::LossStatistics.
 struct Args {
   static constexpr const char* kOp = "cross_entropy";
   static constexpr const char* kSchema =

@@ -20,6 +20,10 @@ c10::SymIntArrayRef loss_size(const Args& args) {
   return args.options.reduction == kNone ? args.target.sym_sizes() : c10::SymIntArrayRef();
 }
 
+c10::SymInt statistics_size(const Args& args) {
+  return 2 * args.target.sym_numel() + 1;
+}
+
 at::Tensor is_ignored(const Args& args) {
   return args.target.eq(args.options.ignore_index);
 }
@@ -36,6 +40,12 @@ at::Tensor reduced(const at::Tensor& losses, const Args& args) {
 /// In the compute type. Nothing in an ignored row has any effect.
 at::Tensor counted_logits(const Args& args) {
   return args.logits.to(compute_dtype(args.logits)).masked_fill(is_ignored(args).unsqueeze(-1), 0);
+}
+
+at::Tensor row_statistics(const at::Tensor& x) {
+  // amax refuses a dimension of no classes, even in no rows.
+  const at::Tensor largest = x.sym_size(-1) == 0 ? x.sum(-1, /*keepdim=*/true) : x.amax(-1, /*keepdim=*/true);
+  return at::cat({largest, x.sub(largest).exp().sum(-1, /*keepdim=*/true).reciprocal()}, -1);
 }
 
 at::Tensor public_op(const at::Tensor& logits, const at::Tensor& target, int64_t ignore_index,
@@ -64,14 +74,13 @@ void Args::check() const {
                       "logits must have at least one class, but got ", logits.sym_sizes());
   LEANOPS_CHECK_VALUE(options.reduction >= kNone && options.reduction <= kSum, kOp, "reduction must be a number below ",
                       std::size(kReductions), ", but got ", options.reduction);
-  LEANOPS_CHECK_VALUE(options.label_smoothing >= 0 && options.label_smoothing <= 1, kOp,
-                      "label_smoothing must be between 0 and 1, but got ", options.label_smoothing);
+  check_probability(kOp, options.label_smoothing, "label_smoothing");
 }
 
 Args::Result Args::allocate() const {
   const at::TensorOptions wide = logits.options().dtype(compute_dtype(logits));
   const at::Tensor loss = at::empty_symint(loss_size(*this), wide);
-  const at::Tensor statistics = at::empty_symint({target.sym_numel() + 1}, wide);
+  const at::Tensor statistics = at::empty_symint({statistics_size(*this)}, wide);
   if (!logits.is_meta() && is_empty()) {
     // No kernel runs. As in torch, the mean of no rows is NaN.
     loss.fill_(options.reduction == kMean ? std::numeric_limits<double>::quiet_NaN() : 0);
@@ -88,7 +97,7 @@ Args::Result Args::definition() const {
   }
   const at::Tensor divisor = options.reduction == kMean ? counted_rows(*this) : at::ones({}, x.options());
   return {reduced(losses.neg().masked_fill(ignored, 0), *this),
-          at::cat({x.detach().logsumexp(-1).masked_fill(ignored, 0).flatten(), divisor.unsqueeze(0)})};
+          at::cat({row_statistics(x.detach()).masked_fill(ignored.unsqueeze(-1), 0).flatten(), divisor.unsqueeze(0)})};
 }
 
 Args Args::as_rows() const {
@@ -107,7 +116,7 @@ void BackwardArgs::check() const {
     LEANOPS_CHECK_VALUE(tensor.sym_sizes() == size, kOp, name, " must be ", size, ", but got ", tensor.sym_sizes());
   };
   check_wide("the gradient", grad, loss_size(forward));
-  check_wide("statistics", statistics, {forward.target.sym_numel() + 1});
+  check_wide("statistics", statistics, {statistics_size(forward)});
 }
 
 // A second derivative must flow through the softmax, so this works it out again.

@@ -15,6 +15,19 @@ LEANOPS_INLINE V exp_below(const V& x, const V& shift) {
   return M::exp2((x - shift) * V(kLog2E));
 }
 
+/// What backward keeps, in 2 * rows + 1 numbers. A row's softmax is exp(logit - largest) * reciprocal: the log-sum-exp
+/// alone would lose the sum beside a large offset.
+template <class T>
+struct LossStatistics {
+  LEANOPS_INLINE T& largest(int64_t row) const { return data[2 * row]; }
+  LEANOPS_INLINE T& reciprocal(int64_t row) const { return data[2 * row + 1]; }
+  /// Of the sum of the rows' losses.
+  LEANOPS_INLINE T& divisor() const { return data[2 * rows]; }
+
+  T* data;
+  int64_t rows;
+};
+
 /// What one pass keeps of the logits so far: Milakov and Gimelshein, "Online normalizer calculation for softmax"
 /// (2018).
 template <class T>
@@ -30,7 +43,11 @@ struct RowSummary {
     largest = top;
   }
 
-  LEANOPS_INLINE T log_sum_exp() const { return largest + std::log(exponentials); }
+  template <class Stored>
+  LEANOPS_INLINE void save(const LossStatistics<Stored>& statistics, int64_t row) const {
+    statistics.largest(row) = static_cast<Stored>(largest);
+    statistics.reciprocal(row) = static_cast<Stored>(1 / exponentials);
+  }
 
   /// `picked` is the target's logit. Differences come first, so that a large offset of the row costs no precision.
   LEANOPS_INLINE T loss(T picked, int64_t classes, T smoothing) const {
@@ -43,18 +60,20 @@ struct RowSummary {
 /// The gradient is the softmax less the label, times the upstream gradient.
 template <class T>
 struct RowGradient {
-  LEANOPS_INLINE RowGradient(T log_sum_exp, T upstream, int64_t classes, T smoothing)
-      : log_sum_exp(log_sum_exp),
-        upstream(upstream),
+  LEANOPS_INLINE RowGradient(const LossStatistics<const T>& statistics, int64_t row, T grad, int64_t classes,
+                             T smoothing)
+      : largest(statistics.largest(row)),
+        reciprocal(statistics.reciprocal(row)),
+        upstream(grad / statistics.divisor()),
         other_label(smoothing / static_cast<T>(classes)),
         target_label(other_label + (1 - smoothing)) {}
 
   template <class M, class V>
   LEANOPS_INLINE V of(const V& logits, const V& labels) const {
-    return (exp_below<M>(logits, V(log_sum_exp)) - labels) * V(upstream);
+    return (exp_below<M>(logits, V(largest)) * V(reciprocal) - labels) * V(upstream);
   }
 
-  T log_sum_exp, upstream, other_label, target_label;
+  T largest, reciprocal, upstream, other_label, target_label;
 };
 
 }  // namespace leanops::math

@@ -2,7 +2,6 @@
 #include <leanops/scaled_dot_product_attention.h>
 
 #include <cmath>
-#include <iomanip>
 
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
@@ -25,8 +24,7 @@ Operands autocast(const at::Tensor& query, const at::Tensor& key, const at::Tens
 
 /// `mask_for` checks these too, but would call them p, key and x.
 void check_dropout(const Request& request) {
-  const double p = request.dropout_p;
-  LEANOPS_CHECK_VALUE(p >= 0 && p <= 1, kOp, "dropout_p must be between 0 and 1, but got ", std::setprecision(16), p);
+  check_probability(kOp, request.dropout_p, "dropout_p");
   if (!request.dropout_key) return;
   const at::Tensor& key = *request.dropout_key;
   LEANOPS_CHECK_TYPE(key.scalar_type() == at::kLong || key.scalar_type() == at::kUInt64, kOp,

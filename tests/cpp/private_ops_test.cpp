@@ -128,7 +128,7 @@ Arguments loss(at::Device device) {
           {"reduction", 0},
           {"label_smoothing", 0.1},
           {"grad", normal(device, {3, 5})},
-          {"statistics", normal(device, {16})}};
+          {"statistics", normal(device, {31})}};
 }
 
 Arguments value(at::Device device) {

@@ -512,7 +512,7 @@ def _loss_row(name, **options):
         _cross_entropy,
         options,
         saves=("logits",),
-        statistics=1,
+        statistics=2,
         takes_key=False,
     )
 

@@ -117,14 +117,10 @@ def test_classes_may_be_ruled_out(dtype, hidden, device):
     assert_agrees_with_torch(logits, target.clamp(min=8500), reduction="none")
 
 
-@pytest.mark.parametrize("offset", [-1e4, 1e4])
-def test_a_common_offset_costs_the_loss_nothing_and_the_gradient_one_rounding_of_it(offset, device):
+@pytest.mark.parametrize("offset", [-1e4, 1e4, -1e7, -1e9, torch.finfo(torch.float32).min])
+def test_a_common_offset_costs_no_precision(offset, device):
     logits, target = sample((5, 300), device)
-    logits += offset
-    loss, gradient = step(ours(target, reduction="none"), [logits])
-    exact = step(lambda x: (stock_cross_entropy(x, target, reduction="none"),), [logits.double()])
-    assert_rounds_from(loss, exact[0])
-    assert (gradient - exact[1]).abs().max() <= abs(offset) * torch.finfo(torch.float32).eps
+    assert_agrees_with_torch(logits + offset, target, reduction="none")
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan], ids=str)
@@ -193,7 +189,7 @@ BAD_CALLS = [
     ({"logits": torch.ones(())}, ValueError, "logits must have a dimension of classes"),
     ({"logits": torch.ones(3, 0)}, ValueError, "logits must have at least one class, but got [3, 0]"),
     ({"reduction": "max"}, ValueError, 'reduction must be one of "none", "mean", "sum", but got "max"'),
-    ({"label_smoothing": 1.5}, ValueError, "label_smoothing must be between 0 and 1, but got 1.5"),
+    ({"label_smoothing": 1.0000001}, ValueError, "label_smoothing must be between 0 and 1, but got 1.0000001"),
     ({"label_smoothing": math.nan}, ValueError, "label_smoothing must be between 0 and 1, but got nan"),
 ]
 

@@ -87,16 +87,16 @@ template <class T>
 void run_loss(const loss::Args& args, const loss::Args::Result& out) {
   const LogitRows rows(args);
   const loss::Options& options = args.options;
-  T* statistics = std::get<1>(out).mutable_data_ptr<T>();
+  const math::LossStatistics<T> statistics{std::get<1>(out).mutable_data_ptr<T>(), rows.count};
   std::vector<double> losses(rows.count);
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      statistics[row] = 0;
+      statistics.largest(row) = statistics.reciprocal(row) = 0;
       if (rows.target(row) == options.ignore_index) continue;
       const math::RowSummary<double> summary = summarise<T>(rows, row, options.label_smoothing != 0);
       T picked = 0;
       rows.read(row, rows.target(row), &picked, 1);
-      statistics[row] = static_cast<T>(summary.log_sum_exp());
+      summary.save(statistics, row);
       losses[row] = summary.loss(picked, rows.classes, options.label_smoothing);
     }
   });
@@ -106,7 +106,7 @@ void run_loss(const loss::Args& args, const loss::Args::Result& out) {
     divisor = 0;
     for (int64_t row = 0; row < rows.count; ++row) divisor += rows.target(row) != options.ignore_index;
   }
-  statistics[rows.count] = static_cast<T>(divisor);
+  statistics.divisor() = static_cast<T>(divisor);
   if (options.reduction != loss::kNone) {
     losses = {std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(divisor)};
   }
@@ -118,14 +118,15 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
   using V = Vec<T>;
   const LogitRows rows(args.forward);
   const loss::Options& options = args.forward.options;
-  const T *statistics = args.statistics.const_data_ptr<T>(), *grad = args.grad.const_data_ptr<T>();
+  const math::LossStatistics<const T> statistics{args.statistics.const_data_ptr<T>(), rows.count};
+  const T* grad = args.grad.const_data_ptr<T>();
   const RowOffsets grad_at(args.grad, -1);
   const Target out(grad_logits);
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     alignas(64) T piece[kPiece]{};
     for (int64_t row = begin; row < end; ++row) {
       const int64_t target = rows.target(row);
-      const math::RowGradient<T> gradient(statistics[row], grad[grad_at[row]] / statistics[rows.count], rows.classes,
+      const math::RowGradient<T> gradient(statistics, row, grad[grad_at[row]], rows.classes,
                                           static_cast<T>(options.label_smoothing));
       for (int64_t column = 0; column < rows.classes; column += kPiece) {
         const int64_t length = std::min(kPiece, rows.classes - column);

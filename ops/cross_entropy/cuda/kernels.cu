@@ -39,6 +39,11 @@ LEANOPS_INLINE T smoothing_of(const LossArgs& args) {
   return std::is_same_v<T, float> ? args.float_smoothing : args.smoothing;
 }
 
+template <class T>
+LEANOPS_INLINE math::LossStatistics<T> statistics_of(const LossArgs& args) {
+  return {static_cast<T*>(args.statistics), args.rows};
+}
+
 /// Passes over NaN, which the exponentials keep.
 template <class T>
 LEANOPS_INLINE T largest_of(const Pack<T>& x, T top) {
@@ -107,12 +112,12 @@ __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A>)
     loss_kernel(const __grid_constant__ LossArgs args, T* losses) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= args.rows) return;
-  T* statistics = static_cast<T*>(args.statistics);
-  if (row == 0 && threadIdx.x == 0) statistics[args.rows] = 1;
+  const math::LossStatistics<T> statistics = statistics_of<T>(args);
+  if (row == 0 && threadIdx.x == 0) statistics.divisor() = 1;
   const RowIndex index(row, args.inner);
   const int64_t target = args.target[index.offset(args.target_strides)];
   if (target == args.ignore_index) {
-    if (threadIdx.x == 0) losses[row] = statistics[row] = 0;
+    if (threadIdx.x == 0) losses[row] = statistics.largest(row) = statistics.reciprocal(row) = 0;
     return;
   }
   if (target < 0 || target >= args.classes) {
@@ -139,7 +144,7 @@ __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A>)
     summary = joined_over_warp(summary);
   }
   if (threadIdx.x != 0) return;
-  statistics[row] = summary.log_sum_exp();
+  summary.save(statistics, row);
   losses[row] = summary.loss(picked, args.classes, smoothing);
 }
 
@@ -169,7 +174,7 @@ __global__ void __launch_bounds__(kLossSumThreads)
   count = warp_sum(counts[threadIdx.x]);
   if (threadIdx.x != 0) return;
   const double divisor = averages ? static_cast<double>(count) : 1;
-  static_cast<T*>(args.statistics)[args.rows] = static_cast<T>(divisor);
+  statistics_of<T>(args).divisor() = static_cast<T>(divisor);
   *loss = static_cast<T>(sum / divisor);
 }
 
@@ -183,10 +188,9 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
   const int64_t warp = take_digit(row, warps);
   if (row >= args.rows) return;
   const RowIndex index(row, args.inner);
-  const T* statistics = static_cast<const T*>(args.statistics);
   const int64_t target = args.target[index.offset(args.target_strides)];
   const T grad = static_cast<const T*>(args.grad)[index.offset(args.grad_strides)];
-  const T log_sum_exp = statistics[row], divisor = statistics[args.rows];
+  const math::RowGradient<T> gradient(statistics_of<const T>(args), row, grad, args.classes, smoothing_of<T>(args));
   const bool counts = target != args.ignore_index;
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
@@ -194,7 +198,6 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
   const int skew = (reinterpret_cast<uintptr_t>(logits.data) - reinterpret_cast<uintptr_t>(out.data)) % 16;
   // The margin keeps the vectors that cover a skewed pack inside the row.
   const RowCut cut(out, args.classes, skew != 0 ? kPack : 0);
-  const math::RowGradient<T> gradient(log_sum_exp, grad / divisor, args.classes, smoothing_of<T>(args));
   const auto gradient_of = [&](const Pack<T>& x, int target_lane) {
     // One pack of a row holds the target, and the others need not pay for that.
     if (target_lane < 0 || target_lane >= kPack) return gradient.template of<Math>(x, Pack<T>(gradient.other_label));

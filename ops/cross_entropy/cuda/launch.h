@@ -14,7 +14,7 @@ struct RowStrides {
 struct LossArgs {
   Buffer logits;
   const int64_t* target;
-  void* statistics;  // each row's log-sum-exp, then the divisor of their losses' sum
+  void* statistics;  // a math::LossStatistics
   RowStrides logits_strides, target_strides;
   Divisor inner;
   int64_t rows, classes, ignore_index;
