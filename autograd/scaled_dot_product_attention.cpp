@@ -4,25 +4,34 @@
 
 namespace leanops::autograd {
 
+/// The caller may edit the output in place, so it is saved where autograd does not check it, beside a watch on it.
+template <class BackwardArgs>
+struct WithWatchedOutput : BackwardArgs {
+  c10::IValue output_watch;
+
+  auto fields() { return std::tuple_cat(BackwardArgs::fields(), std::tie(output_watch)); }
+
+  void keep(const at::Tensor& fresh) {
+    this->output = internals::unchecked_alias(fresh);
+    output_watch = internals::watch_writes(fresh);
+  }
+
+  /// The kernels then work it out again.
+  void forget_if_written() {
+    if (this->output && internals::was_written(output_watch.toTensor())) this->output.reset();
+  }
+};
+
 struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::attention::Args> {
   using BackwardArgs = ops::attention::BackwardArgs;
-
-  /// The caller may edit the output in place, so it is saved where autograd does not check it, beside a watch on it.
-  struct Saved : BackwardArgs {
-    c10::IValue output_watch;
-
-    auto fields() { return std::tuple_cat(BackwardArgs::fields(), std::tie(output_watch)); }
-  };
+  using Saved = WithWatchedOutput<BackwardArgs>;
 
   static Saved saved(const Args& args, const Result& result) {
     const auto& [output, statistics] = result;
     Saved saved{};
     static_cast<Args&>(saved) = args;
     saved.statistics = statistics;
-    if (ops::attention::tiled_serves(args)) {
-      saved.output = internals::unchecked_alias(output);
-      saved.output_watch = internals::watch_writes(output);
-    }
+    if (ops::attention::tiled_serves(args)) saved.keep(output);
     return saved;
   }
 
@@ -32,7 +41,7 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
     saved.key_dtype = wanted[1];
     saved.value_dtype = wanted[2];
     saved.mask_dtype = wanted[3];
-    if (saved.output && internals::was_written(saved.output_watch.toTensor())) saved.output.reset();
+    saved.forget_if_written();
     return with_gaps(call<BackwardArgs>(saved), {wanted[0], wanted[1], wanted[2], wanted[3]});
   }
 };
@@ -40,11 +49,11 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
 struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedArgs, 2> {
   using BackwardArgs = ops::attention::PackedBackwardArgs;
 
-  struct Saved : BackwardArgs {
+  struct Saved : WithWatchedOutput<BackwardArgs> {
     ops::attention::Rotation rotation;
 
     auto fields() {
-      return std::tuple_cat(BackwardArgs::fields(), std::tie(rotation.cos, rotation.sin, rotation.interleaved));
+      return std::tuple_cat(WithWatchedOutput::fields(), std::tie(rotation.cos, rotation.sin, rotation.interleaved));
     }
   };
 
@@ -52,10 +61,11 @@ struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedA
     const auto& [output, turned, statistics] = result;
     const ops::attention::Args& split = args.split;
     const at::Tensor& packed = turned.defined() ? turned : args.packed;
-    const OptionalTensor kept = ops::attention::tiled_serves(split) ? OptionalTensor(output) : std::nullopt;
-    const BackwardArgs backward{{},         packed,          split.attn_mask,   split.padding, statistics, kept,
+    const BackwardArgs backward{{},         packed,          split.attn_mask,   split.padding, statistics, {},
                                 split.mask, split.is_causal, split.given_scale, args.layout,   {}};
-    return {backward, args.rotation};
+    Saved saved{{backward, {}}, args.rotation};
+    if (ops::attention::tiled_serves(split)) saved.keep(output);
+    return saved;
   }
 
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
@@ -63,6 +73,7 @@ struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedA
     if (grads[0].defined()) {
       saved.grad = grads[0];
       saved.mask_dtype = wanted[1];
+      saved.forget_if_written();
       results = call<BackwardArgs>(saved);
       if (grads[1].defined()) results[0] = results[0].add(grads[1]);
     }

@@ -14,6 +14,7 @@
 
 #include "ops/common/fields.h"
 #include "ops/common/public_op.h"
+#include "ops/common/torch_internals.h"
 
 namespace leanops {
 
@@ -122,6 +123,7 @@ void check_with_storage(const Args& args) {
 template <class Args>
 typename Args::Result by_definition(const Args& args) {
   check_with_storage(args);
+  const internals::WithoutAutocast guard;  // A kernel knows nothing of it either.
   return args.definition();
 }
 

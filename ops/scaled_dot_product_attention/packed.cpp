@@ -77,6 +77,7 @@ at::Tensor Rotation::applied(const at::Tensor& packed, const HeadLayout& layout,
   }
   const std::vector<at::Tensor> parts = layout.split(packed, kParts);
   const auto [query, key] = call(turning(*this, parts[0], parts[1], transposed));
+  const internals::WithoutAutocast guard;
   const auto rows = [&](const at::Tensor& heads) { return layout.joined(heads, packed.dim()); };
   return at::cat({rows(query), rows(key), rows(parts[2])}, -1);
 }

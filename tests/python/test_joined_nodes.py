@@ -75,6 +75,21 @@ def test_rotated_attention_is_its_steps(options, dtype, device):
         assert_rows_round_from(actual, expected, roundings=4 if dtype.itemsize == 2 else 32)
 
 
+def test_narrow_rows_take_the_float32_tables_of_autocast(device):
+    call = Rotated(device, torch.float32)
+    rows = call.rows.bfloat16()
+    upstream = torch.randn(*rows.shape[:2], call.heads * call.width, device=device).bfloat16()
+    exact = step(call.reference, [rows.double()], [upstream.double()])
+    for actual, expected in zip(step(call, [rows], [upstream]), exact, strict=True):
+        assert_rows_round_from(actual, expected, roundings=4)
+
+
+def test_the_result_of_attention_may_be_edited_in_place(device):
+    call = Rotated(device, torch.bfloat16)
+    edited = step(lambda rows: (call(rows)[0].mul_(3),), [call.rows])
+    assert_identical(edited, step(lambda rows: (call(rows)[0] * 3,), [call.rows]))
+
+
 def test_rotated_attention_has_second_derivatives_and_batched_gradients():
     call = Rotated("cpu", torch.float64, heads=2, key_heads=1, length=3, width=4, turned=4)
     assert gradcheck(call, call.rows.requires_grad_(), check_batched_grad=True, check_forward_ad=True)

@@ -60,6 +60,17 @@ def test_autocast_does_the_same_under_torch_func(row, device, dtype):
     assert_identical(actual, seeded(torch.func.vjp, cast_as_torch_would(row, dtype), *inputs)[0])
 
 
+@each([row for row in WITHOUT_CUDNN if getattr(row, "op", "") in ("rotary", "gated", "cross_entropy")])
+def test_an_op_that_autocast_leaves_alone_takes_the_other_narrow_dtype_under_torch_func(row, device):
+    def with_gradients(*inputs):
+        outputs, backward = torch.func.vjp(row, *inputs)
+        return (*outputs, *backward(outputs))
+
+    inputs = row.sample(device=device, dtype=torch.float16)
+    actual = seeded(torch.autocast(device, torch.bfloat16)(with_gradients), *inputs)
+    assert_identical(actual, seeded(with_gradients, *inputs))
+
+
 def scaled_step(row, device, scale):
     """Trains one float16 step. Returns the change in the first layer's weight, and the next scale."""
     torch.manual_seed(0)
