@@ -172,6 +172,20 @@ def test_disabling_adding_and_merging_adapters_give_stocks_results():
     assert_as_stock(*(each.merge_and_unload() for each in models), inputs)
 
 
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_a_float32_adapter_on_a_float16_base_keeps_its_small_gradients(is_captured, device):
+    def gradients_of_down(model):
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.data *= 1e-5  # It starts at zero.
+        found = results(model.eval(), labelled(model, device))
+        return torch.cat([x.flatten() for name, x in found.items() if "lora_A" in name])
+
+    stock, model = adapted(device, edit=lambda model: (model if is_captured else quantised(model)).half())
+    expected = gradients_of_down(stock)
+    assert (gradients_of_down(model) - expected).norm() < 0.05 * expected.norm()
+
+
 def test_dora_gives_stocks_results():
     stock, model = adapted(use_dora=True)
     assert_as_stock(stock, model, labelled(stock))

@@ -103,7 +103,8 @@ def _stand_in_classes(utils: Any) -> tuple[type, type]:
         def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
             if self.updates or layer_idx != self.layer_idx:
                 raise NotImplementedError("it writes to its key-value cache twice, or not at its layer_idx")
-            self.updates.append((key_states, value_states, args, kwargs))
+            # `positive` does nothing, but tells the patterns that any strides will do: the real cache copies these.
+            self.updates.append((key_states.positive(), value_states.positive(), args, kwargs))
             return key_states, value_states
 
         def get_seq_length(self, layer_idx: int = 0) -> int:

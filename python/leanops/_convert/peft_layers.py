@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from leanops._convert import plain
@@ -38,6 +39,10 @@ def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     active = [name for name in layer.active_adapters if name in layer.lora_A]
     if layer.disable_adapters or layer.merged or not active or not all(_is_plain(layer, name) for name in active):
+        return NotImplemented
+    # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
+    is_unscaled_half = x.dtype == torch.float16 and not torch.is_autocast_enabled(x.device.type)
+    if is_unscaled_half and any(layer.lora_A[name].weight.dtype != x.dtype for name in active):
         return NotImplemented
     output = layer.base_layer(x)
     for name in active:

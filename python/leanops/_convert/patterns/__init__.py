@@ -8,6 +8,7 @@ from leanops._convert.patterns import effects
 from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.adapters import find_adapters
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
+from leanops._convert.patterns.backward import copy_edited_inputs, fence_grad_modes
 from leanops._convert.patterns.chains import find_dropouts, join_chains
 from leanops._convert.patterns.gates import find_gates, pack_gates
 from leanops._convert.patterns.leftovers import leftovers
@@ -41,6 +42,7 @@ _PASSES = (
     pack_attention,
     pack_gates,
     allow_other_layouts,
+    copy_edited_inputs,
 )
 
 
@@ -53,6 +55,7 @@ class Summary(NamedTuple):
 
 def fuse(graph: Graph) -> Summary:
     """Edits the graph. Its results stay the same to rounding, with the same dtypes and the same masks."""
+    fence_grad_modes(graph)
     tidy(graph)
     for each in _PASSES:
         each(graph)

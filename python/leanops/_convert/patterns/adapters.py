@@ -12,6 +12,7 @@ from leanops._convert.patterns.nodes import (
     dtype_of,
     first,
     is_cast,
+    is_contiguous,
     is_float,
     is_number,
     name_of,
@@ -51,10 +52,15 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
         x, drop, start = first(x), x.kwargs["drop"], x
     if not effects.is_undisturbed(x, result) or not effects.can_sink(start, result):
         return False
-    x, base = before_widening(x), before_widening(base)
+    x, base = before_widening(x), effects.narrow_form(base, result)
     dtype = dtype_of(base)
     is_low_rank = isinstance(rank := shape_of(low)[-1], int) and rank <= min(shape_of(x)[-1], shape_of(base)[-1])
     if not is_low_rank or (dtype == torch.float64) != (dtype_of(result) == torch.float64):
+        return False
+    if not (effects.is_functional(result.graph) or is_contiguous(result)):  # Ours is, and an edit would show that.
+        return False
+    # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
+    if dtype == torch.float16 and dtype_of(low) != dtype:
         return False
     options = {"down": low.kwargs["weight"], "up": branch.kwargs["weight"], "scale": float(scale), "drop": drop}
     is_own_product = _has_stages(base, "weight") or _has_stages(base, "weight", "bias")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.nodes import name_of, operand
+from leanops._convert.patterns.nodes import before_widening, name_of, operand
 from leanops._routing.functions import ROUTED
 from leanops._torch.graphs import example_of
 
@@ -60,6 +60,11 @@ def is_undisturbed(start: Node, end: Node) -> bool:
     return not any(map(writes, between(start, end)))
 
 
+def narrow_form(x: Node, reader: Node) -> Node:
+    """What x is an exact float32 copy of, if that still holds the same values at the reader. Or else x."""
+    return before_widening(x) if is_undisturbed(x, reader) else x
+
+
 def between(start: Node, end: Node) -> Iterator[Node]:
     """Without either end."""
     node = start.next
@@ -80,7 +85,7 @@ def is_unwritten(*nodes: Node) -> bool:
         node = waiting.pop()
         if node.op != "output" and node >= first_write:
             return False
-        users = {user for user in node.users if not (_forgets_layout(user) and user < first_write)} - seen
+        users = {user for user in node.users if not (forgets_layout(user) and user < first_write)} - seen
         waiting += users
         seen |= users
     return True
@@ -90,7 +95,7 @@ def _first_write(graph: Graph) -> Node | None:
     return next((node for node in graph.nodes if writes(node) and not _only_switches(node)), None)
 
 
-def _forgets_layout(node: Node) -> bool:
+def forgets_layout(node: Node) -> bool:
     """A product's result is fresh and row-major."""
     return name_of(node) in ("project", "adapt", "size") or (name_of(node) == "chain" and "weight" in node.kwargs)
 
@@ -104,8 +109,13 @@ def remove_unused(graph: Graph) -> None:
             graph.erase_node(node)
 
 
+def switches_gradients(node: Node) -> bool:
+    """Whether it turns them on or off. Dynamo records only a change."""
+    return getattr(node.target, "__name__", "") == "_set_grad_enabled"
+
+
 def _only_switches(node: Node) -> bool:
-    return getattr(node.target, "__name__", "") in ("_enter_autocast", "_exit_autocast", "_set_grad_enabled")
+    return switches_gradients(node) or getattr(node.target, "__name__", "") in ("_enter_autocast", "_exit_autocast")
 
 
 def _has_value(node: Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns import effects, steps
-from leanops._convert.patterns.nodes import call, dtype_of, first, name_of, named, replace, rewrite
+from leanops._convert.patterns.nodes import call, dtype_of, first, is_cast, name_of, named, replace, rewrite
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of, set_example
 
@@ -73,8 +73,8 @@ def _replace_in_stock_dtype(node: Node, result: Node, dtype: torch.dtype) -> Non
         if product.kwargs["dtype"] == dtype:
             product.replace_input_with(node, result)
     set_example(result, example_of(node).to(dtype))
-    is_cast = dtype != dtype_of(node) and node.users
-    replace(node, call(node, "to", result, dtype_of(node), like=node) if is_cast else result)
+    needs_cast = dtype != dtype_of(node) and node.users
+    replace(node, call(node, "to", result, dtype_of(node), like=node) if needs_cast else result)
 
 
 def _products_reading(node: Node) -> list[Node]:
@@ -177,10 +177,22 @@ def _lower_gate(node: Node) -> str:
     drop: Any = node.kwargs["drop"] or _NO_DROP
     op = ops._gated_halves if isinstance(node.args[1], bool) else ops.gated
     words = f"{node.kwargs['activation']} gate{' + dropout' if drop.p else ''}"
+    if _needs_more_range(node):
+        node.update_arg(0, call(node, "float", first(node), like=example_of(first(node)).float()))
     result = call(node, op.default, *node.args, drop.p, activation=node.kwargs["activation"], **_keywords(drop))
     dtypes = [dtype_of(each) for each in node.args if isinstance(each, Node)]
     _replace_in_stock_dtype(node, result, torch.promote_types(dtypes[0], dtypes[-1]))
     return words
+
+
+def _needs_more_range(gate: Node) -> bool:
+    """Whether the stock code keeps in float32 a product that could overflow the float16 of its factors."""
+    if dtype_of(gate) == torch.float16 or any(dtype_of(x) != torch.float16 for x in gate.args if isinstance(x, Node)):
+        return False
+    narrowing = [*_products_reading(gate), *filter(is_cast, gate.users)]
+    return not all(
+        user in narrowing and user.kwargs.get("dtype", dtype_of(user)) == torch.float16 for user in gate.users
+    )
 
 
 def _lower_rotation(node: Node) -> str:

@@ -115,9 +115,9 @@ def same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(sizes) == len(others) and all(is_always(a == b) for a, b in zip(sizes, others, strict=True))
 
 
-def is_contiguous(node: Node) -> bool:
-    """In the stock code, for every input that the graph serves."""
-    value, step = example_of(node), 1
+def is_contiguous(node: Node, order: Sequence[int] | None = None) -> bool:
+    """In the stock code, for every input that the graph serves. The dimensions may be taken in another order."""
+    value, step = example_of(node).permute(order) if order else example_of(node), 1
     for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
         if not (same([size], [1]) or same([stride], [step])):
             return False

@@ -43,6 +43,8 @@ def find_norms(graph: Graph) -> None:
                 _find_spelled(x)
     for node in named(graph, "normalise"):
         while (user := only_user(node)) and is_cast(user) and first(user) is node and dtype_of(user).itemsize <= 4:
+            if not effects.is_undisturbed(node, user):
+                break
             set_example(node, example_of(user))
             replace(user, node)
 
@@ -58,8 +60,7 @@ def _take_call(node: Node) -> None:
         eps = torch.finfo(torch.promote_types(dtype_of(x), torch.float32)).eps if eps is None else eps
     if not _is_eps(eps) or not all(each is None or runs_along(each, x) for each in (weight, bias)):
         return
-    if effects.is_undisturbed(x, node):
-        x = before_widening(x)
+    x = effects.narrow_form(x, node)
     if kind == "layer" and not is_contiguous(x):  # As torch's result is.
         x = call(node, "contiguous", x, like=node)
         set_example(x, example_of(node).to(dtype_of(first(x))))

@@ -7,7 +7,6 @@ from torch.fx import Graph, Node
 from leanops._convert.patterns import effects, steps
 from leanops._convert.patterns.nodes import (
     RESHAPES,
-    before_widening,
     call,
     dtype_of,
     first,
@@ -37,8 +36,8 @@ def find_products(graph: Graph) -> None:
         if name_of(node) in ("addmm", "matmul"):
             weight = _transposed(weight, node)
         # Autocast would only undo this cast.
-        if dtype_of(before_widening(x)) == dtype_of(node) and effects.is_undisturbed(x, node):
-            x = before_widening(x)
+        if dtype_of(narrow := effects.narrow_form(x, node)) == dtype_of(node):
+            x = narrow
         stages = {"weight": weight, "dtype": dtype_of(node), **({} if bias is None else {"bias": bias})}
         _without_flattening(rewrite(node, steps.chain, x, **stages))
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns import effects, steps, views
+from leanops._convert.patterns.backward import may_get_a_gradient
 from leanops._convert.patterns.nodes import call, dtype_of, first, name_of, named, replace, shape_of
 from leanops._torch.graphs import example_of
 
@@ -53,7 +54,8 @@ def _is_worth_joining(node: Node) -> bool:
         return False
     weight = example_of(parameters[0])
     is_cheap = weight.is_cuda and (weight.dtype != dtype_of(node) or weight.numel() <= _SMALL_WEIGHT)
-    return bool(is_cheap or example_of(node).requires_grad)
+    # Joined, a weight that backward never reaches would get zeros in place of None.
+    return may_get_a_gradient(node) if example_of(node).requires_grad else bool(is_cheap)
 
 
 def _feeds_a_norm(node: Node) -> bool:

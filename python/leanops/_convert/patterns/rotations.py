@@ -29,7 +29,7 @@ from leanops._convert.patterns.nodes import (
     shape_of,
 )
 from leanops._ops.rotary import rotary
-from leanops._torch.graphs import example_of
+from leanops._torch.graphs import example_of, set_example
 
 _CALLS = {"mul", "add", "sub", "neg", "getitem", "chunk", "split", "unbind", "cat", "stack", "flatten", "unflatten"}
 _CALLS |= {"reshape", "view", "view_as_complex", "view_as_real"}
@@ -165,6 +165,7 @@ def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node]) -> 
             new = call(place, "transpose", new, 1, 2, like=example_of(new).transpose(1, 2))
         turned.append(new if dtype_of(x) == dtype_of(result) else call(place, "to", new, dtype_of(result), like=result))
     for result, new in zip(results, turned, strict=True):
+        set_example(new, example_of(result))
         replace(result, new)
 
 

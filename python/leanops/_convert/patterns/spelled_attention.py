@@ -10,7 +10,6 @@ from torch.fx import Graph, Node
 from leanops._convert.patterns import effects, steps
 from leanops._convert.patterns.attention import HIDDEN, is_tiled
 from leanops._convert.patterns.nodes import (
-    before_widening,
     call,
     dtype_of,
     first,
@@ -88,7 +87,8 @@ def _steps_into(node: Node, is_weights: bool) -> list[tuple[Any, _Step]]:
 def _operands(path: list[_Step], result: Node) -> list[Node]:
     """Query, transposed key and value."""
     operands: list[Any] = [*path[0].node.args, result.args[1]]
-    return operands if dtype_of(path[0].node) == dtype_of(result) else [*map(before_widening, operands)]
+    is_widened = dtype_of(path[0].node) != dtype_of(result)
+    return [effects.narrow_form(each, result) for each in operands] if is_widened else operands
 
 
 def _can_fuse(path: list[_Step], result: Node) -> bool:

@@ -105,10 +105,33 @@ def allow_other_layouts(graph: Graph) -> None:
         keeps_dtype = not any(isinstance(each, torch.dtype) for each in node.args)
         if isinstance(node.target, str) and keeps_dtype and effects.is_unwritten(node):
             node.target = node.target.replace("view", "reshape") if not node.kwargs else node.target
-    output = graph.output_node()
-    for node in output.all_input_nodes:
-        if is_tensor(node) and is_view(node) and is_contiguous(node):
-            if name_of(origin_of(node).source) in ("project", "attend", "attend_packed"):
-                output.replace_input_with(node, call(output, "contiguous", node, like=node))
-        elif name_of(node) == "attend" and is_contiguous(node):
+    output, rearranged = graph.output_node(), _rearranged(graph)
+    for node in filter(is_tensor, output.all_input_nodes):
+        if name_of(node) == "positive":  # It goes to a key-value cache.
+            output.replace_input_with(node, first(node))
+            continue
+        if node not in rearranged:
+            continue
+        strides = sample_of(example_of(node).stride())
+        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        if is_contiguous(node):
             output.replace_input_with(node, call(output, "contiguous", node, like=node))
+        elif is_contiguous(node, order):
+            output.replace_input_with(node, call(output, _dense_in_order, node, tuple(order), like=node))
+
+
+def _rearranged(graph: Graph) -> set[Node]:
+    """The nodes whose strides may not be the stock code's."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        has_own_layout = name_of(node) in ("project", "attend", "attend_packed", "rotate")
+        is_row_major_now = name_of(node) in ("adapt", "chain") and not is_contiguous(node)
+        inherits = not effects.forgets_layout(node) and not found.isdisjoint(node.all_input_nodes)
+        if has_own_layout or is_row_major_now or inherits:
+            found.add(node)
+    return found
+
+
+def _dense_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    rows = x.permute(order)
+    return x if rows.is_contiguous() else rows.contiguous().movedim(tuple(range(x.dim())), order)

@@ -1,0 +1,67 @@
+"""Keeps fusing from changing which tensors get a gradient, or from saving one that the block goes on to edit."""
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects
+from leanops._convert.patterns.nodes import call, first, is_complex, is_float, is_tensor, name_of, named
+from leanops._torch.graphs import example_of
+
+
+def fence_grad_modes(graph: Graph) -> None:
+    """Even a cast or a view stops the gradient under `no_grad`, so no pattern may reach in or out."""
+    has_switched, regions = False, {}
+    for node in graph.nodes:
+        has_switched ^= effects.switches_gradients(node)
+        regions[node] = has_switched
+    for node, region in regions.items():
+        readers = [user for user in node.users if user.op != "output" and regions.get(user, region) != region]
+        if readers and node.op != "placeholder" and is_tensor(node):
+            fence = call(node.next, _fence, node, like=node)
+            for reader in readers:
+                reader.replace_input_with(node, fence)
+
+
+def _fence(x: Tensor) -> Tensor:
+    return x
+
+
+def may_get_a_gradient(start: Node) -> bool:
+    """False if all that reads it ends in a comparison, an index, a `detach` or `no_grad`."""
+    waiting, seen = [start], {start}
+    while waiting:
+        node = waiting.pop()
+        if node.op == "output" or effects.writes(node):
+            return True
+        users = set(filter(_passes_gradients, node.users)) - seen
+        waiting += users
+        seen |= users
+    return False
+
+
+def _passes_gradients(node: Node) -> bool:
+    if node.target is _fence:
+        return bool(example_of(node).requires_grad)
+    is_discrete = is_tensor(node) and not (is_float(node) or is_complex(node))
+    return not is_discrete and name_of(node) not in ("detach", "size")
+
+
+def copy_edited_inputs(graph: Graph) -> None:
+    """Our ops save their input where the stock code may save a cast or a result, and be free to edit the input."""
+    edits = [(node, edited) for node in graph.nodes if (edited := _edited_by(node))]
+    for node in named(graph, "chain", "project", "normalise", "gate", "adapt", "attend", "lose") if edits else ():
+        saves_nothing = name_of(node) == "chain" and {"weight", "activation"}.isdisjoint(node.kwargs)
+        if saves_nothing or not any(is_tensor(x) and example_of(x).requires_grad for x in node.all_input_nodes):
+            continue
+        for index, x in enumerate(node.args):
+            if isinstance(x, Node) and any(edit > node and _share_memory(x, edited) for edit, edited in edits):
+                node.update_arg(index, call(node, "clone", x, like=x))
+
+
+def _edited_by(node: Node) -> Node | None:
+    target = node.kwargs.get("out") or first(node)
+    return target if name_of(node) and effects.writes(node) and is_float(target) else None  # type: ignore[return-value]
+
+
+def _share_memory(x: Node, other: Node) -> bool:
+    return example_of(x).untyped_storage() is example_of(other).untyped_storage()
