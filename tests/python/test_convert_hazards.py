@@ -30,6 +30,14 @@ def assert_as_stock(function, device, dtype=torch.bfloat16, scale=1, frozen=()):
     return stock, converted, x
 
 
+def calls_of(run):
+    """The outermost ops of its second run."""
+    run()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        run()
+    return {event.name for event in profile.events() if event.cpu_parent is None}
+
+
 def stopped(function, *inputs):
     with torch.no_grad():
         return function(*inputs)
@@ -60,6 +68,12 @@ def scaled_unseen(m, x):
 )
 def test_gradients_stop_where_the_stock_ones_do(function, device):
     assert_as_stock(function, device)
+
+
+def test_a_product_that_is_only_returned_through_no_grad_gets_no_gradient(device):
+    block = leanops.convert(Formula(lambda m, x: (m.a(x), stopped(m.b(x).abs))).to(device))
+    block(torch.randn(BATCH, LENGTH, WIDTH, device=device))[0].sum().backward()
+    assert (block.a.weight.grad is None, block.b.weight.grad is None) == (False, True)
 
 
 def base_edited_after_its_cast(m, x):
@@ -112,6 +126,13 @@ def test_a_block_may_edit_what_the_stock_code_has_copied(function, device):
     assert_as_stock(function, device, frozen=["b"])
 
 
+def test_nothing_is_copied_for_an_edit_if_no_gradient_is_recorded():
+    block, x = leanops.convert(Formula(branch_added_to_the_input_of_its_norm)), torch.randn(BATCH, LENGTH, WIDTH)
+    assert "aten::clone" in calls_of(lambda: block(x))
+    with torch.no_grad():
+        assert "aten::clone" not in calls_of(lambda: block(x))
+
+
 def test_a_gate_that_is_kept_in_float32_does_not_overflow_float16(device):
     def function(m, x):
         gate = m.a(x).float()
@@ -138,6 +159,15 @@ def test_results_have_the_stock_strides(function, device):
     assert [y.stride() for y in converted(x)] == [y.stride() for y in stock(x)]
 
 
+def test_a_result_whose_size_depends_on_the_data_is_no_obstacle():
+    def function(m, x):
+        context = (m.a(x) @ m.b(x).mT).softmax(-1) @ m.c(x)
+        return context, (context > 0).nonzero()
+
+    block = leanops.convert(Formula(function))
+    assert "leanops::_attention_for_convert" in calls_of(lambda: block(torch.randn(BATCH, LENGTH, WIDTH)))
+
+
 def test_keys_and_values_are_not_copied_on_their_way_to_a_cache():
     class Caching(Formula):
         def forward(self, x, cache):
@@ -145,9 +175,7 @@ def test_keys_and_values_are_not_copied_on_their_way_to_a_cache():
 
     block, x = Caching(None), torch.randn(BATCH, LENGTH, WIDTH)
     block.layer_idx = 0
-    leanops.convert(block)(x, transformers.DynamicCache())
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-        block(x, transformers.DynamicCache())
-    called = {event.name for event in profile.events() if event.cpu_parent is None}
+    leanops.convert(block)
+    called = calls_of(lambda: block(x, transformers.DynamicCache()))
     assert "leanops::_projections" in called
     assert "aten::contiguous" not in called

@@ -1,5 +1,6 @@
 """Keeps fusing from changing which tensors get a gradient, or from saving one that the block goes on to edit."""
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -8,14 +9,20 @@ from leanops._convert.patterns.nodes import call, first, is_complex, is_float, i
 from leanops._torch.graphs import example_of
 
 
+def _grad_modes(graph: Graph) -> dict[Node, bool]:
+    """Whether gradients are on at each node."""
+    is_on, modes = torch.is_grad_enabled(), {}
+    for node in graph.nodes:
+        is_on ^= effects.switches_gradients(node)
+        modes[node] = is_on
+    return modes
+
+
 def fence_grad_modes(graph: Graph) -> None:
     """Even a cast or a view stops the gradient under `no_grad`, so no pattern may reach in or out."""
-    has_switched, regions = False, {}
-    for node in graph.nodes:
-        has_switched ^= effects.switches_gradients(node)
-        regions[node] = has_switched
-    for node, region in regions.items():
-        readers = [user for user in node.users if user.op != "output" and regions.get(user, region) != region]
+    modes = _grad_modes(graph)
+    for node, mode in modes.items():
+        readers = [user for user in node.users if user.op != "output" and modes.get(user, mode) != mode]
         if readers and node.op != "placeholder" and is_tensor(node):
             fence = call(node.next, _fence, node, like=node)
             for reader in readers:
@@ -28,30 +35,30 @@ def _fence(x: Tensor) -> Tensor:
 
 def may_get_a_gradient(start: Node) -> bool:
     """False if all that reads it ends in a comparison, an index, a `detach` or `no_grad`."""
-    waiting, seen = [start], {start}
+    modes, waiting, seen = _grad_modes(start.graph), [start], {start}
     while waiting:
         node = waiting.pop()
         if node.op == "output" or effects.writes(node):
             return True
-        users = set(filter(_passes_gradients, node.users)) - seen
+        users = {user for user in node.users if user.op == "output" or (modes[user] and _is_smooth(user))} - seen
         waiting += users
         seen |= users
     return False
 
 
-def _passes_gradients(node: Node) -> bool:
-    if node.target is _fence:
-        return bool(example_of(node).requires_grad)
+def _is_smooth(node: Node) -> bool:
     is_discrete = is_tensor(node) and not (is_float(node) or is_complex(node))
     return not is_discrete and name_of(node) not in ("detach", "size")
 
 
 def copy_edited_inputs(graph: Graph) -> None:
     """Our ops save their input where the stock code may save a cast or a result, and be free to edit the input."""
+    modes = _grad_modes(graph)
     edits = [(node, edited) for node in graph.nodes if (edited := _edited_by(node))]
     for node in named(graph, "chain", "project", "normalise", "gate", "adapt", "attend", "lose") if edits else ():
         saves_nothing = name_of(node) == "chain" and {"weight", "activation"}.isdisjoint(node.kwargs)
-        if saves_nothing or not any(is_tensor(x) and example_of(x).requires_grad for x in node.all_input_nodes):
+        is_recorded = modes[node] and any(is_tensor(x) and example_of(x).requires_grad for x in node.all_input_nodes)
+        if saves_nothing or not is_recorded:
             continue
         for index, x in enumerate(node.args):
             if isinstance(x, Node) and any(edit > node and _share_memory(x, edited) for edit, edited in edits):

@@ -18,6 +18,8 @@ _WORDS = {"weight": "product", "bias": "bias", "drop": "dropout", "residual": "r
 
 def lower(graph: Graph) -> list[str]:
     """Returns what each op computes, in words."""
+    for gate in filter(_needs_more_range, named(graph, "gate")):
+        gate.update_arg(0, call(gate, "float", first(gate), like=example_of(first(gate)).float()))
     fused = [_lower_norm(node) for node in named(graph, "normalise")]
     for node in list(graph.nodes):
         if name_of(node) in _LOWERINGS:
@@ -177,8 +179,6 @@ def _lower_gate(node: Node) -> str:
     drop: Any = node.kwargs["drop"] or _NO_DROP
     op = ops._gated_halves if isinstance(node.args[1], bool) else ops.gated
     words = f"{node.kwargs['activation']} gate{' + dropout' if drop.p else ''}"
-    if _needs_more_range(node):
-        node.update_arg(0, call(node, "float", first(node), like=example_of(first(node)).float()))
     result = call(node, op.default, *node.args, drop.p, activation=node.kwargs["activation"], **_keywords(drop))
     dtypes = [dtype_of(each) for each in node.args if isinstance(each, Node)]
     _replace_in_stock_dtype(node, result, torch.promote_types(dtypes[0], dtypes[-1]))

@@ -112,7 +112,8 @@ def allow_other_layouts(graph: Graph) -> None:
             continue
         if node not in rearranged:
             continue
-        strides = sample_of(example_of(node).stride())
+        # A stride that depends on the data has no sample.
+        strides = [stride or 0 for stride in sample_of(example_of(node).stride())]
         order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
         if is_contiguous(node):
             output.replace_input_with(node, call(output, "contiguous", node, like=node))
