@@ -1,4 +1,5 @@
 #include "ops/cuda/mask.cuh"
+#include "ops/cuda/overlap.cuh"
 #include "ops/gated/cuda/launch.h"
 #include "ops/math/gated.h"
 
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(kGatedThreads, kGatedBlocks<A, kBackward>)
   constexpr int kPacks = kGatedPacks<A>;
   int64_t band = int64_t{blockIdx.x} * kGatedThreads + threadIdx.x;
   const int64_t column = take_digit(band, rows.packs) * kPack, start = band * kPacks * rows.width + column;
+  wait_for_earlier_kernels();
   if (start >= args.numel) return;
   const auto for_each_pack = [&](const auto& body) {
 #pragma unroll
@@ -73,27 +75,27 @@ __global__ void __launch_bounds__(kGatedThreads, kGatedBlocks<A, kBackward>)
 }
 
 template <class A>
-void launch_gated_as(const GatedArgs& args, cudaStream_t stream) {
+void launch_gated_as(const GatedArgs& args, const Launch& launch) {
   const int64_t width = args.half_width ? args.half_width : kGatedThreads * kPack, packs = divide_up(width, kPack);
   const GatedRows rows{Divisor(packs), width, args.half_width ? 2 * width : width};
   const int64_t threads = divide_up(args.numel, kGatedPacks<A> * width) * packs;
   const auto kernel = args.grad.buffer.data ? gated_kernel<A, true> : gated_kernel<A, false>;
-  kernel<<<divide_up(threads, kGatedThreads), kGatedThreads, 0, stream>>>(args, rows);
+  launch_overlapped(kernel, divide_up(threads, kGatedThreads), kGatedThreads, 0, launch, args, rows);
 }
 
 }  // namespace
 
 void launch_gated(const GatedArgs& args, const Launch& launch) {
-  if (launch.access == Access::kScatteredDouble) return launch_gated_as<Scattered<double>>(args, launch.stream);
+  if (launch.access == Access::kScatteredDouble) return launch_gated_as<Scattered<double>>(args, launch);
   const DType dtype = args.gate.buffer.dtype;
   bool is_uniform = launch.access != Access::kScattered;
   for (const Buffer& buffer : {args.first, args.second, args.grad.buffer, args.up.buffer}) {
     is_uniform &= !buffer.data || buffer.dtype == dtype;
   }
-  if (!is_uniform) return launch_gated_as<Scattered<float>>(args, launch.stream);
-  if (dtype == DType::kFloat16) return launch_gated_as<StridedPacks<Access::kFloat16>>(args, launch.stream);
-  if (dtype == DType::kBFloat16) return launch_gated_as<StridedPacks<Access::kBFloat16>>(args, launch.stream);
-  launch_gated_as<StridedPacks<Access::kFloat32>>(args, launch.stream);
+  if (!is_uniform) return launch_gated_as<Scattered<float>>(args, launch);
+  if (dtype == DType::kFloat16) return launch_gated_as<StridedPacks<Access::kFloat16>>(args, launch);
+  if (dtype == DType::kBFloat16) return launch_gated_as<StridedPacks<Access::kBFloat16>>(args, launch);
+  launch_gated_as<StridedPacks<Access::kFloat32>>(args, launch);
 }
 
 }  // namespace leanops::cuda

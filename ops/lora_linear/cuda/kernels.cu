@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "ops/cuda/overlap.cuh"
 #include "ops/lora_linear/cuda/patches.cuh"
 
 namespace leanops::cuda::lora {
@@ -28,6 +29,7 @@ LEANOPS_INLINE float element_of(const Adapter& adapter, int rank, int column) {
 
 /// A block takes 16 ranks of 16 columns, which suits an adapter of either order.
 __global__ void round_adapters_kernel(Sizes sizes, Adapter down, Adapter up, void* to) {
+  wait_for_earlier_kernels();
   const int column = blockIdx.x * kRankTile + threadIdx.x, rank = blockIdx.y * kRankTile + threadIdx.y;
   const int64_t width = sizes.in + sizes.out;
   if (column >= width) return;
@@ -52,6 +54,7 @@ LEANOPS_INLINE Wide rounded_up(const void* adapters, const Sizes& sizes) {
 template <class T, int kTiles>
 __global__ void __launch_bounds__(kForwardWarps<kTiles>* kWarp, 1)
     forward_kernel(const __grid_constant__ Forward args) {
+  wait_for_earlier_kernels();
   constexpr int kPatches = kPatchesOfWarp<kTiles>, kWarps = kForwardWarps<kTiles>, kRows = kPatches * kPatch;
   constexpr int kRowWords = kTiles * kRankTile / 2;
   __shared__ uint32_t low[kRows * kRowWords];
@@ -133,6 +136,7 @@ struct Sweep {
 template <class T, int kTiles>
 __global__ void __launch_bounds__(kSweepThreads, kSweepsOnProcessor<kTiles>)
     upstream_kernel(const __grid_constant__ Backward args, const Sweep sweep) {
+  wait_for_earlier_kernels();
   constexpr int kPatches = kPatchesOfWarp<kTiles>;
   const Sizes& sizes = args.sizes;
   const int left = Sweep::left<kTiles>();
@@ -178,6 +182,7 @@ __global__ void __launch_bounds__(kSweepThreads, kSweepsOnProcessor<kTiles>)
 template <class T, int kTiles>
 __global__ void __launch_bounds__(kSweepThreads, kSweepsOnProcessor<kTiles>)
     input_kernel(const __grid_constant__ Backward args, const Sweep sweep) {
+  wait_for_earlier_kernels();
   constexpr int kPatches = kPatchesOfWarp<kTiles>;
   const Sizes& sizes = args.sizes;
   const int left = Sweep::left<kTiles>();
@@ -228,6 +233,7 @@ constexpr int kTotalWarps = 8, kTotalElements = 4 * kWarp;
 
 __global__ void __launch_bounds__(kTotalWarps* kWarp)
     totals_kernel(const __grid_constant__ Total first, const __grid_constant__ Total second, unsigned first_blocks) {
+  wait_for_earlier_kernels();
   __shared__ float4 parts[kTotalWarps][kWarp];
   const Total& total = blockIdx.x < first_blocks ? first : second;
   const int64_t start = int64_t{blockIdx.x < first_blocks ? blockIdx.x : blockIdx.x - first_blocks} * kTotalElements;
@@ -253,7 +259,8 @@ __global__ void __launch_bounds__(kTotalWarps* kWarp)
 
 void launch_totals(const Total& first, const Total& second, const Launch& launch) {
   const unsigned blocks = divide_up(first.length, kTotalElements), more = divide_up(second.length, kTotalElements);
-  if (blocks + more > 0) totals_kernel<<<blocks + more, kTotalWarps * kWarp, 0, launch.stream>>>(first, second, blocks);
+  if (blocks + more > 0)
+    launch_overlapped(totals_kernel, blocks + more, kTotalWarps * kWarp, 0, launch, first, second, blocks);
 }
 
 template <class T, int kTiles>
@@ -265,10 +272,10 @@ struct Kernels {
     if (!allow_shared_memory<forward_kernel<T, kTiles>>(launch, kBytes)) return;
     const Sizes& sizes = args.sizes;
     const dim3 squares(divide_up(sizes.in + sizes.out, kRankTile), kTiles);
-    round_adapters_kernel<<<squares, dim3(kRankTile, kRankTile), 0, launch.stream>>>(sizes, args.down, args.up,
-                                                                                     args.adapters);
+    launch_overlapped(round_adapters_kernel, squares, dim3(kRankTile, kRankTile), 0, launch, sizes, args.down, args.up,
+                      args.adapters);
     const unsigned blocks = divide_up(sizes.rows, kPatches * kPatch);
-    forward_kernel<T, kTiles><<<blocks, kForwardWarps<kTiles> * kWarp, kBytes, launch.stream>>>(args);
+    launch_overlapped(forward_kernel<T, kTiles>, blocks, kForwardWarps<kTiles> * kWarp, kBytes, launch, args);
   }
 
   static void run(const Backward& args, const Launch& launch) {
@@ -285,12 +292,12 @@ struct Kernels {
       const Buffer grad_low{launch.scratch(thin * sizeof(T)), sizes.dtype};
       of_low = {upstream.sweep.row_partials, count, thin, thin, Divisor(kRanks), grad_low, kRanks, 1, args.scale};
     }
-    upstream_kernel<T, kTiles><<<upstream.grid, kSweepThreads, kBytes, launch.stream>>>(args, upstream.sweep);
+    launch_overlapped(upstream_kernel<T, kTiles>, upstream.grid, kSweepThreads, kBytes, launch, args, upstream.sweep);
     launch_totals(upstream.total, of_low, launch);
     if (!of_low.to.data) return;
 
     const Pass input(sizes, sizes.in, of_low.to.data, args.grad_down, args.mask.float_scale, launch);
-    input_kernel<T, kTiles><<<input.grid, kSweepThreads, 0, launch.stream>>>(args, input.sweep);
+    launch_overlapped(input_kernel<T, kTiles>, input.grid, kSweepThreads, 0, launch, args, input.sweep);
     launch_totals(input.total, {}, launch);
   }
 

@@ -91,7 +91,7 @@ def _take_sum(node: Node, is_functional: bool) -> None:
         gives_rows = name_of(x) == "chain" and ("weight" in x.kwargs or is_contiguous(first(x)))
         if gives_rows and _extend(x, node, {"residual": residual}):
             return
-    x, residual = sorted(operands, key=lambda each: dtype_of(each).itemsize)
+    x, residual = sorted(orders[0], key=lambda each: dtype_of(each).itemsize)
     if is_contiguous(x) and any(name_of(user) == "normalise" for user in node.users):
         rewrite(node, steps.chain, x, residual=residual)
 
