@@ -31,6 +31,11 @@ void check_storage(const char* op, const char* schema, size_t position, const at
 /// derivative on the way.
 bool is_direct(const at::Tensor& tensor);
 
+/// Whether a kernel may also be handed its memory, with no dispatcher to resolve a lazy negation or stand-in for zeros.
+inline bool is_plain(const at::Tensor& tensor) {
+  return is_direct(tensor) && !tensor.is_neg() && internals::holder_of_memory(tensor);
+}
+
 template <class Args>
 bool all_are_direct(const Args& args) {
   return !any_tensor(args, [](const at::Tensor& tensor) { return !is_direct(tensor); });

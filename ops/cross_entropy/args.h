@@ -58,4 +58,16 @@ struct BackwardArgs {
   BackwardArgs as_rows() const;
 };
 
+/// The gradient, with its rows `pitch` apart. It runs below the dispatcher, so every tensor `is_plain`.
+at::Tensor gradient_with_gaps(const BackwardArgs& args, int64_t pitch);
+
+/// From one row of a gradient to the next.
+inline int64_t pitch_of(const at::Tensor& grad_logits) {
+  return grad_logits.dim() > 1 ? grad_logits.stride(-2) : 0;
+}
+
+/// Only a build with CUDA defines the second.
+void backward_on_cpu(const BackwardArgs& args, const at::Tensor& grad_logits);
+void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits);
+
 }  // namespace leanops::ops::cross_entropy

@@ -28,13 +28,13 @@ void on_cpu(const Args& args, const Args::Result& out) {
   cpu::run(rows, out);
 }
 
+}  // namespace
+
 void backward_on_cpu(const BackwardArgs& args, const at::Tensor& grad_logits) {
   const BackwardArgs rows = args.as_rows();
   check_targets(rows.forward);
   cpu::run(rows, grad_logits);
 }
-
-}  // namespace
 
 TORCH_LIBRARY_IMPL(leanops, CPU, library) {
   implement<Args, on_cpu>(library);

@@ -35,15 +35,15 @@ void on_cuda(const Args& args, const Args::Result& out) {
   });
 }
 
+}  // namespace
+
 void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits) {
   cuda::Call call(grad_logits);
   const BackwardArgs rows = args.as_rows();
   const cuda::LossGradientArgs gradient{loss_args(call, rows.forward, rows.statistics), rows.grad.const_data_ptr(),
-                                        strides_of(rows.grad, -1), call.output(grad_logits)};
+                                        strides_of(rows.grad, -1), call.output(grad_logits), pitch_of(grad_logits)};
   call.launch([&](const cuda::Launch& launch) { cuda::launch_loss_gradient(gradient, launch); });
 }
-
-}  // namespace
 
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {
   implement<Args, on_cuda>(library);

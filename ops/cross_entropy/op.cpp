@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "ops/common/checks.h"
+#include "ops/common/devices.h"
 #include "ops/common/private_op.h"
 #include "ops/common/python.h"
 #include "ops/common/rows.h"
@@ -134,6 +135,19 @@ at::Tensor BackwardArgs::definition() const {
 
 BackwardArgs BackwardArgs::as_rows() const {
   return {with_rank_up_to(grad, 2), forward.as_rows(), statistics.contiguous()};
+}
+
+at::Tensor gradient_with_gaps(const BackwardArgs& args, int64_t pitch) {
+  check_with_storage(args);
+  const at::Tensor& logits = args.forward.logits;
+  at::DimVector padded(logits.sizes());
+  padded.back() = pitch;
+  at::Tensor gradient = at::empty(padded, logits.options()).narrow(-1, 0, logits.size(-1));
+  if constexpr (kWithCuda) {
+    if (logits.is_cuda()) backward_on_cuda(args, gradient);
+  }
+  if (logits.is_cpu()) backward_on_cpu(args, gradient);
+  return gradient;
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

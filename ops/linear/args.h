@@ -56,7 +56,11 @@ struct Normed {
 at::Tensor apply(const Args& args);
 Normed apply(const ThenNormArgs& args);
 
-/// `run`, as one node if a gradient is needed. They are in autograd/linear.cpp.
+/// If the tensor is a result of `linear` with a wide, odd width, or a view of one: how far apart that node wants the
+/// rows of its gradient, which it then need not copy. Otherwise 0.
+int64_t pitch_for_gradient_of(const at::Tensor& result);
+
+/// `run`, as one node if a gradient is needed. These three are in autograd/linear.cpp.
 Args::Result as_one_node(const Args& args);
 ThenNormArgs::Result as_one_node(const ThenNormArgs& args);
 

@@ -61,21 +61,27 @@ at::Tensor multiply_on_cuda(const Matrix& left, const Matrix& right, const at::T
   const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
   const vendor::Product product{right.columns, left.rows, left.columns};
   const void* bias_data = bias.defined() ? bias.const_data_ptr() : nullptr;
-  if (!first || !second || !vendor::can_plan(product, *first, *second, bias_data)) return {};
+  if (!first || !second || !vendor::can_plan(product, *first, *second, bias_data, {nullptr, dtype, product.m}))
+    return {};
   RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
   const c10::cuda::CUDAGuard on_device(left.holder.device());
   at::Tensor result = at::empty(shape, left.holder.options().dtype(dtype));
-  return vendor::multiply_by_plan(product, *first, *second, bias_data, result) ? result : at::Tensor();
+  return vendor::multiply_by_plan(product, *first, *second, bias_data, {result, 0, product.m, /*accumulate=*/false})
+             ? result
+             : at::Tensor();
 }
 
-bool multiply_onto_on_cuda(const at::Tensor& sums, const Matrix& left, const Matrix& right) {
-  if (!internals::may_bypass_aten_product(left.holder)) return false;
+bool multiply_into_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right, bool adds) {
+  if (!internals::may_bypass_aten_product(left.holder) || (to.dtype() != left.dtype() && to.dtype() != at::kFloat))
+    return false;
   const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
   const vendor::Product product{right.columns, left.rows, left.columns};
-  if (!first || !second || !vendor::can_plan(product, *first, *second, nullptr)) return false;
+  if (!first || !second ||
+      !vendor::can_plan(product, *first, *second, nullptr, vendor::Operand::of(to.holder, 0, to.row_stride)))
+    return false;
   RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
-  const c10::cuda::CUDAGuard on_device(sums.device());
-  return vendor::multiply_by_plan(product, *first, *second, nullptr, sums, /*accumulate=*/true);
+  const c10::cuda::CUDAGuard on_device(to.holder.device());
+  return vendor::multiply_by_plan(product, *first, *second, nullptr, {to.holder, 0, to.row_stride, adds});
 }
 
 }  // namespace leanops::ops::linear

@@ -91,9 +91,17 @@ at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& b
 
 at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matrix& right) {
   if constexpr (kWithCuda) {
-    if (sums.is_cuda() && multiply_onto_on_cuda(sums, left, right)) return sums;
+    if (sums.is_cuda() && multiply_into_on_cuda(Matrix::of(sums), left, right, /*adds=*/true)) return sums;
   }
   return with_shape(at::addmm(Matrix::of(sums).tensor(), left.tensor(), right.tensor()), sums.sizes());
+}
+
+void multiply_into(const Matrix& to, const Matrix& left, const Matrix& right, bool adds) {
+  if constexpr (kWithCuda) {
+    if (to.holder.is_cuda() && multiply_into_on_cuda(to, left, right, adds)) return;
+  }
+  const at::Tensor product = multiply_by_aten(left.tensor(), right.tensor(), {}, to.dtype());
+  adds ? to.tensor().add_(product) : to.tensor().copy_(product);
 }
 
 bool holds_values(const at::Tensor& tensor) {

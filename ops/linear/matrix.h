@@ -16,6 +16,10 @@ struct Matrix {
   static Matrix column(const at::Tensor& vector) { return {vector, vector.size(0), 1, vector.stride(0), 1}; }
 
   Matrix t() const { return {holder, columns, rows, column_stride, row_stride}; }
+  Matrix some_rows(int64_t first, int64_t count) const {
+    return {tensor().narrow(0, first, count), count, columns, row_stride, column_stride};
+  }
+  Matrix some_columns(int64_t first, int64_t count) const { return t().some_rows(first, count).t(); }
   bool is_dense() const { return (column_stride == 1 || columns == 1) && (row_stride == columns || rows == 1); }
   at::ScalarType dtype() const { return holder.scalar_type(); }
   at::Tensor tensor() const;
@@ -51,6 +55,9 @@ at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& b
 /// left times right, plus `sums`: a fresh, dense tensor of the operands' dtype, which may become the result.
 at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matrix& right);
 
+/// Writes left times right to a fresh matrix with unbroken rows, or adds it there.
+void multiply_into(const Matrix& to, const Matrix& left, const Matrix& right, bool adds = false);
+
 /// A lazily negated tensor, or autograd's stand-in for zeros, does not hold its values.
 bool holds_values(const at::Tensor& tensor);
 
@@ -58,6 +65,6 @@ bool holds_values(const at::Tensor& tensor);
 bool copy_on_cuda(c10::ArrayRef<Copy> copies);
 at::Tensor multiply_on_cuda(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
                             at::IntArrayRef shape);
-bool multiply_onto_on_cuda(const at::Tensor& sums, const Matrix& left, const Matrix& right);
+bool multiply_into_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right, bool adds);
 
 }  // namespace leanops::ops::linear

@@ -8,6 +8,9 @@ namespace leanops::ops::linear {
 
 constexpr const char* kOp = "linear";
 
+/// From this width on, padding fills whole cache lines.
+constexpr int64_t kWide = 1024, kWideAlignment = 64;
+
 /// A product's operands in its own dtype, where they had another. No such copy is kept beyond the call's backward.
 struct Copies {
   at::Tensor x, weight;
@@ -56,6 +59,9 @@ struct SavedProduct {
   /// Each weight's part of a tensor that runs along all of them in its first dimension.
   std::vector<at::Tensor> parts_of(const at::Tensor& stacked) const;
 };
+
+/// The width at which a product reads or writes a matrix of this size.
+int64_t padded_width(int64_t width, int64_t rows, at::ScalarType dtype, at::Device device);
 
 /// The tensors one after another along their first dimension, in this dtype.
 at::Tensor stacked(at::TensorList parts, at::ScalarType dtype);

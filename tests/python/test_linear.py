@@ -17,12 +17,14 @@ from agreement import (
     assert_agrees,
     assert_identical,
     assert_product_rounds_from,
+    assert_rows_round_from,
     fresh_memory_as_nan,
     gradients,
     leaves,
     random_like,
     step,
 )
+from gpu_profile import kernels_of
 from layouts import LAYOUTS
 from op_table import ACTIVATIONS, DTYPES, P, each, each_dtype, linear_row, named
 from random_state import untouched_generators
@@ -448,6 +450,29 @@ def test_every_product_of_an_odd_width_is_aligned(mixed, device):
     assert all(size % 8 == 0 for product in products for matrix in product for size in matrix), products
 
 
+@pytest.mark.parametrize("mixed", [False, True], ids=["bfloat16", "autocast"])
+@pytest.mark.parametrize("trained", ["x", "weight", "x weight bias"])
+@pytest.mark.parametrize("classes", [1025, 1151])
+def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(classes, trained, mixed, device):
+    shapes = {"x": (2, 70, 24), "weight": (classes, 24), "bias": (classes,)}
+    values = {name: torch.randn(shape, device=device).div(2).bfloat16() for name, shape in shapes.items()}
+    target, strides = torch.randint(classes - 70, classes, (140,), device=device), []
+
+    def gradients(linear, loss, dtype):
+        inputs = [value.detach().to(dtype).requires_grad_(name in trained) for name, value in values.items()]
+        with torch.autocast(device, torch.bfloat16, mixed):
+            logits = linear(*inputs)
+        logits.register_hook(lambda grad: strides.append(grad.stride(1)))
+        wanted = [logits, *(each for each in inputs if each.requires_grad)]
+        return torch.autograd.grad(loss(logits.view(-1, classes), target, reduction="sum"), wanted)
+
+    with fresh_memory_as_nan():
+        actual = gradients(leanops.linear, leanops.cross_entropy, torch.float32 if mixed else torch.bfloat16)
+    for ours, exact in zip(actual, gradients(F.linear, F.cross_entropy, torch.float64), strict=True):
+        assert_rows_round_from(ours, exact, dtype=torch.bfloat16, terms=0)
+    assert strides == [math.ceil(classes / 64) * 64, classes]
+
+
 def test_a_few_rows_are_not_worth_padding_the_weight(device):
     row = sized(FORMS[0], 139)
     inputs = row.sample((4, 133), device=device, dtype=torch.bfloat16)
@@ -574,6 +599,24 @@ def test_projections_under_autocast_take_parameters_of_several_dtypes(device):
 def test_projections_are_one_product_forward_and_two_backward(device):
     inputs = projection_sample(device)
     assert len(products_of(lambda: step(autocast(on_flat_inputs(projections), device), inputs))) == 3
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", [None, "transposed", "offset_by_one", "aligned_columns"])
+@pytest.mark.parametrize("missing", [(0, 1, 2), (1,)], ids=["no_bias", "biases"])
+@pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_large_projections_are_right_in_any_layout(layout, missing, x_dtype):
+    x, *parameters = projection_sample("cuda", (3, 43, 1024), (2112, 2176, 2112), torch.bfloat16)
+    inputs = [x.to(x_dtype), *parameters]
+    assert_projects(leaves(map(LAYOUTS[layout], inputs) if layout else inputs), missing=missing, half=torch.bfloat16)
+
+
+@pytest.mark.cuda
+def test_large_weights_are_not_copied_to_join_them():
+    inputs = projection_sample("cuda", (128, 1024), (2112, 2112), torch.bfloat16)
+    call = on_flat_inputs(projections, missing=(0, 1))
+    assert len(products_of(lambda: step(call, inputs))) == 5
+    assert not [name for name in kernels_of(lambda: step(call, inputs)) if "copies_kernel" in name]
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["float32", "autocast"])

@@ -122,6 +122,7 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
   const T* grad = args.grad.const_data_ptr<T>();
   const RowOffsets grad_at(args.grad, -1);
   const Target out(grad_logits);
+  const int64_t pitch = loss::pitch_of(grad_logits);
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     alignas(64) T piece[kPiece]{};
     for (int64_t row = begin; row < end; ++row) {
@@ -142,7 +143,7 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
           if (has_target)
             gradient.template of<VecMath>(picked, V(gradient.target_label)).store(piece + target - column, 1);
         }
-        out.write(row * rows.classes + column, piece, length);
+        out.write(row * pitch + column, piece, length);
       }
     }
   });

@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
   const bool counts = target != args.ignore_index;
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
-  const Buffer out = from_element(args.out, row * args.classes);
+  const Buffer out = from_element(args.out, row * args.out_pitch);
   const int skew = (reinterpret_cast<uintptr_t>(logits.data) - reinterpret_cast<uintptr_t>(out.data)) % 16;
   // The margin keeps the vectors that cover a skewed pack inside the row.
   const RowCut cut(out, args.classes, skew != 0 ? kPack : 0);

@@ -29,6 +29,7 @@ struct LossGradientArgs : LossArgs {
   const void* grad;
   RowStrides grad_strides;
   Buffer out;  // [rows, classes], of the logits' dtype
+  int64_t out_pitch;
 };
 
 void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch);
