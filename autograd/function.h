@@ -57,7 +57,7 @@ struct Function : torch::autograd::Function<Self> {
                                std::string* dtypes, Result* result) {
     *result = Self::run(*args);
     save(context, Self::saved(*args, *result));
-    if (kOutputs > 1) context->set_materialize_grads(false);
+    context->set_materialize_grads(false);
     variable_list outputs;
     outputs.reserve(kOutputs);
     // A letter for each result follows those of the arguments.

@@ -1,5 +1,5 @@
 #include "autograd/function.h"
-#include "ops/rotary/args.h"
+#include "ops/rotary/normed.h"
 
 namespace leanops::autograd {
 
@@ -31,8 +31,23 @@ struct Rotary : Function<Rotary, ops::rotary::Args, 2> {
   }
 };
 
+struct NormedRotary : DirectFunction<NormedRotary, ops::rotary::NormedArgs, 2> {
+  using Saved = Args;
+
+  static Saved saved(const Args& args, const Result& /*result*/) { return args; }
+
+  static variable_list gradients(const Saved& saved, const variable_list& grads, const Wanted& wanted) {
+    const auto [query, key, query_weight, key_weight] = saved.gradients({grads[0], grads[1]}, wanted[4], wanted[5]);
+    return {query, key, {}, {}, query_weight, key_weight};
+  }
+};
+
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   differentiate<Rotary::Args, Rotary::record>(library);
 }
 
 }  // namespace leanops::autograd
+
+leanops::ops::rotary::Args::Result leanops::ops::rotary::as_one_node(const NormedArgs& args) {
+  return autograd::NormedRotary::record_if_needed(args);
+}

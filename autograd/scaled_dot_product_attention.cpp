@@ -1,6 +1,7 @@
 #include "autograd/function.h"
 #include "ops/scaled_dot_product_attention/packed.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
+#include "ops/scaled_dot_product_attention/turned_heads.h"
 
 namespace leanops::autograd {
 
@@ -85,6 +86,19 @@ struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedA
   }
 };
 
+struct TurnedHeads : DirectFunction<TurnedHeads, ops::attention::TurnedHeadsArgs, 3> {
+  using Saved = Args;
+
+  static Saved saved(Args args, const Result& /*result*/) {
+    if (!args.has_norms()) args.packed.reset();
+    return args;
+  }
+
+  static variable_list gradients(const Saved& saved, const variable_list& grads, const Wanted& wanted) {
+    return saved.gradients(grads, wanted[1], wanted[2]);
+  }
+};
+
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   differentiate<ScaledDotProductAttention::Args, ScaledDotProductAttention::record>(library);
   differentiate<ScaledDotProductAttention::BackwardArgs>(library);
@@ -92,6 +106,10 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
 }
 
 }  // namespace leanops::autograd
+
+leanops::ops::attention::Heads leanops::ops::attention::as_one_node(const TurnedHeadsArgs& args) {
+  return autograd::TurnedHeads::record_if_needed(args);
+}
 
 at::Tensor leanops::ops::attention::as_one_node(const PackedArgs& args) {
   return std::get<0>(autograd::PackedAttention::record_if_needed(args));

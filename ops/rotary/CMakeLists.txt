@@ -1,5 +1,5 @@
 leanops_add_sources(
-  SOURCES op.cpp cpu.cpp ../../autograd/rotary.cpp
+  SOURCES op.cpp normed.cpp cpu.cpp ../../autograd/rotary.cpp
   CPU_KERNELS cpu/kernels.cpp
   CUDA cuda.cpp
-  CUDA_KERNELS cuda/kernels.cu)
+  CUDA_KERNELS cuda/kernels.cu cuda/normed.cu)

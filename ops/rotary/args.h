@@ -26,10 +26,11 @@ struct Args {
 std::pair<at::Tensor, at::Tensor> table_gradients(const Args& args, at::TensorList grads, WantedAs cos_dtype,
                                                   WantedAs sin_dtype);
 
-/// Writes the results over query and key, below the dispatcher. Every tensor `is_direct`, and is no negated view.
-void run_in_place(const Args& args);
+/// Below the dispatcher, so every tensor `is_plain`. `out` may be query and key themselves, since a kernel reads each
+/// element before it writes that.
+void run_into(const Args& args, const Args::Result& out);
 
-/// Only a build with CUDA defines it. A kernel reads each element before it writes that, so `out` may be the inputs.
+/// Only a build with CUDA defines it.
 void on_cuda(const Args& args, const Args::Result& out);
 
 /// Calls a kernel, whose tensors must all have at most four dimensions and an unbroken last one.

@@ -1,25 +1,29 @@
 #include "ops/common/private_op.h"
 #include "ops/common/rows.h"
 #include "ops/cuda/call.h"
-#include "ops/rotary/args.h"
 #include "ops/rotary/cuda/launch.h"
+#include "ops/rotary/normed.h"
 
 namespace leanops::ops::rotary {
 namespace {
 
-void rows_on_cuda(const Args& args, const Args::Result& out) {
-  cuda::Call call(args.query);
-  const auto heads = [&](const at::Tensor& tensor, const cuda::Buffer& buffer) {
-    const cuda::HeadRows rows{buffer, stride_at(tensor, -4), stride_at(tensor, -3), stride_at(tensor, -2)};
-    for (const int64_t stride : {rows.batch, rows.head, rows.position}) call.has_rows_of(stride);
-    return rows;
-  };
-  const auto input = [&](const at::Tensor& tensor) { return heads(tensor, call.input(tensor)); };
-  const auto output = [&](const at::Tensor& tensor) { return heads(tensor, call.output(tensor)); };
+cuda::HeadRows heads_of(cuda::Call& call, const at::Tensor& tensor, const cuda::Buffer& buffer) {
+  const cuda::HeadRows rows{buffer, stride_at(tensor, -4), stride_at(tensor, -3), stride_at(tensor, -2)};
+  for (const int64_t stride : {rows.batch, rows.head, rows.position}) call.has_rows_of(stride);
+  return rows;
+}
+
+bool starts_a_pack(const at::Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+}
+
+cuda::RotaryArgs rotary_args(cuda::Call& call, const Args& args, const Args::Result& out) {
+  const auto input = [&](const at::Tensor& tensor) { return heads_of(call, tensor, call.input(tensor)); };
+  const auto output = [&](const at::Tensor& tensor) { return heads_of(call, tensor, call.output(tensor)); };
   // A table's dtype has no say in the choice of a kernel.
   const auto table = [&](const at::Tensor& tensor) {
-    call.is_regular_if(reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0);
-    return heads(tensor, call.elements(tensor));
+    call.is_regular_if(starts_a_pack(tensor));
+    return heads_of(call, tensor, call.elements(tensor));
   };
   const cuda::RotaryArgs rotary{{input(args.query), input(args.key)},
                                 {output(std::get<0>(out)), output(std::get<1>(out))},
@@ -35,13 +39,52 @@ void rows_on_cuda(const Args& args, const Args::Result& out) {
                                 args.transposed};
   call.has_rows_of(rotary.width);
   call.has_rows_of(args.interleaved ? rotary.turned : rotary.turned / 2);
+  return rotary;
+}
+
+void rows_on_cuda(const Args& args, const Args::Result& out) {
+  cuda::Call call(args.query);
+  const cuda::RotaryArgs rotary = rotary_args(call, args, out);
   call.launch([&](const cuda::Launch& launch) { cuda::launch_rotary(rotary, launch); });
+}
+
+/// The tensor itself if its rows are aligned packs, or else a copy.
+at::Tensor in_packs(const at::Tensor& tensor) {
+  bool fits = tensor.stride(-1) == 1 && starts_a_pack(tensor);
+  for (int64_t dim = -tensor.dim(); dim < -1; ++dim) fits &= stride_at(tensor, dim) % cuda::kPack == 0;
+  return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 }  // namespace
 
 void on_cuda(const Args& args, const Args::Result& out) {
   run_on_rows(args, out, rows_on_cuda);
+}
+
+void normed_on_cuda(const NormedArgs& args, const Args::Result& grads, const NormedResults& out) {
+  cuda::Call call(args.query);
+  Tensors copies;
+  const auto kept = [&](const at::Tensor& tensor) { return copies.emplace_back(in_packs(tensor)); };
+  const auto grad = [&](const at::Tensor& tensor) {
+    if (!tensor.defined()) return cuda::HeadRows{};
+    const at::Tensor rows = kept(tensor);
+    return heads_of(call, rows, call.input(rows));
+  };
+  const auto& [grad_query, grad_key] = grads;
+  const Args rows{kept(args.query), kept(args.key),   kept(args.cos),
+                  kept(args.sin),   args.interleaved, grad_query.defined()};
+  const HeadNorms& norms = args.norms;
+  const cuda::NormedRotaryArgs normed{
+      rotary_args(call, rows, {out.query, out.key}),
+      {call.elements(kept(*norms.query_weight)), call.elements(kept(*norms.key_weight))},
+      static_cast<float>(norms.eps),
+      static_cast<float>(norms.weight_offset),
+      {grad(grad_query), grad(grad_key)},
+      {call.elements(out.query_weight), call.elements(out.key_weight)}};
+  call.launch([&](const cuda::Launch& launch) {
+    TORCH_INTERNAL_ASSERT(launch.access < cuda::Access::kMixed);
+    cuda::launch_normed_rotary(normed, launch);
+  });
 }
 
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {

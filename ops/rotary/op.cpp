@@ -131,10 +131,9 @@ void run_on_rows(const Args& args, const Args::Result& out, void (*kernel)(const
   if (!key_rows.is_same(key_out)) key_out.copy_(key_rows);
 }
 
-void run_in_place(const Args& args) {
+void run_into(const Args& args, const Args::Result& out) {
   check_with_storage(args);
   if (args.is_empty()) return;
-  const Args::Result out{args.query, args.key};
   if constexpr (kWithCuda) {
     if (args.query.is_cuda()) return on_cuda(args, out);
   }

@@ -1,5 +1,5 @@
 leanops_add_sources(
-  SOURCES op.cpp args.cpp blockwise.cpp definition.cpp operands.cpp packed.cpp cpu.cpp
+  SOURCES op.cpp args.cpp blockwise.cpp definition.cpp operands.cpp packed.cpp turned_heads.cpp cpu.cpp
           ../../autograd/scaled_dot_product_attention.cpp
   CPU_KERNELS cpu/kernels.cpp
   CUDA cuda.cpp

@@ -120,13 +120,16 @@ at::Tensor for_converted_models(const at::Tensor& query, const at::Tensor& key, 
 }
 
 /// The same on one batch-first projection, which has the dtype of autocast if that is on. With `cos` and `sin`, query
-/// and key are turned first, perhaps in place, so nothing else may read `packed`.
+/// and key are turned first, perhaps in place, so nothing else may read `packed`. With weights, RMS norms precede that.
 at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, const OptionalTensor& attn_mask,
                                        const OptionalTensor& padding, double dropout_p, bool is_causal,
                                        std::optional<double> scale, const OptionalTensor& dropout_key,
                                        at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
                                        std::optional<int64_t> key_heads, const OptionalTensor& cos,
-                                       const OptionalTensor& sin, bool interleaved) {
+                                       const OptionalTensor& sin, bool interleaved, const OptionalTensor& query_weight,
+                                       const OptionalTensor& key_weight, double eps, double weight_offset) {
+  LEANOPS_CHECK_VALUE(query_weight.has_value() == key_weight.has_value() && (cos || !query_weight), kOp,
+                      "query_weight and key_weight need each other, and cos");
   Operands operands = autocast({}, {}, {}, attn_mask);
   operands.padding = padding;
   const HeadLayout layout{heads, /*batch_first=*/true, key_heads.value_or(heads)};
@@ -135,7 +138,8 @@ at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, 
   const bool prefers_tiled = is_plain || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
   return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
                  Window{{}, global_size, global_offset}, prefers_tiled},
-                packed, layout, {cos, sin, interleaved});
+                packed, layout,
+                {cos, sin, interleaved, rotary::HeadNorms{query_weight, key_weight, eps, weight_offset}});
 }
 
 bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
@@ -186,7 +190,8 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_random(library,
                 "_packed_attention(Tensor packed, int heads, Tensor? attn_mask, Tensor? padding, float dropout_p, "
                 "bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, SymInt[]? global_offset, "
-                "int? key_heads=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False) -> Tensor",
+                "int? key_heads=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False, "
+                "Tensor? query_weight=None, Tensor? key_weight=None, float eps=0.0, float weight_offset=0.0) -> Tensor",
                 TORCH_FN(packed_for_converted_models));
   define_composite(library, torch::schema("_attention_is_tiled(Tensor query, Tensor value) -> bool"),
                    TORCH_FN(is_tiled));

@@ -5,13 +5,11 @@
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
-#include "ops/rotary/args.h"
 #include "ops/scaled_dot_product_attention/tiled.h"
+#include "ops/scaled_dot_product_attention/turned_heads.h"
 
 namespace leanops::ops::attention {
 namespace {
-
-constexpr int64_t kParts = 3;
 
 void take_parts(Operands& operands, const at::Tensor& packed, const HeadLayout& layout) {
   std::vector<at::Tensor> parts = layout.split(packed, kParts);
@@ -31,18 +29,12 @@ void check_rows(const char* name, const at::Tensor& rows, const HeadLayout& layo
                       " heads along the last, but got ", rows.sym_sizes());
 }
 
-rotary::Args turning(const Rotation& rotation, const at::Tensor& query, const at::Tensor& key, bool transposed) {
-  return {query, key, or_undefined(rotation.cos), or_undefined(rotation.sin), rotation.interleaved, transposed};
-}
-
 /// Where torch's function is the better choice, or may be, `answer` decides.
 bool runs_as_one_node(const Request& request, const at::Tensor& packed, const HeadLayout& layout,
                       const Rotation& rotation) {
   const OptionalTensor& attn_mask = request.operands.attn_mask;
   if (!is_direct(packed) || (attn_mask && !is_direct(*attn_mask))) return false;
-  for (const OptionalTensor* table : {&rotation.cos, &rotation.sin}) {
-    if (*table && (!is_direct(**table) || (*table)->requires_grad() || (*table)->is_neg())) return false;
-  }
+  if (!rotation.suits_a_node() || rotation.norms.query_weight) return false;
   if (packed.is_cpu()) return request.dropout_p > 0;
   return (request.dropout_p > 0 || request.prefers_tiled) &&
          tiled_serves(packed.device(), packed.scalar_type(), packed.size(-1) / layout.heads_in(kParts));
@@ -68,15 +60,28 @@ at::Tensor HeadLayout::joined(const at::Tensor& split, int64_t rank) const {
   return by_rows.reshape_symint(rank == 2 ? alone : batched);
 }
 
+bool Rotation::suits_a_node() const {
+  const auto is_fixed = [](const OptionalTensor& table) {
+    return !table || (is_plain(*table) && !table->requires_grad());
+  };
+  const auto is_direct_or_none = [](const OptionalTensor& weight) { return !weight || is_direct(*weight); };
+  return is_fixed(cos) && is_fixed(sin) && is_direct_or_none(norms.query_weight) && is_direct_or_none(norms.key_weight);
+}
+
+// A selective checkpoint may keep the product, and must meet the same calls in both of its passes.
+bool may_turn_in_place(const at::Tensor& packed) {
+  return !internals::is_watched() && packed.is_contiguous() && is_plain(packed) && packed.storage().unique();
+}
+
 at::Tensor Rotation::applied(const at::Tensor& packed, const HeadLayout& layout, bool transposed, bool in_place) const {
   if (in_place) {
     const internals::BelowAutograd guard;
     const std::vector<at::Tensor> parts = layout.split(packed, kParts);
-    rotary::run_in_place(turning(*this, parts[0], parts[1], transposed));
+    rotary::run_into(of(parts[0], parts[1], transposed), {parts[0], parts[1]});
     return packed.alias();
   }
   const std::vector<at::Tensor> parts = layout.split(packed, kParts);
-  const auto [query, key] = call(turning(*this, parts[0], parts[1], transposed));
+  const auto [query, key] = call(of(parts[0], parts[1], transposed));
   const internals::WithoutAutocast guard;
   const auto rows = [&](const at::Tensor& heads) { return layout.joined(heads, packed.dim()); };
   return at::cat({rows(query), rows(key), rows(parts[2])}, -1);
@@ -134,25 +139,20 @@ at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& l
   request.enable_gqa = layout.key_heads != layout.heads;
   Operands& operands = request.operands;
   if (!runs_as_one_node(request, packed, layout, rotation)) {
-    take_parts(operands, packed, layout);
-    if (rotation.cos) {
-      std::tie(operands.query, operands.key) = call(turning(rotation, operands.query, operands.key, false));
-    }
+    std::tie(operands.query, operands.key, operands.value) = turned_heads(packed, layout, rotation);
     return layout.joined(answer(request), packed.dim());
   }
-  // A selective checkpoint may keep the product, and must meet the same calls in both of its passes.
-  const bool in_place =
-      !internals::is_watched() && packed.is_contiguous() && !packed.is_neg() && packed.storage().unique();
+  const bool in_place = may_turn_in_place(packed);
   {
     const internals::BelowAutograd guard;
     take_parts(operands, packed, layout);
   }
-  if (rotation.cos) turning(rotation, operands.query, operands.key, false).check();
+  if (rotation.cos) rotation.of(operands.query, operands.key).check();
   const at::SymDimVector shape = checked_weights_shape(operands, request.enable_gqa);
   Mask mask = mask_for(kOp, packed, shape, request.dropout_p, /*training=*/true, request.dropout_key, request.generator,
                        request.window);
   Args split{aligned(operands, shape), std::move(mask), request.is_causal, request.scale};
-  return as_one_node({packed, layout, rotation, in_place, std::move(split)});
+  return as_one_node(PackedArgs{packed, layout, rotation, in_place, std::move(split)});
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

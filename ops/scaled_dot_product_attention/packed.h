@@ -6,10 +6,13 @@
 
 #include <array>
 
+#include "ops/rotary/normed.h"
 #include "ops/scaled_dot_product_attention/args.h"
 #include "ops/scaled_dot_product_attention/request.h"
 
 namespace leanops::ops::attention {
+
+constexpr int64_t kParts = 3;  // query, key and value
 
 /// How rows of `[length, batch, features]`, or batch first, or with no batch, hold the heads of each of their parts.
 struct HeadLayout {
@@ -29,15 +32,26 @@ struct HeadLayout {
   at::Tensor joined(const at::Tensor& split, int64_t rank) const;
 };
 
-/// The tables of `rotary`, which need no gradient. Without them nothing is turned.
+/// The tables of `rotary`, without which nothing is turned, and any norms that come first.
 struct Rotation {
   OptionalTensor cos, sin;
   bool interleaved = false;
+  rotary::HeadNorms norms{};
 
-  /// Packed rows with query and key turned, or with that step's transpose applied. If `in_place`, the rows are
-  /// contiguous and `is_direct`, and autograd is not told.
+  rotary::Args of(const at::Tensor& query, const at::Tensor& key, bool transposed = false) const {
+    return {query, key, or_undefined(cos), or_undefined(sin), interleaved, transposed};
+  }
+
+  /// Whether a node of ours can turn by it: the tables need no gradient, and nothing is traced or transformed.
+  bool suits_a_node() const;
+
+  /// Packed rows with query and key turned, or with that step's transpose applied, but not normed. If `in_place`,
+  /// the rows are contiguous and `is_plain`, and autograd is not told.
   at::Tensor applied(const at::Tensor& packed, const HeadLayout& layout, bool transposed, bool in_place) const;
 };
+
+/// Whether a rotation may write over the rows.
+bool may_turn_in_place(const at::Tensor& packed);
 
 struct PackedArgs {
   /// The output's rows; the turned rows, if there is a rotation, which second derivatives go through; the statistics.

@@ -34,6 +34,7 @@ const std::set<std::string> kLeftOut = {
     "_gated_halves",           // a composite, with the checks of `gated`
     "_linear_then_norm",       // a composite, with the checks of `linear` and the fused norm
     "_norm_beside_residual",   // a composite, with the checks of `norm`
+    "_normed_rotary",          // a composite, with the checks of `norm` and `rotary`
     "_packed_attention",       // a composite, with the checks of attention
     "_lora_added",             // a composite, with the checks of `lora_linear`
     "_projections",            // a composite, with the checks of `linear`

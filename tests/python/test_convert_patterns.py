@@ -418,6 +418,56 @@ def test_attention_turns_a_product_that_nothing_else_reads(function, expected):
     assert fused >= ({"rotary + attention"} if expected else {"rotary", "attention"})
 
 
+def normed_heads(m, x, norms=None, before=lambda heads: heads, after=lambda q, k: (q, k), turned=WIDTH):
+    """Qwen3's attention, with one head. `before` follows the products, and `after` the norms."""
+    norms = norms or (lambda z: unit(z) * m.w, lambda z: unit(z) * m.v)
+    q, k, v = (before(f(x).view(BATCH, LENGTH, 1, WIDTH)) for f in (m.a, m.b, m.c))
+    q, k, *kept = after(*(norm(each).transpose(1, 2) for norm, each in zip(norms, (q, k), strict=True)))
+    cos, sin = (table.repeat(1, 2)[:, :turned] for table in (m.cos, m.sin))
+    rotate = by_halves if turned == WIDTH else on_first_channels
+    return attend(rotate(q, cos, sin), rotate(k, cos, sin), v.transpose(1, 2)), *kept
+
+
+def normed_as_gemma(m, x, key_first=False):
+    q, k, v = (each.unflatten(-1, (1, WIDTH)).transpose(1, 2) for each in m.wide(x).chunk(3, -1))
+    cos, sin = m.cos.repeat(1, 2), m.sin.repeat(1, 2)
+    pairs = [(q, m.w), (k, m.v)][:: -1 if key_first else 1]
+    turned = [by_halves(unit(z) * (1 + weight), cos, sin) for z, weight in pairs][:: -1 if key_first else 1]
+    return attend(*turned, v)
+
+
+def normed_and_cached(m, x):
+    cos, sin = m.cos.repeat(1, 2), m.sin.repeat(1, 2)
+    return tuple(by_halves(unit(f(x)[:, None]) * weight, cos, sin) for f, weight in ((m.a, m.w), (m.b, m.v)))
+
+
+def weight_edited_before_the_rotation(m, x):
+    weight = m.w.detach().clone()
+    norms = [lambda z: unit(z.detach()) * weight] * 2
+    return normed_heads(m, x, norms, after=lambda q, k: (weight.mul_(2), (q, k))[1])
+
+
+PACKED, APART = "rms norm of each head + rotary + attention", "rms norm of each head + rotary"
+
+
+@cases(
+    qwen3=(normed_heads, [PACKED]),
+    gemma3=(normed_as_gemma, [PACKED]),
+    key_first=(lambda m, x: normed_as_gemma(m, x, key_first=True), [PACKED]),
+    scaled_before=(lambda m, x: normed_heads(m, x, before=lambda heads: heads * 0.01), [APART]),
+    cached=(normed_and_cached, [APART]),
+    scaled_after=(lambda m, x: normed_heads(m, x, after=lambda q, k: (q * 0.5, k)), []),
+    read_again=(lambda m, x: normed_heads(m, x, after=lambda q, k: (q, k, k.sin())), []),
+    turned_in_part=(lambda m, x: normed_heads(m, x, turned=4), []),
+    layer_norms=(lambda m, x: normed_heads(m, x, (m.norm, m.norm)), []),
+    one_norm=(lambda m, x: normed_heads(m, x, (lambda z: unit(z) * m.w, torch.sin)), []),
+    other_eps=(lambda m, x: normed_heads(m, x, [lambda z, e=e: F.rms_norm(z, [WIDTH], m.w, e) for e in (1, 2)]), []),
+    weight_edited=(weight_edited_before_the_rotation, []),
+)
+def test_the_norms_of_heads_join_their_rotation(function, expected):
+    assert [each for each in fused_in(function, "cpu") if "each head" in each] == expected
+
+
 def test_a_product_that_is_edited_later_keeps_its_layout(device):
     assert not [each for each in fused_in(value_edited_after_attention, device) if "3 products" in each]
 
@@ -498,6 +548,8 @@ MIXED = {
     **{name: ATTENTION[name][0] for name in ("separate", "packed", "a_row_sees_nothing", "folded_heads")},
     **{name: ROTATED[name][0] for name in ("rotated", "rotated_with_one_key_head")},
     "pre_norm": lambda m, x: x + m.drop(m.a(m.norm(x))),
+    "normed_heads": normed_heads,
+    "normed_and_cached": normed_and_cached,
 }
 
 

@@ -6,16 +6,28 @@ import pytest
 import torch
 from torch.autograd import gradcheck, gradgradcheck
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import leanops
-from agreement import assert_identical, assert_rows_round_from, step
+from agreement import assert_identical, assert_rows_round_from, fresh_memory_as_nan, leaves, random_like, step
+from gpu_profile import kernels_of
+from layouts import LAYOUTS
 from op_table import stock_attention
 
 pytestmark = pytest.mark.cpu_kernel
 
 ops, P, KEY = torch.ops.leanops, 0.25, torch.tensor([3, 4])
+EPS, OFFSET = 1e-2, 0.75
+
+
+each_with_and_without_norms = pytest.mark.parametrize("has_norms", [False, True], ids=["plain", "normed"])
+each_rate = pytest.mark.parametrize("p", [P, 0.0])
+
+
+def normed(heads, weight):
+    return F.rms_norm(heads, weight.shape, eps=EPS) * (weight + OFFSET)
 
 
 class Rotated:
@@ -26,19 +38,23 @@ class Rotated:
         self.cos, self.sin = torch.randn(2, length, turned, device=device, dtype=torch.float64).to(dtype).div(2)
         self.rows = torch.randn(2, length, (heads + 2 * key_heads) * width, device=device).to(dtype)
 
-    def in_place(self, packed):
-        rotation = self.cos, self.sin, self.interleaved
+    def in_place(self, packed, *weights):
+        rotation = self.cos, self.sin, self.interleaved, *((*weights, EPS, OFFSET) if weights else ())
         key = KEY if self.p else None
         return ops._packed_attention(
             packed, self.heads, None, None, self.p, True, None, key, None, None, self.key_heads, *rotation
         )
 
-    def __call__(self, rows):
-        return (self.in_place(rows.clone()),)
+    def __call__(self, rows, *weights):
+        return (self.in_place(rows.clone(), *weights),)
 
-    def reference(self, rows):
+    def weights(self):
+        """Those of the norms of query and key."""
+        return torch.randn(2, self.width).div(4).to(self.rows).unbind()
+
+    def reference(self, rows, *weights):
         parts = rows.unflatten(-1, (-1, self.width)).transpose(1, 2).split([self.heads, *[self.key_heads] * 2], 1)
-        query, key = (self.turn(each) for each in parts[:2])
+        query, key = map(self.turn, map(normed, parts, weights) if weights else parts[:2])
         key, value = (each.repeat_interleave(self.heads // self.key_heads, 1) for each in (key, parts[2]))
 
         def drop(weights):
@@ -62,16 +78,20 @@ class Rotated:
         {"key_heads": 4, "turned": 16, "interleaved": True},
         {"key_heads": 1, "length": 150, "width": 64, "turned": 64},
         {"length": 70, "p": 0.0},
+        {"length": 9, "width": 20, "turned": 20, "p": 0.0},
+        {"heads": 2, "key_heads": 2, "length": 1024, "width": 128, "turned": 128, "p": 0.0},
         {"heads": 2, "key_heads": 1, "length": 1024, "p": 0.0},
     ],
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_rotated_attention_is_its_steps(options, dtype, device):
+@each_with_and_without_norms
+def test_rotated_attention_is_its_steps(options, dtype, has_norms, device):
     call = Rotated(device, dtype, **options)
+    inputs = [call.rows, *(call.weights() if has_norms else ())]
     upstream = [torch.randn(*call.rows.shape[:2], call.heads * call.width, device=device).to(dtype)]
-    exact = step(call.reference, [call.rows.double()], [upstream[0].double()])
-    for actual, expected in zip(step(call, [call.rows], upstream), exact, strict=True):
+    exact = step(call.reference, [each.double() for each in inputs], [upstream[0].double()])
+    for actual, expected in zip(step(call, inputs, upstream), exact, strict=True):
         assert_rows_round_from(actual, expected, roundings=4 if dtype.itemsize == 2 else 32)
 
 
@@ -90,25 +110,32 @@ def test_the_result_of_attention_may_be_edited_in_place(device):
     assert_identical(edited, step(lambda rows: (call(rows)[0] * 3,), [call.rows]))
 
 
-def test_rotated_attention_has_second_derivatives_and_batched_gradients():
-    call = Rotated("cpu", torch.float64, heads=2, key_heads=1, length=3, width=4, turned=4)
-    assert gradcheck(call, call.rows.requires_grad_(), check_batched_grad=True, check_forward_ad=True)
-    assert gradgradcheck(call, call.rows)
+@each_with_and_without_norms
+@each_rate
+def test_rotated_attention_has_second_derivatives_and_batched_gradients(has_norms, p):
+    call = Rotated("cpu", torch.float64, heads=2, key_heads=1, length=3, width=4, turned=4, p=p)
+    inputs = leaves([call.rows, *(call.weights() if has_norms else ())])
+    with sdpa_kernel(SDPBackend.MATH):
+        assert gradcheck(call, inputs, check_batched_grad=True, check_forward_ad=True)
+        assert gradgradcheck(call, inputs)
 
 
-def test_rotated_attention_saves_the_product_itself_and_no_turned_copy(device):
-    call, saved = Rotated(device, torch.bfloat16), []
+@each_rate
+def test_rotated_attention_saves_the_product_itself_and_no_turned_copy(p, device):
+    call, saved = Rotated(device, torch.bfloat16, p=p), []
     weight = torch.eye(call.rows.size(-1), device=device, dtype=torch.bfloat16)
     packed = leanops.linear(call.rows.requires_grad_(), weight)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         output = call.in_place(packed)
-    large = {each.data_ptr() for each in saved if each.numel() > call.cos.numel() and each.dtype == packed.dtype}
-    assert large - {output.data_ptr()} == {packed.data_ptr()}
+    large = [each for each in saved if each.numel() > call.cos.numel() and each.dtype == packed.dtype]
+    assert {each.untyped_storage().data_ptr() for each in large} - {output.data_ptr()} == {packed.data_ptr()}
 
 
-def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(device):
-    call = Rotated(device, torch.bfloat16)
-    (output,) = call(call.rows.requires_grad_())
+@each_with_and_without_norms
+@each_rate
+def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(has_norms, p, device):
+    call = Rotated(device, torch.bfloat16, turned=16, p=p)
+    (output,) = call(call.rows.requires_grad_(), *(call.weights() if has_norms else ()))
     upstream = torch.randn_like(output)
     before = upstream.clone()
     first, second = (torch.autograd.grad(output, call.rows, upstream, retain_graph=True) for _ in range(2))
@@ -116,8 +143,9 @@ def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(device):
 
 
 @pytest.mark.parametrize("kept", [[], ["mm"], ["mm", "cat"]], ids=str)
-def test_a_product_that_a_selective_checkpoint_keeps_is_turned_once(kept, device):
-    call = Rotated(device, torch.bfloat16)
+@each_rate
+def test_a_product_that_a_selective_checkpoint_keeps_is_turned_once(kept, p, device):
+    call = Rotated(device, torch.bfloat16, p=p)
     inputs = [call.rows, torch.randn(2 * call.rows.shape[-1:], device=device).div(10).bfloat16()]
 
     def block(x, weight):
@@ -136,12 +164,113 @@ def test_a_negated_view_of_a_table_keeps_its_sign(device):
     assert_close(step(call, [call.rows]), expected)
 
 
-def test_tables_that_do_not_fit_are_refused_before_anything_is_written(device):
-    call = Rotated(device, torch.bfloat16)
+@each_rate
+def test_tables_that_do_not_fit_are_refused_before_anything_is_written(p, device):
+    call = Rotated(device, torch.bfloat16, p=p)
     call.cos, packed = call.cos[1:], call.rows.clone()
     with pytest.raises(ValueError, match=r"leanops\.rotary: cos must be"):
         call.in_place(packed)
     assert_identical(packed, call.rows)
+
+
+class NormedRotary(Rotated):
+    """The norms of query and key, and their rotation."""
+
+    def __init__(self, device, dtype, width=64, **options):
+        super().__init__(device, dtype, width=width, turned=options.pop("turned", width), **options)
+        parts = self.rows.unflatten(-1, (-1, width)).transpose(1, 2).split([self.heads, *[self.key_heads] * 2], 1)
+        self.inputs = [*parts[:2], *self.weights()]
+
+    def __call__(self, query, key, *weights):
+        return ops._normed_rotary(query, key, self.cos, self.sin, self.interleaved, *weights, EPS, OFFSET)
+
+    def reference(self, query, key, *weights):
+        return tuple(map(self.turn, map(normed, (query, key), weights)))
+
+    def check(self, upstream=lambda grads: grads):
+        grads = upstream(random_like(self.inputs[:2]))
+        with fresh_memory_as_nan():
+            results = step(self, self.inputs, grads)
+        wide = [None if each is None else each.double() for each in grads]
+        dtype = self.inputs[0].dtype
+        for actual, exact in zip(results, step(self.reference, [x.double() for x in self.inputs], wide), strict=True):
+            if exact is None:
+                assert actual is None
+            else:
+                assert_rows_round_from(actual, exact, dtype=dtype, roundings=2 if dtype.itemsize == 2 else 32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"width": width, "interleaved": paired} for width in (16, 32, 64, 128, 256, 512) for paired in (False, True)),
+        {"heads": 7, "key_heads": 3, "length": 2501, "width": 128},
+        {"heads": 1, "key_heads": 1, "length": 1},
+        {"width": 48},
+        {"turned": 32},
+    ],
+    ids=str,
+)
+def test_normed_rotary_is_its_steps(options, dtype, device):
+    NormedRotary(device, dtype, **options).check()
+
+
+def test_normed_rotary_takes_the_float32_weights_and_tables_of_autocast(device):
+    call = NormedRotary(device, torch.float32)
+    call.inputs[:2] = [each.bfloat16() for each in call.inputs[:2]]
+    call.check()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_normed_rotary_takes_any_layout(layout, device):
+    call = NormedRotary(device, torch.bfloat16)
+    call.inputs[:2] = [LAYOUTS[layout](each.contiguous()) for each in call.inputs[:2]]
+    call.inputs[2] = call.inputs[2].repeat_interleave(2)[1::2]
+    call.cos = F.pad(call.cos, (1, 0))[:, 1:]
+    call.check(lambda grads: [LAYOUTS[layout](each) for each in grads])
+
+
+@pytest.mark.parametrize("unused", [0, 1])
+def test_either_result_of_normed_rotary_may_go_unused(unused, device):
+    call = NormedRotary(device, torch.float32)
+    call.check(lambda grads: [None if side == unused else grad for side, grad in enumerate(grads)])
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_normed_rotary_gives_one_gradient_alone(trained, device):
+    call = NormedRotary(device, torch.float32)
+    inputs = [each.detach().requires_grad_(index == trained) for index, each in enumerate(call.inputs)]
+    results = [function(*inputs) for function in (call, call.reference)]
+    losses = [query.sin().sum() + key.cos().sum() for query, key in results]
+    assert_close(*(torch.autograd.grad(loss, inputs[trained]) for loss in losses), rtol=1e-4, atol=1e-4)
+
+
+def test_normed_rotary_has_second_derivatives(device):
+    call = NormedRotary(device, torch.float32)
+
+    def penalty_gradients(function):
+        inputs = leaves(call.inputs)
+        loss = sum(each.sin().sum() for each in function(*inputs))
+        penalty = sum(each.square().sum() for each in torch.autograd.grad(loss, inputs, create_graph=True))
+        return torch.autograd.grad(penalty, inputs)
+
+    assert_close(penalty_gradients(call), penalty_gradients(call.reference), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.cuda
+def test_normed_rotary_is_one_kernel_each_way_and_repeats_its_bits():
+    call = NormedRotary("cuda", torch.bfloat16, length=3000)
+    upstream = random_like(call.inputs[:2])
+    kernels = kernels_of(lambda: step(call, call.inputs, upstream))
+    assert ["normed_rotary_kernel" in name for name in kernels] == [True, True, False]  # The last adds partial sums.
+    assert_identical(step(call, call.inputs), step(call, call.inputs))
+
+
+def test_normed_rotary_refuses_a_weight_that_does_not_fit(device):
+    call = NormedRotary(device, torch.bfloat16)
+    with pytest.raises(ValueError, match=r"leanops\.norm: .*weight.*\b63\b"):
+        call(*call.inputs[:3], call.inputs[3][1:])
 
 
 def beside_residual(x, weight, bias, centred=True, out_dtype=None):

@@ -1,6 +1,5 @@
-#include "ops/cuda/walk.cuh"
-#include "ops/math/rotary.h"
-#include "ops/rotary/cuda/launch.h"
+#include "ops/cuda/overlap.cuh"
+#include "ops/rotary/cuda/two_packs.cuh"
 
 namespace leanops::cuda {
 namespace {
@@ -9,13 +8,13 @@ constexpr int kRotaryThreads = 128;
 
 /// The heads that a thread loads before it waits for one. They share its part of the tables.
 template <class A>
-constexpr int kRotaryHeads = A::kNarrow   ? 4
-                             : A::kPacked ? 2
-                                          : 1;
+constexpr int kRotaryHeads = A::kPacked ? 2 : 1;
 
-/// Leaves a thread 128 registers.
+/// Leaves a thread 80 registers for 16-bit heads, and 128 for wider ones.
 template <class A>
-constexpr int kRotaryBlocks = A::kPacked ? 4 : 1;
+constexpr int kRotaryBlocks = A::kNarrow   ? 6
+                              : A::kPacked ? 4
+                                           : 1;
 
 /// A stretch of channels, cut in two at `split`. A thread takes one pack from each part, at the same place in both.
 struct Stretch {
@@ -34,57 +33,12 @@ struct RotaryGrid {
   Divisor packs, slots, length;  // a slot's heads lie `slots` apart
 };
 
-/// Where a thread's two packs lie in a row. The second may be empty.
-struct Channels {
-  int64_t front, back;
-  int front_count, back_count;
-};
-
-template <class A>
-struct TwoPacks {
-  using Values = math::Pairs<Pack<typename A::Compute>>;
-
-  LEANOPS_INLINE void load(const Buffer& from, int64_t row, const Channels& at) {
-    front = A::load(from, row + at.front, at.front_count);
-    if (at.back_count > 0) back = A::load(from, row + at.back, at.back_count);
-  }
-
-  LEANOPS_INLINE void store(const Buffer& to, int64_t row, const Channels& at) const {
-    A::store(to, row + at.front, at.front_count, front);
-    if (at.back_count > 0) A::store(to, row + at.back, at.back_count, back);
-  }
-
-  LEANOPS_INLINE Values pairs(const Buffer& from, bool interleaved) const {
-    const auto a = A::widen(from, front), b = A::widen(from, back);
-    if (!interleaved) return {a, b};
-    const auto every_second = [&](int start) {
-      return Pack<typename A::Compute>::from([&](int j) { return (j < kPack / 2 ? a : b)[(2 * j + start) % kPack]; });
-    };
-    return {every_second(0), every_second(1)};
-  }
-
-  LEANOPS_INLINE void assign(const Buffer& to, const Values& pairs, bool interleaved) {
-    const auto in_turn = [&](int start) {
-      return Pack<typename A::Compute>::from(
-          [&](int j) { return (j % 2 ? pairs.second : pairs.first)[start + j / 2]; });
-    };
-    if (interleaved) {
-      front = A::round(to, in_turn(0));
-      back = A::round(to, in_turn(kPack / 2));
-    } else {
-      front = A::round(to, pairs.first);
-      back = A::round(to, pairs.second);
-    }
-  }
-
-  typename A::Raw front{}, back{};
-};
-
 template <class A>
 __global__ void __launch_bounds__(kRotaryThreads, kRotaryBlocks<A>)
     rotary_kernel(const __grid_constant__ RotaryArgs args, const __grid_constant__ RotaryGrid grid) {
   constexpr int kHeads = kRotaryHeads<A>;
   int64_t batch = int64_t{blockIdx.x} * kRotaryThreads + threadIdx.x;
+  wait_for_earlier_kernels();
   if (batch >= grid.threads) return;
   const int64_t pack = take_digit(batch, grid.packs), slot = take_digit(batch, grid.slots);
   const int64_t position = take_digit(batch, grid.length);
@@ -96,9 +50,7 @@ __global__ void __launch_bounds__(kRotaryThreads, kRotaryBlocks<A>)
                           pack_length<A>(min(stretch.split, stretch.length) - column),
                           pack_length<Scattered<float>>(stretch.length - stretch.split - column)};
 
-  const auto row_of = [&](const HeadRows& rows, int64_t head) {
-    return batch * rows.batch + head * rows.head + position * rows.position;
-  };
+  const auto row_of = [&](const HeadRows& rows, int64_t head) { return row_at(rows, batch, head, position); };
   const auto for_each_head = [&](const auto& body) {
 #pragma unroll
     for (int k = 0; k < kHeads; ++k) {
@@ -141,7 +93,7 @@ void launch_rotary(const RotaryArgs& args, const Launch& launch) {
     const int64_t slots = divide_up(args.query_heads + args.key_heads, kRotaryHeads<A>);
     const int64_t threads = args.batch * args.length * slots * packs;
     const RotaryGrid grid{turned, copied, turned_packs, threads, Divisor(packs), Divisor(slots), Divisor(args.length)};
-    rotary_kernel<A><<<divide_up(threads, kRotaryThreads), kRotaryThreads, 0, launch.stream>>>(args, grid);
+    launch_overlapped(rotary_kernel<A>, divide_up(threads, kRotaryThreads), kRotaryThreads, 0, launch, args, grid);
   });
 }
 

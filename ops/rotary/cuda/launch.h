@@ -21,4 +21,15 @@ struct RotaryArgs {
 /// With Access::kIrregular, only the tables are not in aligned packs.
 void launch_rotary(const RotaryArgs& args, const Launch& launch);
 
+/// Heads are turned whole, their width is a power of two from 16 to 512, and everything is in aligned packs.
+struct NormedRotaryArgs : RotaryArgs {
+  Buffer weights[2];
+  float eps, weight_offset;
+  HeadRows grad[2];        // going back, when `out` gets the gradients of `in`
+  Buffer grad_weights[2];  // both or neither
+};
+
+/// The way back if `args.transposed`.
+void launch_normed_rotary(const NormedRotaryArgs& args, const Launch& launch);
+
 }  // namespace leanops::cuda

@@ -11,6 +11,7 @@ from leanops._convert.patterns.attention import find_attention, spare_casts, spa
 from leanops._convert.patterns.backward import copy_edited_inputs, fence_grad_modes
 from leanops._convert.patterns.chains import find_dropouts, join_chains
 from leanops._convert.patterns.gates import find_gates, pack_gates
+from leanops._convert.patterns.head_norms import join_head_norms
 from leanops._convert.patterns.leftovers import leftovers
 from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
@@ -38,6 +39,7 @@ _PASSES = (
     spare_casts,
     find_losses,
     join_chains,
+    join_head_norms,
     join_projections,
     pack_attention,
     pack_gates,

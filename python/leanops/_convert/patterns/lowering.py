@@ -166,7 +166,7 @@ def _lower_packed_attention(node: Node) -> str:
     heads, key_heads, rotation = (dict[str, Any](node.kwargs)[name] for name in ("heads", "key_heads", "rotation"))
     rest = (key_heads, *rotation) if rotation or key_heads != heads else ()
     rewrite(node, ops._packed_attention.default, first(node), heads, *_attention_options(node), *rest)
-    return "rotary + attention" if rotation else "attention"
+    return f"{_words_for_rotation(has_norms=len(rotation) > 3)} + attention" if rotation else "attention"
 
 
 def _lower_projections(node: Node) -> str:
@@ -196,8 +196,16 @@ def _needs_more_range(gate: Node) -> bool:
 
 
 def _lower_rotation(node: Node) -> str:
-    rewrite(node, ops.rotary.default, *node.args, **({"interleaved": True} if node.kwargs["interleaved"] else {}))
-    return "rotary"
+    norms: Any = node.kwargs.get("norms")
+    if norms:
+        rewrite(node, ops._normed_rotary.default, *node.args, node.kwargs["interleaved"], *norms)
+    else:
+        rewrite(node, ops.rotary.default, *node.args, **({"interleaved": True} if node.kwargs["interleaved"] else {}))
+    return _words_for_rotation(has_norms=bool(norms))
+
+
+def _words_for_rotation(*, has_norms: bool) -> str:
+    return "rms norm of each head + rotary" if has_norms else "rotary"
 
 
 def _lower_adapter(node: Node) -> str:

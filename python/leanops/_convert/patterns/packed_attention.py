@@ -20,10 +20,18 @@ def pack_attention(graph: Graph) -> None:
             continue
         origins = [views.origin_of(each) for each in operands]
         factor = origins[0].factor * origins[1].factor
+        turning: tuple[Any, ...] = ()
         if rotation := _rotation_of(operands, origins):
-            operands[:2] = [rotation.args[origin.source.args[1]] for origin in origins[:2]]  # type: ignore[index]
+            sides: list[Any] = [origin.source.args[1] for origin in origins[:2]]
+            operands[:2] = [rotation.args[side] for side in sides]
             origins[:2] = map(views.origin_of, operands[:2])
             factor *= origins[0].factor * origins[1].factor
+            turning = (*rotation.args[2:], rotation.kwargs["interleaved"])
+            norms: Any = rotation.kwargs.get("norms")
+            if norms:
+                if origins[0].factor != 1 or origins[1].factor != 1:  # No factor passes through a norm.
+                    continue
+                turning += (*(norms[side] for side in sides), *norms[2:])
         packed = origins[0].source
         if not (is_projection(packed) and _holds_heads(packed, operands, origins) and effects.is_unwritten(packed)):
             continue
@@ -31,7 +39,7 @@ def pack_attention(graph: Graph) -> None:
             continue
         # A step between the two may run without gradients.
         if effects.is_undisturbed(packed, node) and (rotation is None or _only_reaches(packed, node, rotation)):
-            _pack(node, packed, shape_of(operands[1])[1], factor, rotation)
+            _pack(node, packed, shape_of(operands[1])[1], factor, turning)
 
 
 def _rotation_of(operands: list[Node], origins: list[views.Origin]) -> Node | None:
@@ -81,10 +89,10 @@ def _only_reaches(node: Node, attention: Node, rotation: Node) -> bool:
     return True
 
 
-def _pack(node: Node, packed: Node, key_heads: int, factor: float, rotation: Node | None) -> None:
+def _pack(node: Node, packed: Node, key_heads: int, factor: float, rotation: tuple[Any, ...]) -> None:
     _, heads, _, width = shape_of(node)
     options: dict[str, Any] = {name: each for name, each in node.kwargs.items() if name != "enable_gqa"}
-    options["rotation"] = (*rotation.args[2:], rotation.kwargs["interleaved"]) if rotation else ()
+    options["rotation"] = rotation
     if factor != 1:
         options["scale"] = factor * (1 / math.sqrt(width) if options["scale"] is None else options["scale"])
     like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width))

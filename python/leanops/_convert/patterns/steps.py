@@ -17,6 +17,15 @@ class Drop(NamedTuple):
     global_offset: Any = None
 
 
+class HeadNorms(NamedTuple):
+    """The RMS norms of each head of query and key, in the order that the private ops take them."""
+
+    query_weight: Any
+    key_weight: Any
+    eps: float
+    weight_offset: float
+
+
 STAGES = ("weight", "bias", "activation", "drop", "residual")
 """Those of `chain`, in the order that they run."""
 
@@ -36,7 +45,8 @@ def attend(query: Tensor, key: Tensor, value: Tensor, **options: object) -> None
 def attend_packed(packed: Tensor, **options: object) -> None:
     """The same with `heads` and `key_heads`, on rows that hold query, key and value side by side. It gives rows too.
 
-    `rotation` is empty, or the `cos`, `sin` and `interleaved` by which query and key are turned first.
+    `rotation` is empty, or the `cos`, `sin` and `interleaved` by which query and key are turned first, and then any
+    `HeadNorms`.
     """
 
 
@@ -49,7 +59,7 @@ def gate(gate: Tensor, up: Tensor | bool, **options: object) -> None:
 
 
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, **options: object) -> None:
-    """The arguments of `leanops.rotary`."""
+    """The arguments of `leanops.rotary`, and perhaps `norms` that come first."""
 
 
 def adapt(x: Tensor, **options: object) -> None:

@@ -1,0 +1,127 @@
+#include "ops/rotary/normed.h"
+
+#include <c10/util/llvmMathExtras.h>
+
+#include "ops/common/checks.h"
+#include "ops/common/devices.h"
+#include "ops/common/private_op.h"
+#include "ops/norm/args.h"
+
+namespace leanops::ops::rotary {
+namespace {
+
+norm::Args norm_of(const at::Tensor& heads, const OptionalTensor& weight, const HeadNorms& norms) {
+  return {
+      heads, weight, {}, /*centred=*/false, norms.eps, norms.weight_offset, static_cast<int64_t>(heads.scalar_type())};
+}
+
+/// A head must fill a power of two of a warp's lanes. A dispatch mode must see the ops, as it may keep their results.
+bool normed_kernel_serves(const NormedArgs& args) {
+  constexpr int64_t kNarrowest = 16, kWidest = 512;
+  const auto is_unfit = [](const at::Tensor& t) { return !is_plain(t) || is_double(t) || t.numel() == 0; };
+  if (!args.query.is_cuda() || internals::is_watched() || any_tensor(args, is_unfit)) return false;
+  const int64_t width = args.query.size(-1);
+  return args.query.dim() == 4 && args.key.scalar_type() == args.query.scalar_type() && args.cos.size(-1) == width &&
+         width >= kNarrowest && width <= kWidest && c10::llvm::isPowerOf2_64(width);
+}
+
+/// Dense, in the order of `heads` if that has unbroken rows.
+at::Tensor empty_heads(const at::Tensor& heads) {
+  at::Tensor like = at::empty_like(heads);
+  return like.stride(-1) == 1 ? like : at::empty(heads.sizes(), heads.options());
+}
+
+Args::Result normed_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& cos, const at::Tensor& sin,
+                       bool interleaved, const at::Tensor& query_weight, const at::Tensor& key_weight, double eps,
+                       double weight_offset) {
+  const Args rotation{query, key, cos, sin, interleaved, /*transposed=*/false};
+  const HeadNorms norms{query_weight, key_weight, eps, weight_offset};
+  return apply({rotation, norms});
+}
+
+}  // namespace
+
+void NormedArgs::check() const {
+  Args::check();
+  norm_of(query, norms.query_weight, norms).check();
+  norm_of(key, norms.key_weight, norms).check();
+  for_each_tensor(*this, [](const at::Tensor& tensor, size_t position) {
+    constexpr std::string_view kNames[] = {"query", "key", "cos", "sin", "query_weight", "key_weight"};
+    check_storage(kOp, kNames[position], tensor);
+  });
+}
+
+Args::Result NormedArgs::definition() const {
+  const at::Tensor normed_query = std::get<0>(call(norm_of(query, norms.query_weight, norms)));
+  const at::Tensor normed_key = std::get<0>(call(norm_of(key, norms.key_weight, norms)));
+  return call(Args{normed_query, normed_key, cos, sin, interleaved, /*transposed=*/false});
+}
+
+Args::Result NormedArgs::run() const {
+  if constexpr (kWithCuda) {
+    if (normed_kernel_serves(*this)) {
+      const NormedResults out{empty_heads(query), empty_heads(key), {}, {}};
+      normed_on_cuda(*this, {}, out);
+      return {out.query, out.key};
+    }
+  }
+  return definition();
+}
+
+NormedResults NormedArgs::gradients(const Result& grads, WantedAs query_weight_dtype, WantedAs key_weight_dtype,
+                                    const Result& into) const {
+  check();
+  const auto& [grad_query, grad_key] = grads;
+  if constexpr (kWithCuda) {
+    const auto fits = [](const at::Tensor& grad, const at::Tensor& x) {
+      return grad.defined() && is_plain(grad) && grad.sizes() == x.sizes() && grad.scalar_type() == x.scalar_type();
+    };
+    if (!c10::GradMode::is_enabled() && normed_kernel_serves(*this) && fits(grad_query, query) && fits(grad_key, key)) {
+      const auto& [query_target, key_target] = into;
+      NormedResults out{query_target.defined() ? query_target : empty_heads(query),
+                        key_target.defined() ? key_target : empty_heads(key),
+                        {},
+                        {}};
+      if (query_weight_dtype || key_weight_dtype) {
+        out.query_weight = sums_along(query, -1, query_weight_dtype.value_or(at::kFloat));
+        out.key_weight = sums_along(key, -1, key_weight_dtype.value_or(at::kFloat));
+      }
+      normed_on_cuda(*this, grads, out);
+      return out;
+    }
+  }
+  const auto [query_back, key_back] =
+      call(Args{grad_query.defined() ? grad_query : grad_key, grad_key.defined() ? grad_key : grad_query, cos, sin,
+                interleaved, /*transposed=*/true});
+  const auto through_norm = [&](const at::Tensor& grad, const at::Tensor& x, const OptionalTensor& weight,
+                                WantedAs weight_dtype) {
+    const at::Tensor statistics = std::get<1>(call(norm_of(x.detach(), weight->detach(), norms)));
+    const norm::BackwardArgs back{grad,         x, statistics, weight, norms.eps, norms.weight_offset, x.scalar_type(),
+                                  weight_dtype, {}};
+    const std::vector<at::Tensor> both = with_gaps(call(back), {x.scalar_type(), weight_dtype});
+    return std::pair{both[0], both[1]};
+  };
+  NormedResults out;
+  if (grad_query.defined()) {
+    std::tie(out.query, out.query_weight) = through_norm(query_back, query, norms.query_weight, query_weight_dtype);
+  }
+  if (grad_key.defined())
+    std::tie(out.key, out.key_weight) = through_norm(key_back, key, norms.key_weight, key_weight_dtype);
+  return out;
+}
+
+Args::Result apply(const NormedArgs& args) {
+  args.check();
+  const bool trains_tables = args.cos.requires_grad() || args.sin.requires_grad();
+  return kWithCuda && !trains_tables && normed_kernel_serves(args) ? as_one_node(args) : args.definition();
+}
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  define_composite(library,
+                   torch::schema("_normed_rotary(Tensor query, Tensor key, Tensor cos, Tensor sin, bool interleaved, "
+                                 "Tensor query_weight, Tensor key_weight, float eps, float weight_offset) "
+                                 "-> (Tensor, Tensor)"),
+                   TORCH_FN(normed_op));
+}
+
+}  // namespace leanops::ops::rotary

@@ -1,0 +1,39 @@
+#pragma once
+
+// From packed rows to the query, key and value of an attention that is a node of its own, as torch's is. Backward turns
+// their gradients straight into one packed tensor.
+
+#include "ops/scaled_dot_product_attention/packed.h"
+
+namespace leanops::ops::attention {
+
+using Heads = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+
+struct TurnedHeadsArgs {
+  using Result = Heads;
+
+  at::Tensor packed;  // backward needs it only for the norms
+  HeadLayout layout;
+  Rotation rotation;
+  bool in_place;
+
+  auto fields() {
+    rotary::HeadNorms& norms = rotation.norms;
+    return std::tie(packed, norms.query_weight, norms.key_weight, norms.eps, norms.weight_offset, rotation.cos,
+                    rotation.sin, rotation.interleaved, layout.heads, layout.batch_first, layout.key_heads);
+  }
+  bool has_norms() const { return rotation.norms.query_weight.has_value(); }
+  Heads run() const;
+
+  /// Those of `packed` and of the two weights. Some of `grads` may be undefined.
+  std::vector<at::Tensor> gradients(std::vector<at::Tensor> grads, WantedAs query_weight_dtype,
+                                    WantedAs key_weight_dtype) const;
+};
+
+/// A rotation may write over `packed`, unless another tensor shares its memory.
+Heads turned_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation);
+
+/// `run`, as one node if a gradient is needed. It is in the op's autograd file.
+Heads as_one_node(const TurnedHeadsArgs& args);
+
+}  // namespace leanops::ops::attention

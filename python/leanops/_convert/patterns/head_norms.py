@@ -1,0 +1,75 @@
+"""An RMS norm of each head of query and key, just before their rotation, becomes part of that."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns import effects, steps, views
+from leanops._convert.patterns.nodes import dtype_of, first, name_of, named, only_user, replace, same, shape_of
+from leanops._torch.graphs import example_of
+
+_WIDTHS = (16, 32, 64, 128, 256, 512)
+"""Those that the GPU's kernel takes."""
+
+
+def join_head_norms(graph: Graph) -> None:
+    """Before products are joined, which a norm of a part would prevent."""
+    for rotation in named(graph, "rotate"):
+        query, key, cos, sin = list[Any](rotation.args)
+        norms = [_norm_before(heads, rotation) for heads in (query, key)]
+        if (
+            query is key
+            or not (norms[0] and norms[1])
+            or example_of(cos).requires_grad
+            or example_of(sin).requires_grad
+        ):
+            continue
+        first_norm, second_norm = norms[0], norms[1]
+        of_query, of_key = dict[str, Any](first_norm.kwargs), dict[str, Any](second_norm.kwargs)
+        weights = of_query.pop("weight"), of_key.pop("weight")
+        dtype, width = dtype_of(first(first_norm)), shape_of(query)[-1]
+        if of_query != of_key or dtype != dtype_of(first(second_norm)):
+            continue
+        if width not in _WIDTHS or not same(shape_of(cos)[-1:], [width]):
+            continue
+        if {dtype_of(first_norm), dtype_of(second_norm)} == {dtype} or _is_narrowed_by_attention(rotation, dtype):
+            rotation.update_kwarg("norms", steps.HeadNorms(*weights, of_query["eps"], of_query["weight_offset"]))
+            for norm in (first_norm, second_norm):
+                replace(norm, first(norm))
+
+
+def _norm_before(heads: Node, rotation: Node) -> Node | None:
+    """One whose result only the rotation reads, with its channels still last."""
+    node, reader = heads, rotation
+    while only_user(node) is reader and _keeps_channels(node):
+        node, reader = first(node), node
+    if name_of(node) != "normalise" or only_user(node) is not reader or heads in rotation.args[2:]:
+        return None
+    if node.kwargs["norm"] != "rms" or node.kwargs["weight"] is None or node.kwargs["bias"] is not None:
+        return None
+    return node if effects.is_undisturbed(node, rotation) and effects.is_unwritten(first(node)) else None
+
+
+def _keeps_channels(node: Node) -> bool:
+    dims: Any = node.args[1:]
+    is_swap = name_of(node) == "transpose" and len(dims) == 2 and all(isinstance(dim, int) for dim in dims)
+    return is_swap and all(dim not in (-1, len(shape_of(node)) - 1) for dim in dims)
+
+
+def _is_narrowed_by_attention(node: Node, dtype: torch.dtype) -> bool:
+    """Under autocast a float32 weight widens the heads, and attention takes them back to this dtype."""
+    for user in node.users:
+        if name_of(user) in ("attend", "scaled_dot_product_attention"):
+            if (
+                dtype_of(user) != dtype
+                or node not in user.args[:2]
+                or node in user.args[2:]
+                or node in user.kwargs.values()
+            ):
+                return False
+        elif name_of(user) != "size":
+            is_passed_on = name_of(node) == "rotate" or views.is_view(user) or name_of(user) == "expand"
+            if not (is_passed_on and _is_narrowed_by_attention(user, dtype)):
+                return False
+    return True
