@@ -85,14 +85,17 @@ struct LinearThenNorm : DirectFunction<LinearThenNorm, ops::linear::ThenNormArgs
 namespace leanops::ops::linear {
 
 int64_t pitch_for_gradient_of(const at::Tensor& result) {
-  if (!is_plain(result) || result.dim() < 2 || result.size(-1) < kWide) return 0;
+  if (result.dim() < 2 || result.size(-1) < kWide) return 0;
   const int64_t width = result.size(-1);
   const int64_t pitch = padded_width(width, row_count(result.sizes()), result.scalar_type(), result.device());
   if (pitch == width) return 0;
-  const at::TensorBase& whole = result.is_view() ? result._base() : result;
-  const auto* node = whole.grad_fn().get();
-  const bool is_ours = node != nullptr && typeid(*node) == typeid(torch::autograd::CppNode<autograd::Linear>);
-  return is_ours && whole.size(-1) == width ? pitch : 0;
+  // A hook may `view` the gradient, which gaps would not allow.
+  for (auto* node = result.grad_fn().get(); node != nullptr; node = node->next_edge(0).function.get()) {
+    if (!node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() || !node->post_hooks().empty()) break;
+    if (typeid(*node) == typeid(torch::autograd::CppNode<autograd::Linear>)) return pitch;
+    if (node->name() != "ViewBackward0") break;
+  }
+  return 0;
 }
 
 Args::Result as_one_node(const Args& args) {

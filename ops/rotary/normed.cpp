@@ -15,18 +15,23 @@ norm::Args norm_of(const at::Tensor& heads, const OptionalTensor& weight, const 
       heads, weight, {}, /*centred=*/false, norms.eps, norms.weight_offset, static_cast<int64_t>(heads.scalar_type())};
 }
 
-/// A head must fill a power of two of a warp's lanes. A dispatch mode must see the ops, as it may keep their results.
+/// A head must fill a power of two of a warp's lanes.
 bool normed_kernel_serves(const NormedArgs& args) {
   constexpr int64_t kNarrowest = 16, kWidest = 512;
   const auto is_unfit = [](const at::Tensor& t) { return !is_plain(t) || is_double(t) || t.numel() == 0; };
-  if (!args.query.is_cuda() || internals::is_watched() || any_tensor(args, is_unfit)) return false;
+  if (!args.query.is_cuda() || any_tensor(args, is_unfit)) return false;
   const int64_t width = args.query.size(-1);
   return args.query.dim() == 4 && args.key.scalar_type() == args.query.scalar_type() && args.cos.size(-1) == width &&
          width >= kNarrowest && width <= kWidest && c10::llvm::isPowerOf2_64(width);
 }
 
+/// A dispatch mode must see the ops. It has no say in the node, since a checkpoint must save the same under any mode.
+[[maybe_unused]] bool runs_normed_kernel(const NormedArgs& args) {
+  return !internals::is_watched() && normed_kernel_serves(args);
+}
+
 /// Dense, in the order of `heads` if that has unbroken rows.
-at::Tensor empty_heads(const at::Tensor& heads) {
+[[maybe_unused]] at::Tensor empty_heads(const at::Tensor& heads) {
   at::Tensor like = at::empty_like(heads);
   return like.stride(-1) == 1 ? like : at::empty(heads.sizes(), heads.options());
 }
@@ -59,7 +64,7 @@ Args::Result NormedArgs::definition() const {
 
 Args::Result NormedArgs::run() const {
   if constexpr (kWithCuda) {
-    if (normed_kernel_serves(*this)) {
+    if (runs_normed_kernel(*this)) {
       const NormedResults out{empty_heads(query), empty_heads(key), {}, {}};
       normed_on_cuda(*this, {}, out);
       return {out.query, out.key};
@@ -76,7 +81,7 @@ NormedResults NormedArgs::gradients(const Result& grads, WantedAs query_weight_d
     const auto fits = [](const at::Tensor& grad, const at::Tensor& x) {
       return grad.defined() && is_plain(grad) && grad.sizes() == x.sizes() && grad.scalar_type() == x.scalar_type();
     };
-    if (!c10::GradMode::is_enabled() && normed_kernel_serves(*this) && fits(grad_query, query) && fits(grad_key, key)) {
+    if (!c10::GradMode::is_enabled() && runs_normed_kernel(*this) && fits(grad_query, query) && fits(grad_key, key)) {
       const auto& [query_target, key_target] = into;
       NormedResults out{query_target.defined() ? query_target : empty_heads(query),
                         key_target.defined() ? key_target : empty_heads(key),

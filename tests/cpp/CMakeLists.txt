@@ -1,5 +1,5 @@
-add_executable(leanops_tests attention_test.cpp errors_test.cpp math_test.cpp modules_test.cpp ops_test.cpp
-                             private_ops_test.cpp transformer_layers_test.cpp)
+add_executable(leanops_tests attention_test.cpp errors_test.cpp language_model_test.cpp math_test.cpp modules_test.cpp
+                             ops_test.cpp private_ops_test.cpp transformer_layers_test.cpp)
 # Each file has its own names for its table and constants.
 set_target_properties(leanops_tests PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(leanops_tests PRIVATE leanops::leanops leanops_settings GTest::gtest_main)

@@ -103,6 +103,18 @@ def branch_added_to_the_input_of_its_norm(m, x):
     return y
 
 
+def query_edited_after_its_norm(m, x):
+    def normed_and_turned(rows):
+        wide = rows.unflatten(-1, (1, WIDTH)).float()
+        heads = ((wide * wide.pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()).to(x.dtype) * m.w).transpose(1, 2)
+        first, second = heads.chunk(2, -1)
+        return heads * cos + torch.cat([-second, first], -1) * sin
+
+    cos, sin, query = m.cos.repeat(1, 2), m.sin.repeat(1, 2), m.a(x)
+    query += m.b((normed_and_turned(query) * normed_and_turned(m.c(x))).transpose(1, 2).flatten(2))
+    return query
+
+
 def gate_edited_later(m, x):
     gate = m.a(x)
     product = F.relu(gate) * m.b(x)
@@ -119,6 +131,7 @@ def logits_edited_later(m, x):
     query=query_edited_after_its_cast,
     adapter=adapter_added_to_its_input,
     norm=branch_added_to_the_input_of_its_norm,
+    normed_query=query_edited_after_its_norm,
     gate=gate_edited_later,
     logits=logits_edited_later,
 )

@@ -468,6 +468,12 @@ def test_the_norms_of_heads_join_their_rotation(function, expected):
     assert [each for each in fused_in(function, "cpu") if "each head" in each] == expected
 
 
+def test_heads_that_autocast_widens_are_normed_in_their_packed_rows(device):
+    block, x = leanops.convert(Formula(normed_heads).to(device)), torch.randn(BATCH, LENGTH, WIDTH, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert PACKED in [line.what for line in leanops.explain(block, x.requires_grad_()).fused]
+
+
 def test_a_product_that_is_edited_later_keeps_its_layout(device):
     assert not [each for each in fused_in(value_edited_after_attention, device) if "3 products" in each]
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 import leanops
 from agreement import assert_identical, assert_rows_round_from, fresh_memory_as_nan, leaves, random_like, step
@@ -265,6 +266,15 @@ def test_normed_rotary_is_one_kernel_each_way_and_repeats_its_bits():
     kernels = kernels_of(lambda: step(call, call.inputs, upstream))
     assert ["normed_rotary_kernel" in name for name in kernels] == [True, True, False]  # The last adds partial sums.
     assert_identical(step(call, call.inputs), step(call, call.inputs))
+
+
+def test_a_checkpoint_may_recompute_normed_rotary_under_a_dispatch_mode(device):
+    call = NormedRotary(device, torch.float32)
+    inputs, upstream = leaves(call.inputs), random_like(call.inputs[:2])
+    outputs = checkpoint(call, *inputs, use_reentrant=False)
+    with FlopCounterMode(display=False):
+        actual = torch.autograd.grad(outputs, inputs, upstream)
+    assert_close(actual, step(call, inputs, upstream)[2:], rtol=1e-4, atol=1e-4)
 
 
 def test_normed_rotary_refuses_a_weight_that_does_not_fit(device):

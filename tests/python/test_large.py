@@ -147,10 +147,14 @@ def test_gated_halves_are_served_to_their_last_rows(shape):
         assert_identical([result[rows] for result in whole], step(small, [x[rows]], [upstream[rows]]))
 
 
-def test_rotary_reaches_the_last_heads():
+@pytest.mark.parametrize("has_norms", [False, True], ids=["plain", "normed"])
+def test_rotary_reaches_the_last_heads(has_norms):
     (row,), x, tables = named("rotary"), normal((2**32 // (4 * 130 * 128) + 2, 4, 130, 128)), normal((2, 130, 128))
+    weights = normal((2, 128))
 
     def turn(query, key):
+        if has_norms:
+            return torch.ops.leanops._normed_rotary(query, key, *tables, False, *weights, 1e-6, 0.0)
         return row(query, key, *tables)
 
     inputs = [x, x[:, :1]]

@@ -456,13 +456,12 @@ def test_every_product_of_an_odd_width_is_aligned(mixed, device):
 def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(classes, trained, mixed, device):
     shapes = {"x": (2, 70, 24), "weight": (classes, 24), "bias": (classes,)}
     values = {name: torch.randn(shape, device=device).div(2).bfloat16() for name, shape in shapes.items()}
-    target, strides = torch.randint(classes - 70, classes, (140,), device=device), []
+    target = torch.randint(classes - 70, classes, (140,), device=device)
 
     def gradients(linear, loss, dtype):
         inputs = [value.detach().to(dtype).requires_grad_(name in trained) for name, value in values.items()]
         with torch.autocast(device, torch.bfloat16, mixed):
             logits = linear(*inputs)
-        logits.register_hook(lambda grad: strides.append(grad.stride(1)))
         wanted = [logits, *(each for each in inputs if each.requires_grad)]
         return torch.autograd.grad(loss(logits.view(-1, classes), target, reduction="sum"), wanted)
 
@@ -470,7 +469,18 @@ def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(cla
         actual = gradients(leanops.linear, leanops.cross_entropy, torch.float32 if mixed else torch.bfloat16)
     for ours, exact in zip(actual, gradients(F.linear, F.cross_entropy, torch.float64), strict=True):
         assert_rows_round_from(ours, exact, dtype=torch.bfloat16, terms=0)
-    assert strides == [math.ceil(classes / 64) * 64, classes]
+    assert actual[0].stride(1) == math.ceil(classes / 64) * 64
+
+
+@pytest.mark.parametrize("hooked", [0, 1], ids=["logits", "their_view"])
+def test_a_hook_on_the_logits_of_an_odd_head_gets_a_dense_gradient(hooked, device):
+    x, weight = leaves(torch.randn(shape, device=device).bfloat16() for shape in ((2, 70, 8), (1025, 8)))
+    logits, seen = leanops.linear(x, weight), []
+    both = logits, logits.view(140, -1)
+    loss = leanops.cross_entropy(both[1], torch.arange(140, device=device))
+    both[hooked].register_hook(lambda grad: seen.append(grad.is_contiguous()))
+    loss.backward()
+    assert seen == [True]
 
 
 def test_a_few_rows_are_not_worth_padding_the_weight(device):

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns import effects, steps, views
 from leanops._convert.patterns.nodes import dtype_of, first, name_of, named, only_user, replace, same, shape_of
-from leanops._torch.graphs import example_of
+from leanops._torch.graphs import example_of, set_example
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)
 """Those that the GPU's kernel takes."""
@@ -36,7 +36,16 @@ def join_head_norms(graph: Graph) -> None:
         if {dtype_of(first_norm), dtype_of(second_norm)} == {dtype} or _is_narrowed_by_attention(rotation, dtype):
             rotation.update_kwarg("norms", steps.HeadNorms(*weights, of_query["eps"], of_query["weight_offset"]))
             for norm in (first_norm, second_norm):
-                replace(norm, first(norm))
+                _bypass(norm, rotation)
+
+
+def _bypass(norm: Node, rotation: Node) -> None:
+    """The transposes after it become views of its input."""
+    node = only_user(norm)
+    replace(norm, first(norm))
+    while node and node is not rotation:
+        set_example(node, example_of(first(node)).transpose(*node.args[1:]))
+        node = only_user(node)
 
 
 def _norm_before(heads: Node, rotation: Node) -> Node | None:
