@@ -17,5 +17,9 @@ CASES = [
 def test_python_samples_run_in_order(page, tmp_path):
     # A real file, because TorchScript reads the source of what it compiles.
     script = tmp_path / f"{page.stem}_samples.py"
-    script.write_text(python_script(page), encoding="utf-8")
+    text = python_script(page)
+    if "init_device_mesh" in text:
+        # After a DTensor, gloo's threads outlive their group. One that frees a tensor while Python exits aborts it.
+        text += "import os\nos._exit(0)\n"
+    script.write_text(text, encoding="utf-8")
     run_python(script, cwd=tmp_path)
