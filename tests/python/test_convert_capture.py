@@ -431,6 +431,31 @@ def test_a_first_call_may_be_inside_checkpoints(options, step):
         assert_close(actual, results(stock, batch(), lambda x: stock[0](stock(stock[0](x)))))
 
 
+def test_no_capture_starts_cuda_inside_a_checkpoint():
+    model = stack(with_step(lambda self, x: x.sin()))[1]
+    with (
+        mock.patch("torch.cuda.is_available", return_value=True),
+        mock.patch("torch.cuda.is_initialized", return_value=False),
+        mock.patch.object(Tracer, "capture") as captures,
+    ):
+        checkpoint(model, batch(), use_reentrant=False).sum().backward()
+    captures.assert_not_called()
+
+
+@pytest.mark.cuda
+def test_a_checkpointed_model_trains_on_the_cpu_beside_an_unused_gpu():
+    program = """
+        import torch, leanops
+        from torch.utils.checkpoint import checkpoint
+        from formula_blocks import WIDTH, Formula
+
+        block, x = leanops.convert(Formula(lambda m, x: m.a(x).relu())), torch.randn(2, WIDTH, requires_grad=True)
+        checkpoint(block, x, use_reentrant=False).sum().backward()
+        assert leanops.explain(block, x).fused
+    """
+    run_python("-c", textwrap.dedent(program))
+
+
 def test_recomputation_takes_the_graph_of_its_forward_pass_whatever_has_happened_since(monkeypatch):
     """Here the graph for any length saves one tensor more than that for the first length."""
 

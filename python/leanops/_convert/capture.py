@@ -140,7 +140,7 @@ class Capture:
         """For a call that no graph serves: the output, and the function that would compute it again."""
         block, inputs, mode = call[1], call[2:], (call[1].training, call is not given)
         peft_layers.convert_late_dropouts(block)
-        if reason := obstacles.passing(inputs):
+        if reason := obstacles.passing(inputs, is_checkpointed):
             return self._leave(block, reason), None
         if reason := self._failure(mode) or obstacles.in_parts(block, inputs):
             if reason == obstacles.LAZY:

@@ -21,7 +21,7 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
             yield from tensors_in(each)
 
 
-def passing(inputs: object) -> str | None:
+def passing(inputs: object, is_checkpointed: bool) -> str | None:
     """A reason that lies with the caller, who expects the stock code's calls, and needs no warning."""
     tensors = list(tensors_in(inputs))
     if not tensors or not all(each.is_cpu or each.is_cuda for each in tensors):
@@ -34,6 +34,8 @@ def passing(inputs: object) -> str | None:
         return "torch.compiler.set_stance forbids a capture"
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         return "its first call is inside a CUDA graph"
+    if is_checkpointed and torch.cuda.is_available() and not torch.cuda.is_initialized():
+        return "a capture would start CUDA, which a checkpoint forbids"
     return None
 
 
