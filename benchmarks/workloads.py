@@ -344,7 +344,7 @@ def cross_entropy(setting: Setting, layout: Layout = dense) -> Workload:
         stock=lambda logits: F.cross_entropy(logits.float(), target),
         forward_bytes=setting.x_bytes,
         backward_bytes=2 * setting.x_bytes,
-        saved_limit=setting.x_bytes + target.nbytes + ROW_STATISTICS_BYTES * setting.rows,
+        saved_limit=setting.x_bytes + target.nbytes + ROW_STATISTICS_BYTES * setting.rows + torch.float32.itemsize,
         others={"liger": liger},
     )
 

@@ -87,6 +87,14 @@ def test_byte_counts_are_those_of_the_tensors_that_go_in_and_out(name):
 
 
 @each_case
+def test_ours_saves_no_more_than_its_limit(name):
+    job = tiny_job(name)
+    job = replace(job, plan=replace(job.plan, grad=True))
+    workload = job.build(job.setting)
+    assert Arena(job, workload).saved_bytes("ours") <= workload.saved_limit
+
+
+@each_case
 def test_ours_and_stock_compute_the_same_function(name):
     job = tiny_job(name)
     workload = job.build(job.setting)

@@ -436,6 +436,9 @@ def test_padding_spreads_no_inf(where, device):
     inputs = row.sample(PADDED[-1][:2], device=device, dtype=torch.bfloat16)
     tensors = [*inputs, *random_like(row(*inputs))]
     tensors[where][-1, -1] = tensors[where][3, 0] = math.inf
+    probe = torch.ones(129, 136, dtype=torch.bfloat16)
+    if device == "cpu" and not F.linear(probe.index_fill(0, torch.tensor(3), math.inf), probe)[2].isfinite().all():
+        pytest.skip("torch's own product spreads an inf to the row before, as oneDNN's does with AMX")
     wide = [tensor.double() for tensor in tensors]
     ours, exact = step(row, tensors[:2], tensors[2:]), step(row.stock, wide[:2], wide[2:])
     assert_identical([tensor.isfinite() for tensor in ours], [tensor.isfinite() for tensor in exact])
