@@ -13,8 +13,12 @@ for tool in ${SANITIZER_TOOLS:-memcheck racecheck initcheck}; do
   case $tool in
     # racecheck loses track of launches from several host threads, and stops checking.
     racecheck) left_out+=':*ManyThreads*' ;;
-    # initcheck takes what some of cuBLAS's kernels store for unwritten.
-    initcheck) left_out+=':*cublas_dim*' ;;
+    initcheck)
+      # It takes what some of cuBLAS's kernels store for unwritten, as it does every 16-bit product on Hopper.
+      left_out+=':*cublas*:*EveryProduct*:*UnderAutocast*:*adapter*:*odd_head*'
+      # It counts all 16 bytes of a short asynchronous copy as read, which is how a bias of an odd length ends.
+      left_out+=':Attention.*InEachDtype*:EveryPrivateOp.*attention*'
+      ;;
   esac
   # torch turns a failed CUDA call into an exception, and some tests fail one on purpose.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no "$@" "--gtest_filter=-$left_out" || status=1
