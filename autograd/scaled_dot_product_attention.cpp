@@ -90,7 +90,7 @@ struct TurnedHeads : DirectFunction<TurnedHeads, ops::attention::TurnedHeadsArgs
   using Saved = Args;
 
   static Saved saved(Args args, const Result& /*result*/) {
-    if (!args.has_norms()) args.packed.reset();
+    if (!args.rotation.has_norms()) args.packed.reset();
     return args;
   }
 

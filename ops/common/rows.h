@@ -14,6 +14,12 @@ Size row_count(c10::ArrayRef<Size> sizes) {
   return rows;
 }
 
+inline at::DimVector with_width(at::IntArrayRef sizes, int64_t width) {
+  at::DimVector shape(sizes);
+  shape.back() = width;
+  return shape;
+}
+
 /// For kernels that take a fixed number of strides. `dim` counts from the end, and a missing one has length 1.
 inline int64_t size_at(const at::Tensor& tensor, int64_t dim) {
   return -dim > tensor.dim() ? 1 : tensor.size(dim);

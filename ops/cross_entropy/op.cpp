@@ -140,9 +140,7 @@ BackwardArgs BackwardArgs::as_rows() const {
 at::Tensor gradient_with_gaps(const BackwardArgs& args, int64_t pitch) {
   check_with_storage(args);
   const at::Tensor& logits = args.forward.logits;
-  at::DimVector padded(logits.sizes());
-  padded.back() = pitch;
-  at::Tensor gradient = at::empty(padded, logits.options()).narrow(-1, 0, logits.size(-1));
+  at::Tensor gradient = at::empty(with_width(logits.sizes(), pitch), logits.options()).narrow(-1, 0, logits.size(-1));
   if constexpr (kWithCuda) {
     if (logits.is_cuda()) backward_on_cuda(args, gradient);
   }

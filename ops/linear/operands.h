@@ -21,12 +21,6 @@ inline Matrices matrices_of(at::TensorList tensors, Matrix (*as_matrix)(const at
   return matrices;
 }
 
-inline at::DimVector with_width(at::IntArrayRef sizes, int64_t width) {
-  at::DimVector shape(sizes);
-  shape.back() = width;
-  return shape;
-}
-
 /// The product without the padding of its operands, which leaves gaps between its rows.
 inline at::Tensor unpadded_product(const Matrix& left, const Matrix& right, const at::Tensor& bias,
                                    at::ScalarType dtype, at::IntArrayRef shape) {

@@ -82,12 +82,6 @@ inline at::Tensor added_to(const at::Tensor& base, const at::Tensor& term) {
   return base.add(term).to(base.scalar_type()).contiguous();
 }
 
-inline at::DimVector shape_with_width(const at::Tensor& tensor, int64_t width) {
-  at::DimVector shape(tensor.sizes());
-  shape.back() = width;
-  return shape;
-}
-
 /// Refuses a saved tensor that offloading has freed or emptied since forward.
 void check_unchanged(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape);
 

@@ -55,8 +55,8 @@ std::optional<Outputs> run_on_cuda(const Args& args) {
   const at::Tensor x = in_packs(args.x, dtype), addend = in_packs(adds_base ? args.base : args.bias, dtype);
   const at::Tensor down = with_values(args.down), up = with_values(args.up);
   const kernels::Sizes sizes = sizes_of(x, x.size(-1), up.size(0), down.size(0));
-  Outputs out{at::empty(shape_with_width(x, sizes.out), x.options()),
-              at::empty(shape_with_width(x, sizes.padded_rank()), x.options()),
+  Outputs out{at::empty(with_width(x.sizes(), sizes.out), x.options()),
+              at::empty(with_width(x.sizes(), sizes.padded_rank()), x.options()),
               at::empty({sizes.padded_rank(), sizes.in + sizes.out}, x.options())};
   const kernels::Forward forward{sizes,
                                  adapter_of(call, down, 0),
@@ -85,11 +85,11 @@ Gradients gradients_on_cuda(const Saved& saved, const at::Tensor& grad, const Wa
   const at::ScalarType dtype = saved.dtype();
   const kernels::Sizes sizes = sizes_of(grad, saved.in, grad.size(-1), saved.rank);
   // Hooks on saved tensors may give back anything.
-  check_unchanged("the low-rank product", saved.low, shape_with_width(grad, sizes.padded_rank()));
+  check_unchanged("the low-rank product", saved.low, with_width(grad.sizes(), sizes.padded_rank()));
   check_unchanged("the copy of the adapters", saved.adapters, {sizes.padded_rank(), sizes.in + sizes.out});
   const at::Tensor upstream = in_packs(grad, dtype), x = wanted.down ? in_packs(saved.x, dtype) : at::Tensor();
   const at::Tensor low = in_packs(saved.low, dtype), adapters = in_packs(saved.adapters, dtype);
-  const at::DimVector shape = shape_with_width(grad, saved.in);
+  const at::DimVector shape = with_width(grad.sizes(), saved.in);
 
   Gradients out;
   if (wanted.x) out.x = at::empty(shape, upstream.options());

@@ -14,7 +14,7 @@ namespace {
 void check_saved(const Saved& saved, const at::Tensor& grad) {
   const int64_t out = grad.size(-1);
   check_storage(kOp, "the gradient", grad);
-  check_unchanged("x", saved.x, shape_with_width(grad, saved.in));
+  check_unchanged("x", saved.x, with_width(grad.sizes(), saved.in));
   check_unchanged("weight", saved.weight, {out, saved.in});
   check_unchanged("down", saved.down, {saved.rank, saved.in});
   check_unchanged("up", saved.up, {out, saved.rank});
@@ -54,7 +54,7 @@ void add_by_products(const Saved& saved, const at::Tensor& grad, const at::Tenso
   if (wanted.down) results.down = product(grad_low.t(), rows_of(dropped(*saved.x, saved.mask)), *wanted.down);
   if (wanted.x) {
     const at::Tensor share = product(grad_low, saved.down->to(narrow), narrow)
-                                 .view(shape_with_width(grad.defined() ? grad : grad_saved_low, saved.in));
+                                 .view(with_width((grad.defined() ? grad : grad_saved_low).sizes(), saved.in));
     results.x = call(bias_dropout_add::Args{share, std::nullopt, if_defined(results.x), saved.mask,
                                             static_cast<int64_t>(Activation::kNone)});
   }

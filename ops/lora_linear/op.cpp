@@ -6,6 +6,7 @@
 #include "ops/common/checks.h"
 #include "ops/common/devices.h"
 #include "ops/common/private_op.h"
+#include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
 #include "ops/dropout/args.h"
 #include "ops/linear/args.h"
@@ -30,7 +31,7 @@ at::Tensor as_factor(const at::Tensor& adapter, at::ScalarType dtype) {
 Outputs run_by_products(const Args& args) {
   const auto times_transpose = [dtype = args.x.scalar_type()](const at::Tensor& rows, const at::Tensor& adapter) {
     return linear::multiply(Matrix::of(rows), Matrix::of(as_factor(adapter, dtype)).t(), {}, dtype,
-                            shape_with_width(rows, adapter.size(0)));
+                            with_width(rows.sizes(), adapter.size(0)));
   };
   const at::Tensor low = times_transpose(dropped(args.x, args.mask), args.down);
   const at::Tensor base = args.base ? *args.base : base_product(args).run()[0];

@@ -134,8 +134,9 @@ at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, 
   operands.padding = padding;
   const HeadLayout layout{heads, /*batch_first=*/true, key_heads.value_or(heads)};
   // At plain heads, one packed gradient saves about as much as cuDNN's kernel would.
-  const bool is_plain = !cos && layout.key_heads == heads;
-  const bool prefers_tiled = is_plain || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
+  const bool has_plain_heads = !cos && layout.key_heads == heads;
+  const bool prefers_tiled =
+      has_plain_heads || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
   return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
                  Window{{}, global_size, global_offset}, prefers_tiled},
                 packed, layout,

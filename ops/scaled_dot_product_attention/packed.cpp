@@ -34,7 +34,7 @@ bool runs_as_one_node(const Request& request, const at::Tensor& packed, const He
                       const Rotation& rotation) {
   const OptionalTensor& attn_mask = request.operands.attn_mask;
   if (!is_direct(packed) || (attn_mask && !is_direct(*attn_mask))) return false;
-  if (!rotation.suits_a_node() || rotation.norms.query_weight) return false;
+  if (!rotation.suits_a_node() || rotation.has_norms()) return false;
   if (packed.is_cpu()) return request.dropout_p > 0;
   return (request.dropout_p > 0 || request.prefers_tiled) &&
          tiled_serves(packed.device(), packed.scalar_type(), packed.size(-1) / layout.heads_in(kParts));

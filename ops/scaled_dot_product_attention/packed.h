@@ -38,6 +38,7 @@ struct Rotation {
   bool interleaved = false;
   rotary::HeadNorms norms{};
 
+  bool has_norms() const { return norms.query_weight.has_value(); }
   rotary::Args of(const at::Tensor& query, const at::Tensor& key, bool transposed = false) const {
     return {query, key, or_undefined(cos), or_undefined(sin), interleaved, transposed};
   }

@@ -14,8 +14,7 @@ Heads by_ops(const at::Tensor& packed, const HeadLayout& layout, const Rotation&
   std::vector<at::Tensor> parts = layout.split(packed, kParts);
   if (rotation.cos) {
     const rotary::Args turning = rotation.of(parts[0], parts[1]);
-    std::tie(parts[0], parts[1]) =
-        rotation.norms.query_weight ? rotary::apply({turning, rotation.norms}) : call(turning);
+    std::tie(parts[0], parts[1]) = rotation.has_norms() ? rotary::apply({turning, rotation.norms}) : call(turning);
   }
   return {parts[0], parts[1], parts[2]};
 }
@@ -44,7 +43,7 @@ void copy_heads(const at::Tensor& from, const at::Tensor& to) {
 }  // namespace
 
 Heads TurnedHeadsArgs::run() const {
-  if (has_norms() || !in_place) return by_ops(packed, layout, rotation);
+  if (rotation.has_norms() || !in_place) return by_ops(packed, layout, rotation);
   const std::vector<at::Tensor> parts = layout.split(packed, kParts);
   rotary::run_into(rotation.of(parts[0], parts[1]), {parts[0], parts[1]});
   return {parts[0], parts[1], parts[2]};
@@ -58,7 +57,7 @@ std::vector<at::Tensor> TurnedHeadsArgs::gradients(std::vector<at::Tensor> grads
   const at::Tensor rows = by_kernels ? empty_rows(grads[0], layout) : at::Tensor();
   const std::vector<at::Tensor> targets = by_kernels ? layout.split(rows, kParts) : std::vector<at::Tensor>(kParts);
   rotary::NormedResults back;
-  if (has_norms()) {
+  if (rotation.has_norms()) {
     const std::vector<at::Tensor> parts = layout.split(packed, kParts);
     const rotary::NormedArgs forward{rotation.of(parts[0], parts[1]), rotation.norms};
     back = forward.gradients({grads[0], grads[1]}, query_weight_dtype, key_weight_dtype, {targets[0], targets[1]});

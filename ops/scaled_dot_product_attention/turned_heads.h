@@ -22,7 +22,6 @@ struct TurnedHeadsArgs {
     return std::tie(packed, norms.query_weight, norms.key_weight, norms.eps, norms.weight_offset, rotation.cos,
                     rotation.sin, rotation.interleaved, layout.heads, layout.batch_first, layout.key_heads);
   }
-  bool has_norms() const { return rotation.norms.query_weight.has_value(); }
   Heads run() const;
 
   /// Those of `packed` and of the two weights. Some of `grads` may be undefined.

@@ -135,7 +135,7 @@ def test_rotated_attention_saves_the_product_itself_and_no_turned_copy(p, device
 @each_with_and_without_norms
 @each_rate
 def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(has_norms, p, device):
-    call = Rotated(device, torch.bfloat16, turned=16, p=p)
+    call = Rotated(device, torch.bfloat16, turned=16 if has_norms else 8, p=p)
     (output,) = call(call.rows.requires_grad_(), *(call.weights() if has_norms else ()))
     upstream = torch.randn_like(output)
     before = upstream.clone()

@@ -55,10 +55,10 @@ def copy_edited_inputs(graph: Graph) -> None:
     """Our ops save their input where the stock code may save a cast or a result, and be free to edit the input."""
     modes = _grad_modes(graph)
     edits = [(node, edited) for node in graph.nodes if (edited := _edited_by(node))]
-    for node in (
-        named(graph, "chain", "project", "normalise", "gate", "adapt", "attend", "rotate", "lose") if edits else ()
-    ):
-        saving_stages = {"weight", "activation", "norms"}
+    if not edits:
+        return
+    saving_stages = {"weight", "activation", "norms"}
+    for node in named(graph, "chain", "project", "normalise", "gate", "adapt", "attend", "rotate", "lose"):
         saves_nothing = name_of(node) in ("chain", "rotate") and saving_stages.isdisjoint(node.kwargs)
         is_recorded = modes[node] and any(is_tensor(x) and example_of(x).requires_grad for x in node.all_input_nodes)
         if saves_nothing or not is_recorded:

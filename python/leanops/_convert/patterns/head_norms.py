@@ -17,15 +17,10 @@ def join_head_norms(graph: Graph) -> None:
     """Before products are joined, which a norm of a part would prevent."""
     for rotation in named(graph, "rotate"):
         query, key, cos, sin = list[Any](rotation.args)
-        norms = [_norm_before(heads, rotation) for heads in (query, key)]
-        if (
-            query is key
-            or not (norms[0] and norms[1])
-            or example_of(cos).requires_grad
-            or example_of(sin).requires_grad
-        ):
+        first_norm, second_norm = (_norm_before(heads, rotation) for heads in (query, key))
+        trains_tables = example_of(cos).requires_grad or example_of(sin).requires_grad
+        if query is key or not (first_norm and second_norm) or trains_tables:
             continue
-        first_norm, second_norm = norms[0], norms[1]
         of_query, of_key = dict[str, Any](first_norm.kwargs), dict[str, Any](second_norm.kwargs)
         weights = of_query.pop("weight"), of_key.pop("weight")
         dtype, width = dtype_of(first(first_norm)), shape_of(query)[-1]
