@@ -1,7 +1,10 @@
 """Fused transformer ops with reproducible dropout, and `convert`, which puts them in a model."""
 
-from leanops import _compat, distributed, nn
-from leanops._convert import convert, explain, register_rule, restore
+from leanops import _compat, _pickles, distributed, nn
+from leanops._convert.conversion import convert
+from leanops._convert.explanation import explain
+from leanops._convert.restoration import restore
+from leanops._convert.rules import register_rule
 from leanops._cudnn_dropout_state import CudnnDropoutState
 from leanops._loader import __version__, cmake_prefix_path
 from leanops._ops.bias_add import bias_add
@@ -49,3 +52,4 @@ __all__ = [
 ]
 
 _compat.register()
+_pickles.add_modules()

@@ -7,10 +7,12 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
-from leanops._convert import blocks, capture, gaps, routed, rules
-from leanops._convert.fused import Fused, FusedAttention
-from leanops._convert.scan import Scanner
-from leanops._routing.route import SHUT, Gate
+from leanops._convert import rules
+from leanops._convert.capture import blocks, runner
+from leanops._convert.dropout import routed, unconverted_rng
+from leanops._convert.dropout.route import SHUT, Gate
+from leanops._convert.dropout.scan import Scanner
+from leanops._convert.layers.fused import Fused, FusedAttention
 from leanops.nn import Dropout
 
 Model = TypeVar("Model", bound=Module)
@@ -49,8 +51,8 @@ def convert(model: Model, *, portable: bool = False) -> Model:
             routed.route(module, gates, bool(portable), told)
             if scanner.draws_of(module).attends:
                 routed.add_sdpa(module)
-        new = [module for module in chosen if not capture.capture_of(module)]
-        refused = capture.attach(new, names, {}, exact)
+        new = [module for module in chosen if not runner.capture_of(module)]
+        refused = runner.attach(new, names, {}, exact)
         for module in new:
             if module not in plans and module not in refused:
                 vars(module)["_route"].portable = bool(portable)  # for adapters that come later
@@ -65,7 +67,7 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     worth_telling = {module: reason for module, reason in refused.items() if not blocks.is_torchs_layer(module)}
     _report(names, worth_telling | verdicts, plans, [module for module in new if module not in refused])
     if portable:
-        gaps.warn_of_gaps(model, "convert", "which is not portable", scanner)
+        unconverted_rng.warn_of_gaps(model, "convert", "which is not portable", scanner)
     return model
 
 
@@ -104,7 +106,7 @@ def _plan_routes(
     for module in modules:
         if routed.has_route(module) or isinstance(verdicts.get(module), rules.Refusal):
             continue
-        if gaps.drops_in_kernel(module):
+        if unconverted_rng.drops_in_kernel(module):
             verdicts[module] = "its dropout is inside torch's kernel"
         if gates := scanner.draws_of(module).gates:
             if obstacle := routed.obstacle(module, gates, exact):
@@ -132,7 +134,7 @@ def called_children(module: Module) -> Iterator[Module]:
 
 
 def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans, captured: list[Module]) -> None:
-    gaps.log_grouped(
+    unconverted_rng.log_grouped(
         "convert",
         (
             (level, outcome, name)
@@ -142,9 +144,9 @@ def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans, captured
     )
     if not (verdicts or plans or captured):
         level = logging.INFO if any(map(is_converted, names)) else logging.WARNING
-        gaps.logger.log(level, "leanops.convert: found nothing to convert")
-    elif not any(isinstance(module, Fused) or capture.capture_of(module) for module in names):
-        gaps.logger.info("leanops.convert: found no block to fuse")
+        unconverted_rng.logger.log(level, "leanops.convert: found nothing to convert")
+    elif not any(isinstance(module, Fused) or runner.capture_of(module) for module in names):
+        unconverted_rng.logger.info("leanops.convert: found no block to fuse")
 
 
 def _outcomes(module: Module, verdict: type[Module] | str | None, gates: dict[str, Gate]) -> Iterator[tuple[int, str]]:

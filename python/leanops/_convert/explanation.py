@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from leanops._convert import blocks, gaps, plain, routed, rules
-from leanops._convert.capture import capture_of
+from leanops._convert import rules
+from leanops._convert.capture import blocks
+from leanops._convert.capture.runner import capture_of
 from leanops._convert.conversion import called_children, is_converted
-from leanops._convert.fused import Fused
-from leanops._convert.reports import Outcomes, listener
-from leanops._convert.scan import Scanner
+from leanops._convert.dropout import routed, unconverted_rng
+from leanops._convert.dropout.scan import Scanner
+from leanops._convert.layers import plain
+from leanops._convert.layers.fused import Fused
+from leanops._convert.log import Outcomes, listener
 from leanops._torch import routing
 
 _FUSIBLE = {
@@ -61,7 +64,9 @@ class Explanation:
         text = []
         for title, lines in sections.items():
             text.append(f"{title}:" if lines else f"{title}: none")
-            text += (f"  {line.calls} x {line.kind}: {line.what} ({gaps.some_of(line.modules)})" for line in lines)
+            text += (
+                f"  {line.calls} x {line.kind}: {line.what} ({unconverted_rng.some_of(line.modules)})" for line in lines
+            )
         return "\n".join(text)
 
 
@@ -83,12 +88,14 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
             if what == "linear layer" and isinstance(module, Fused):
                 continue  # One of torch's layers, whose products these are.
             what = f"{what}, because {_why_stock(module, parents, outcomes, scanner)}"
-        sections[section][gaps.kind_of(module), what].append(names[module])
+        sections[section][unconverted_rng.kind_of(module), what].append(names[module])
     for block, calls in outcomes.items():
         for summary in (each for each in calls if not isinstance(each, str)):
             for section, lines in summary._asdict().items():
                 for what in lines:
-                    sections[section][gaps.kind_of(block), what].append(names.get(block, "model.loss_function"))
+                    sections[section][unconverted_rng.kind_of(block), what].append(
+                        names.get(block, "model.loss_function")
+                    )
     return Explanation(
         *(
             [Line(kind, what, list(dict.fromkeys(calls)), len(calls)) for (kind, what), calls in sections[name].items()]
@@ -173,7 +180,7 @@ def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes
         lineage.append(parents[lineage[-1]])
     for each in lineage:
         if reason := next((outcome for outcome in outcomes.get(each, ()) if isinstance(outcome, str)), None):
-            return reason if each is module else f"{gaps.kind_of(each)} ran its stock code: {reason}"
+            return reason if each is module else f"{unconverted_rng.kind_of(each)} ran its stock code: {reason}"
     for each in lineage[:2]:
         if not is_converted(each) and isinstance(verdict := rules.fused_class_for(each), str):
             return verdict

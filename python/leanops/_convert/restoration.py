@@ -3,9 +3,9 @@
 import torch
 from torch.nn import Module
 
-from leanops._convert import subclasses
 from leanops._convert.conversion import Model, is_converted
-from leanops._convert.fused import Fused
+from leanops._convert.dropout import subclasses
+from leanops._convert.layers.fused import Fused
 from leanops.nn import Dropout
 
 

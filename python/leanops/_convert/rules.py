@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nn.utils.parametrize import is_parametrized
 
-from leanops._convert import subclasses
-from leanops._convert.fused import Fused
+from leanops._convert.dropout import subclasses
+from leanops._convert.layers.fused import Fused
 from leanops._torch import MissingFromTorch
 from leanops._torch.modules import check_fusion
 from leanops.nn import Dropout
@@ -18,8 +18,8 @@ Block = TypeVar("Block", bound=torch.nn.Module)
 Rule = Callable[[Any], type[torch.nn.Module] | str]
 
 FAMILIES = {
-    "torch.nn.modules.activation": "torch_attention",
-    "torch.nn.modules.transformer": "torch_transformer",
+    "torch.nn.modules.activation": "attention",
+    "torch.nn.modules.transformer": "transformer",
 }
 """The file in `families` for the classes of each Python module."""
 
@@ -103,7 +103,7 @@ def _family_rules(family: str) -> dict[type, Rule] | str:
     except MissingFromTorch as error:
         return str(error).removeprefix("leanops: ")
     try:
-        rules: dict[type, Rule] = importlib.import_module(f"leanops._convert.families.{family}").RULES
+        rules: dict[type, Rule] = importlib.import_module(f"leanops._convert.layers.{family}").RULES
     except (ImportError, AttributeError) as error:
         return f"this version of its library is not one that leanops recognises ({error})"
     return rules

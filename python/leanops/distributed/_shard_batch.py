@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from leanops._checks import checked_int
-from leanops._convert import audit, gaps
+from leanops._convert.dropout import audit, unconverted_rng
 from leanops._ops import OPS
 from leanops._torch import baked_in_dropout
 from leanops.distributed._data_parallel import watch_generators
@@ -60,14 +60,17 @@ def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int | No
 
 def _warn(model: torch.nn.Module, dim: int | None, known: dict[torch.nn.Module, int | None]) -> None:
     owner = "distributed.shard_batch"
-    reported = {gaps.kind_of(module) for module in gaps.warn_of_gaps(model, owner, gaps.SHARDS_MAY_DIFFER)}
+    reported = {
+        unconverted_rng.kind_of(module)
+        for module in unconverted_rng.warn_of_gaps(model, owner, unconverted_rng.SHARDS_MAY_DIFFER)
+    }
     is_unclear = dim is None and 1 in known.values()
     if is_unclear:
         message = "is taken to be batch first, but torch's layers in this model are not; pass dim to say which it is"
-        gaps.log_grouped(
+        unconverted_rng.log_grouped(
             owner,
             (
-                (logging.WARNING, f"{gaps.kind_of(module)} {message}", name)
+                (logging.WARNING, f"{unconverted_rng.kind_of(module)} {message}", name)
                 for name, module in model.named_modules(prefix="model")
                 if module not in known and _follows_dim(module)
             ),
@@ -78,7 +81,11 @@ def _warn(model: torch.nn.Module, dim: int | None, known: dict[torch.nn.Module, 
 def _follows_dim(module: Any) -> bool:
     if (route := vars(module).get("_route")) is not None:
         return any(gate.in_training and gate.has_rate(module) for gate in route.gates.values())
-    return hasattr(module, "_shard_count") and module.p > 0 and gaps.kind_of(module) != "ScaledDotProductAttention"
+    return (
+        hasattr(module, "_shard_count")
+        and module.p > 0
+        and unconverted_rng.kind_of(module) != "ScaledDotProductAttention"
+    )
 
 
 def _obstacle(module: torch.nn.Module) -> str | None:

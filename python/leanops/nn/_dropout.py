@@ -12,9 +12,9 @@ from torch.fx import Proxy
 from torch.nn import functional as F
 
 from leanops._checks import checked_int
+from leanops._convert.dropout.entrance import call_routed
 from leanops._ops.dropout import dropout, dropout_
 from leanops._patches import is_intact, originals
-from leanops._routing.entrance import call_routed
 from leanops.nn._keyed import KeyedModule
 
 STOCK_CODE = originals(torch.nn.Dropout, "forward") + originals(F, "dropout")

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from torch.fx import Graph
 
-from leanops._convert.patterns import effects
 from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.adapters import find_adapters
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
@@ -12,6 +11,8 @@ from leanops._convert.patterns.backward import copy_edited_inputs, fence_grad_mo
 from leanops._convert.patterns.chains import find_dropouts, join_chains
 from leanops._convert.patterns.gates import find_gates, pack_gates
 from leanops._convert.patterns.head_norms import join_head_norms
+from leanops._convert.patterns.ir import effects
+from leanops._convert.patterns.ir.views import allow_other_layouts
 from leanops._convert.patterns.leftovers import leftovers
 from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
@@ -22,7 +23,6 @@ from leanops._convert.patterns.projections import join_projections
 from leanops._convert.patterns.rotations import find_rotations
 from leanops._convert.patterns.spelled_attention import find_spelled_attention
 from leanops._convert.patterns.tidying import remove_round_trips, tidy
-from leanops._convert.patterns.views import allow_other_layouts
 
 _PASSES = (
     find_products,

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from leanops._convert.patterns import effects, formulas, steps
-from leanops._convert.patterns.nodes import first, is_float, name_of, named, operand, rewrite, shape_of
+from leanops._convert.patterns.ir import effects, formulas, steps
+from leanops._convert.patterns.ir.nodes import first, is_float, name_of, named, operand, rewrite, shape_of
 
 _SPELLED: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps, views
 from leanops._convert.patterns.chains import drop_of
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
     dtype_of,

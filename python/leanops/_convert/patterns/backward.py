@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects
-from leanops._convert.patterns.nodes import call, first, is_complex, is_float, is_tensor, name_of, named
+from leanops._convert.patterns.ir import effects
+from leanops._convert.patterns.ir.nodes import call, first, is_complex, is_float, is_tensor, name_of, named
 from leanops._torch.graphs import example_of
 
 

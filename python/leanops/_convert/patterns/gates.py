@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps, views
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.ir.nodes import (
     dtype_of,
     first,
     is_contiguous,

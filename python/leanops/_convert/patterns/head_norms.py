@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps, views
-from leanops._convert.patterns.nodes import dtype_of, first, name_of, named, only_user, replace, same, shape_of
+from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.ir.nodes import dtype_of, first, name_of, named, only_user, replace, same, shape_of
 from leanops._torch.graphs import example_of, set_example
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)

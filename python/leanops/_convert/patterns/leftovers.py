@@ -2,7 +2,7 @@
 
 from torch.fx import Graph
 
-from leanops._convert.patterns.nodes import name_of
+from leanops._convert.patterns.ir.nodes import name_of
 
 _OTHER_ACTIVATIONS = "tanh sigmoid erf mish elu selu celu leaky_relu prelu relu6 hardswish hardsigmoid softplus glu"
 _REASONS = {

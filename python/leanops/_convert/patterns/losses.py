@@ -2,9 +2,9 @@
 
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps, views
-from leanops._convert.patterns.nodes import before_widening, first, is_float, named, only_user, replace, rewrite
-from leanops._routing.losses import options_of
+from leanops._convert.dropout.losses import options_of
+from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.ir.nodes import before_widening, first, is_float, named, only_user, replace, rewrite
 from leanops._torch.graphs import example_of
 
 

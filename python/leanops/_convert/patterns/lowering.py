@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps
-from leanops._convert.patterns.nodes import call, dtype_of, first, is_cast, name_of, named, replace, rewrite
+from leanops._convert.patterns.ir import effects, steps
+from leanops._convert.patterns.ir.nodes import call, dtype_of, first, is_cast, name_of, named, replace, rewrite
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of, set_example
 

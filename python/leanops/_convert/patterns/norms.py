@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from leanops._convert.patterns import effects, formulas, steps
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects, formulas, steps
+from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
     dtype_of,

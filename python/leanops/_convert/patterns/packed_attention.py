@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps, views
 from leanops._convert.patterns.attention import is_tiled
-from leanops._convert.patterns.nodes import call, dtype_of, first, name_of, named, replace, same, shape_of
+from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, named, replace, same, shape_of
 from leanops._convert.patterns.projections import is_projection
 from leanops._torch.graphs import example_of
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects, steps
+from leanops._convert.patterns.ir.nodes import (
     RESHAPES,
     call,
     dtype_of,

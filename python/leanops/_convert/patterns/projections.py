@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps, views
 from leanops._convert.patterns.backward import may_get_a_gradient
-from leanops._convert.patterns.nodes import call, dtype_of, first, name_of, named, replace, shape_of
+from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, named, replace, shape_of
 from leanops._torch.graphs import example_of
 
 _SMALL_WEIGHT = 2**21

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from leanops._convert.patterns import effects, formulas, steps, views
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects, formulas, steps, views
+from leanops._convert.patterns.ir.nodes import (
     call,
     dtype_of,
     first,

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns import effects, steps
 from leanops._convert.patterns.attention import HIDDEN, is_tiled
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects, steps
+from leanops._convert.patterns.ir.nodes import (
     call,
     dtype_of,
     first,

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from leanops._convert.patterns import effects
-from leanops._convert.patterns.nodes import (
+from leanops._convert.patterns.ir import effects
+from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
     dtype_of,

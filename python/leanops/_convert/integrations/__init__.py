@@ -1,0 +1,1 @@
+"""What the converter knows about transformers and PEFT."""

@@ -1,0 +1,40 @@
+"""Captures the function behind transformers' `loss_function`, as if it were a block."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from leanops._convert.capture import runner
+
+_HOME = "transformers.loss.loss_utils"
+"""Where the losses of language models and classifiers are. The others, such as detection's, have little to fuse."""
+
+
+class LossFunction(nn.Module):
+    """It is no part of the model, and so has no name there."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+_fused: weakref.WeakKeyDictionary[nn.Module, dict[object, Callable[..., Any]]] = weakref.WeakKeyDictionary()
+
+
+def fused_loss(model: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that computes the same as this one of the model's."""
+    if getattr(function, "__module__", None) != _HOME:
+        return function
+    known = _fused.setdefault(model, {})
+    if function not in known:
+        block = LossFunction(function)
+        runner.attach([block], {block: "model.loss_function"}, {}, set())
+        # Not by a call of the module, which global hooks would see.
+        known[function] = functools.update_wrapper(functools.partial(block.forward), function)
+    return known[function]

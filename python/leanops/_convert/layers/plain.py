@@ -1,0 +1,80 @@
+"""Whether a module is plain: known, unhooked, unpatched and unquantised, so that an op may do its work.
+
+Hooks and adapters come and go, so fused layers ask on every call, and the `is_` functions must stay cheap.
+"""
+
+from typing import Any
+
+from torch import nn
+from torch.nn import functional as F
+
+from leanops._convert.capture.checkpoints import HOOKED, as_in_forward
+from leanops._patches import Original, is_intact, originals
+from leanops._torch import modules
+from leanops._torch.modules import ORDINARY_TENSORS
+from leanops.nn import Dropout
+from leanops.nn._dropout import STOCK_CODE
+
+ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
+"""The `activation` argument for each class or function."""
+REPLACED: dict[type, tuple[Original, ...]] = {
+    cls: originals(cls, "forward") + originals(F, name)
+    for cls, name in {
+        nn.Linear: "linear",
+        nn.LayerNorm: "layer_norm",
+        nn.ReLU: "relu",
+        nn.GELU: "gelu",
+        nn.SiLU: "silu",
+    }.items()
+} | {Dropout: originals(Dropout, "forward") + STOCK_CODE}
+"""The code that does not run when an op does the work of a module of each class."""
+
+
+def is_unhooked(module: nn.Module) -> bool:
+    """Whether calling the module would run the code that leanops knows for its class, and nothing else."""
+    unhooked = modules.is_unhooked(module) and is_intact(REPLACED.get(type(module), ()))
+    return True if unhooked and not HOOKED else as_in_forward(module, unhooked)
+
+
+def is_linear(module: Any) -> bool:
+    """Quantisers and tensor parallelism can keep the class, and put a tensor subclass in the weight's place."""
+    return type(module) is nn.Linear and is_unhooked(module) and type(module.weight) in ORDINARY_TENSORS
+
+
+def is_norm(module: Any) -> bool:
+    """The fused norm needs a weight, along the last dimension alone."""
+    if type(module) is not nn.LayerNorm or not is_unhooked(module):
+        return False
+    weight = module.weight
+    return type(weight) in ORDINARY_TENSORS and weight.dim() == 1
+
+
+def is_dropout(module: Any) -> bool:
+    """The fused ops share no dimensions."""
+    return type(module) is Dropout and is_unhooked(module) and not module.shared_dims
+
+
+def activation_name(activation: Any) -> str | None:
+    """The fused op's name for a plain activation, which may be a module or a function."""
+    if not isinstance(activation, nn.Module):
+        return ACTIVATIONS.get(activation) if activation in (F.relu, F.gelu, F.silu) else None
+    if not is_unhooked(activation):
+        return None
+    if type(activation) is nn.GELU:
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
+    return ACTIVATIONS.get(type(activation))
+
+
+def obstacle(part: Any) -> str | None:
+    """Why a linear layer, norm, dropout or activation is not plain, if it is not."""
+    if is_linear(part) or is_norm(part) or is_dropout(part) or activation_name(part):
+        return None
+    if not isinstance(part, nn.Module):
+        return f"leanops has no kernel for {getattr(part, '__name__', type(part).__name__)}"
+    if not is_unhooked(part):
+        return "its code has been patched" if modules.is_unhooked(part) else "it has hooks"
+    if type(part) is nn.Linear:
+        return f"its weight is a {type(part.weight).__name__}"
+    if type(part) in (nn.LayerNorm, Dropout):
+        return f"the fused ops do not compute {part}"
+    return f"it is a {type(part).__module__}.{type(part).__name__}"

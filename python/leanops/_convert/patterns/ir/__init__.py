@@ -1,0 +1,1 @@
+"""What patterns read a graph with, and the steps that they put in it."""

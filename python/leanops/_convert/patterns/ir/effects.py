@@ -1,0 +1,123 @@
+"""What a node does besides giving a value, and so how far fusing may move a call."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from leanops._convert.dropout.functions import ROUTED
+from leanops._convert.patterns.ir.nodes import before_widening, name_of, operand
+from leanops._torch.graphs import example_of
+
+_RANDOM = {getattr(function, "__name__", "") for function in ROUTED} | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_KEEP_STATISTICS = {"batch_norm", "instance_norm"}
+_CHECKS = {"_check", "_assert", "_assert_async", "_check_is_size"}
+_INPLACE_POSITION = {
+    **dict.fromkeys(["relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid"], 1),
+    **dict.fromkeys(["elu", "celu", "leaky_relu"], 2),
+    **dict.fromkeys(["hardtanh", "threshold", *(name for name in _RANDOM if "dropout" in name)], 3),
+    "rrelu": 4,
+}
+
+
+def writes(node: Node) -> bool:
+    """Whether it may change a tensor, or a state such as autocast's. A function that is not known may."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return False
+    name = name_of(node)
+    if name in _CHECKS:
+        return False
+    if not name or name.endswith("_") or "setitem" in name or node.kwargs.get("out") is not None:
+        return True
+    renormalises = name.startswith("embedding") and operand(node, 3, "max_norm") is not None
+    return renormalises or is_in_place(node) or not _has_value(node)
+
+
+def is_in_place(node: Node) -> bool:
+    """For a function that takes `inplace`."""
+    return operand(node, _INPLACE_POSITION.get(name_of(node)), "inplace", False) is True
+
+
+def draws(node: Node) -> bool:
+    """Whether it may take numbers from a generator."""
+    name = name_of(node)
+    if name in ("chain", "attend", "attend_packed", "gate", "adapt"):
+        return node.kwargs.get("drop") is not None
+    if name == "scaled_dot_product_attention":
+        return bool(operand(node, 4, "dropout_p", 0) != 0)
+    return name in _RANDOM or name.startswith("leanops.")
+
+
+def can_sink(node: Node, later: Node) -> bool:
+    """Whether the node would give the same result just before the later one, and leave all other masks the same."""
+    is_drawing = draws(node)
+    return not any(writes(each) or (is_drawing and draws(each)) for each in between(node, later))
+
+
+def is_undisturbed(start: Node, end: Node) -> bool:
+    """Whether nothing between the two nodes writes."""
+    return not any(map(writes, between(start, end)))
+
+
+def narrow_form(x: Node, reader: Node) -> Node:
+    """What x is an exact float32 copy of, if that still holds the same values at the reader. Or else x."""
+    return before_widening(x) if is_undisturbed(x, reader) else x
+
+
+def between(start: Node, end: Node) -> Iterator[Node]:
+    """Without either end."""
+    node = start.next
+    while node is not end and start is not end:
+        yield node
+        node = node.next
+
+
+def is_functional(graph: Graph) -> bool:
+    """If no tensor is written, none can tell a view from a copy, so layouts may change."""
+    return _first_write(graph) is None
+
+
+def is_unwritten(*nodes: Node) -> bool:
+    """The same for these tensors: all that may share their memory, or take their layout, comes before any write."""
+    first_write, waiting, seen = _first_write(nodes[0].graph), list(nodes), set(nodes)
+    while first_write and waiting:
+        node = waiting.pop()
+        if node.op != "output" and node >= first_write:
+            return False
+        users = {user for user in node.users if not (forgets_layout(user) and user < first_write)} - seen
+        waiting += users
+        seen |= users
+    return True
+
+
+def _first_write(graph: Graph) -> Node | None:
+    return next((node for node in graph.nodes if writes(node) and not _only_switches(node)), None)
+
+
+def forgets_layout(node: Node) -> bool:
+    """A product's result is fresh and row-major."""
+    return name_of(node) in ("project", "adapt", "size") or (name_of(node) == "chain" and "weight" in node.kwargs)
+
+
+def remove_unused(graph: Graph) -> None:
+    """Keeps whatever has an effect."""
+    for node in reversed(graph.nodes):
+        if node.users or node.op not in ("call_function", "call_method"):
+            continue
+        if not (writes(node) or draws(node) or name_of(node) in _CHECKS | _KEEP_STATISTICS):
+            graph.erase_node(node)
+
+
+def switches_gradients(node: Node) -> bool:
+    """Whether it turns them on or off. Dynamo records only a change."""
+    return getattr(node.target, "__name__", "") == "_set_grad_enabled"
+
+
+def _only_switches(node: Node) -> bool:
+    return switches_gradients(node) or getattr(node.target, "__name__", "") in ("_enter_autocast", "_exit_autocast")
+
+
+def _has_value(node: Node) -> bool:
+    kinds = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, tuple, list)
+    return isinstance(example_of(node), kinds) or name_of(node) in ("getitem", "getattr", "size") or bool(node.users)

@@ -1,0 +1,161 @@
+"""Converted models that earlier releases pickled whole still open, draw the same masks, and act as new ones do."""
+
+import copy
+import functools
+import importlib
+import io
+import pickle
+import tarfile
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import leanops
+from leanops._convert.dropout import audit
+from make_fixtures import FIXTURES, saved
+from programs import run_python
+from stored_models import ROWS, VARIANTS, converted, seeded_output
+
+transformers = pytest.importorskip("transformers")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
+
+
+@functools.cache
+def files_of(path):
+    with tarfile.open(path) as archive:
+        return {entry.name: archive.extractfile(entry).read() for entry in archive}
+
+
+def loaded(content):
+    return torch.load(io.BytesIO(content), weights_only=False)
+
+
+class Stored:
+    """One model's files."""
+
+    def __init__(self, path, row):
+        self.files, self.row = files_of(path), row
+        vars(self).update(self.open("expected.pt"))
+
+    def open(self, name):
+        content = self.files[f"{self.row}/{name}"]
+        return pickle.loads(content) if name.endswith(".pkl") else loaded(content)
+
+    def assert_same_masks(self, model, variant):
+        assert_close(seeded_output(model, self.inputs), self.outputs[variant], rtol=1e-4, atol=1e-4)
+
+
+each_row = pytest.mark.parametrize(("release", "row"), [(release, row) for release in ROWS for row in ROWS[release]])
+
+
+@pytest.fixture
+def stored(release, row):
+    return runnable(FIXTURES / release / "converted_models.tar.xz", row)
+
+
+@functools.cache
+def runnable(path, row):
+    stored = Stored(path, row)
+    try:
+        seeded_output(stored.open("stock.pt"), stored.inputs)
+    except Exception as error:
+        pytest.skip(f"transformers {transformers.__version__} cannot run the stock model's pickle either: {error!r}")
+    return stored
+
+
+def unfused():
+    """Blocks are not captured under a mode, which saves these tests seconds for each model."""
+    return torch.overrides.BaseTorchFunctionMode()
+
+
+def outline(model):
+    """Each module's class and mode, whether it is captured, and where its masks come from."""
+    lines = {}
+    for name, module in model.named_modules():
+        route = vars(module).get("_route")
+        place = module.sdpa if hasattr(module, "sdpa") else module
+        masks = [getattr(place, each, None) for each in ("portable", "_shard_index", "_shard_count")]
+        lines[name] = (type(module), module.training, getattr(route, "capture", None) is not None, masks)
+    return lines
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@each_row
+def test_a_stored_model_and_its_copies_draw_the_same_masks(stored, variant):
+    model = stored.open(f"{variant}.pt")
+    copied = pickle.loads(pickle.dumps(loaded(saved(copy.deepcopy(model)))))
+    for each in (stored.open(f"{variant}.pkl"), model, copied):
+        assert outline(each) == outline(model)
+        with unfused():
+            stored.assert_same_masks(each, variant)
+
+
+@pytest.mark.parametrize("variant", ["portable", "sharded", "subclass"])
+@each_row
+def test_converting_a_stored_model_again_gives_a_freshly_converted_one(stored, variant):
+    model = leanops.convert(stored.open(f"{variant}.pt"), portable=variant == "portable")
+    fresh = converted(stored.open("stock.pt"), variant, stored.batch_dim)
+    audit.cancel(fresh)  # `shard_batch` gives the model a class by which to watch its first pass.
+    assert outline(model) == outline(fresh)
+    with unfused():
+        stored.assert_same_masks(model, variant)
+
+
+@pytest.mark.parametrize(
+    ("release", "row", "variant"),
+    [
+        ("0.1.0", "bert_decoder", "subclass"),
+        ("0.1.0", "roberta_decoder", "portable"),
+        ("0.1.0", "distilbert", "sharded"),
+        ("0.1.0", "gpt2", "subclass"),
+        ("0.1.0", "vit", "plain"),
+        ("0.1.0", "t5", "sharded"),
+        ("0.1.0", "post_norm", "portable"),
+        ("0.1.0", "pre_norm", "sharded"),
+        ("0.2.0", "gpt2", "subclass"),
+        ("0.2.0", "pre_norm", "portable"),
+        ("0.2.0", "own", "sharded"),
+        ("0.2.0", "llama", "plain"),
+    ],
+)
+def test_the_layers_of_a_stored_model_are_fused_with_the_same_masks(stored, variant):
+    model = stored.open(f"{variant}.pkl")
+    stored.assert_same_masks(model, variant)
+    layers = {type(each).__name__ for each in model.modules() if type(each).__name__.endswith(("Layer", "Block"))}
+    report = leanops.explain(model, **stored.inputs)
+    assert layers
+    assert layers <= {line.kind for line in report.fused if "dropout" in line.what or "silu gate" in line.what}, report
+
+
+@pytest.mark.parametrize("variant", ["sharded", "subclass"])
+@each_row
+def test_a_stored_model_is_restored_to_the_stock_one(stored, variant):
+    model, stock = leanops.restore(stored.open(f"{variant}.pt")), stored.open("stock.pt")
+    assert outline(model) == outline(leanops.restore(converted(copy.deepcopy(stock), variant, stored.batch_dim)))
+    assert b"leanops" not in pickle.dumps(model)
+    assert_close(seeded_output(model, stored.inputs), seeded_output(stock, stored.inputs))
+
+
+@pytest.mark.parametrize("variant", ["portable", "sharded"])
+@pytest.mark.parametrize(("release", "row"), [("0.1.0", "gpt2")])
+def test_a_dropout_that_was_still_torchs_follows_the_others_of_its_block(stored, variant):
+    block = stored.open(f"{variant}.pt").transformer.h[0]
+    block.mlp.dropout, sdpa = torch.nn.Dropout(0.1), block.attn.sdpa
+    old = object.__new__(importlib.import_module("leanops._convert.families.gpt2").GPT2Block)
+    old.__setstate__(vars(block))
+    assert outline(old)["mlp.dropout"] == outline(old)["attn.resid_dropout"]
+    assert old.attn.sdpa is sdpa
+
+
+def test_the_old_module_names_import_transformers_only_when_a_class_is_named():
+    program = """
+import pickle, sys, torch, leanops
+pickle.loads(pickle.dumps(leanops.convert(torch.nn.TransformerEncoderLayer(4, 2, 4))))
+for family in ("bert", "roberta", "distilbert", "gpt2", "vit", "t5"):
+    __import__(f"leanops._convert.families.{family}")
+    assert not hasattr(sys.modules[f"leanops._convert.families.{family}"], "__file__")
+print("transformers" in sys.modules)
+"""
+    assert run_python("-c", program).split()[-1] == "False"
