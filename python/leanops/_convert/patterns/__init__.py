@@ -5,44 +5,50 @@ from typing import NamedTuple
 from torch.fx import Graph
 
 from leanops._convert.patterns.activations import find_activations
-from leanops._convert.patterns.adapters import find_adapters
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
 from leanops._convert.patterns.backward import copy_edited_inputs, fence_grad_modes
-from leanops._convert.patterns.chains import find_dropouts, join_chains
-from leanops._convert.patterns.gates import find_gates, pack_gates
+from leanops._convert.patterns.epilogues import find_dropouts, join_epilogues
+from leanops._convert.patterns.fused_qkv import fuse_qkv
+from leanops._convert.patterns.gates import find_gates, join_gate_halves
+from leanops._convert.patterns.gemms import find_gemms
 from leanops._convert.patterns.head_norms import join_head_norms
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.views import allow_other_layouts
+from leanops._convert.patterns.joined_gemms import join_gemms
 from leanops._convert.patterns.leftovers import leftovers
+from leanops._convert.patterns.lora import find_lora
 from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
 from leanops._convert.patterns.norms import find_norms
-from leanops._convert.patterns.packed_attention import pack_attention
-from leanops._convert.patterns.products import find_products
-from leanops._convert.patterns.projections import join_projections
-from leanops._convert.patterns.rotations import find_rotations
+from leanops._convert.patterns.rope import find_rope
 from leanops._convert.patterns.spelled_attention import find_spelled_attention
 from leanops._convert.patterns.tidying import remove_round_trips, tidy
 
+# The only place that says which pass needs which before it.
 _PASSES = (
-    find_products,
+    # These turn torch's calls into steps of one stage, in any order.
+    find_gemms,
     find_norms,
     find_activations,
     find_dropouts,
-    find_adapters,
-    remove_round_trips,
+    # These match such single stages, so they come before any are joined.
+    find_lora,
+    remove_round_trips,  # It undoes the casts that `find_lora` leaves, which would hide gates and RoPE.
     find_gates,
-    find_rotations,
+    find_rope,
     find_attention,
     find_spelled_attention,
+    find_losses,
+    # These simplify the operands of `Sdpa`, so that `join_gemms` can see where they come from.
     spare_copies,
     spare_casts,
-    find_losses,
-    join_chains,
-    join_head_norms,
-    join_projections,
-    pack_attention,
-    pack_gates,
+    join_epilogues,  # A GEMM with an epilogue is not joined to others.
+    join_head_norms,  # Nor is one that feeds a `Norm`.
+    join_gemms,
+    # These read a joined GEMM's result whole.
+    fuse_qkv,
+    join_gate_halves,
+    # These make up for what all the others did.
     allow_other_layouts,
     copy_edited_inputs,
 )

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from leanops._convert.patterns.ir import effects, formulas, steps
-from leanops._convert.patterns.ir.nodes import first, is_float, name_of, named, operand, rewrite, shape_of
+from leanops._convert.patterns.ir import effects, formulas
+from leanops._convert.patterns.ir.nodes import first, is_float, name_of, named, operand, shape_of
+from leanops._convert.patterns.ir.steps import LinearEpilogue
 
 _SPELLED: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -20,11 +21,11 @@ _CURVES = {"tanh", "erf", "erfc", "sigmoid", "exp"}
 
 
 def find_activations(graph: Graph) -> None:
-    """Starts a chain at each."""
+    """Makes an epilogue of each activation."""
     for node in named(graph, "relu", "gelu", "silu"):
         if _has_rows(first(node)) and not effects.writes(node):
             by_tanh = name_of(node) == "gelu" and operand(node, 1, "approximate") == "tanh"
-            rewrite(node, steps.chain, first(node), activation="gelu_tanh" if by_tanh else name_of(node))
+            LinearEpilogue(first(node), activation="gelu_tanh" if by_tanh else name_of(node)).replace(node)
     if any(named(graph, *_CURVES)):
         for x in list(graph.nodes):
             if x.users and _has_rows(x):
@@ -43,6 +44,6 @@ def _find_spelled(x: Node) -> None:
         actual = formulas.evaluate(calls, {x: points})
         for name, function in _SPELLED.items():
             if formulas.agree(actual, function(points)):
-                rewrite(calls[-1], steps.chain, x, activation=name)
+                LinearEpilogue(x, activation=name).replace(calls[-1])
                 effects.remove_unused(x.graph)
                 return

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.chains import drop_of
-from leanops._convert.patterns.ir import effects, steps, views
+from leanops._convert.patterns.epilogues import dropout_of
+from leanops._convert.patterns.ir import effects, views
 from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
@@ -19,10 +19,10 @@ from leanops._convert.patterns.ir.nodes import (
     name_of,
     named,
     operand,
-    rewrite,
     same,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import Sdpa
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
 
@@ -35,14 +35,14 @@ def find_attention(graph: Graph) -> None:
     for node in named(graph, "scaled_dot_product_attention", "leanops.scaled_dot_product_attention"):
         query, key, value = (operand(node, index, name) for index, name in enumerate(("query", "key", "value")))
         p, scale = operand(node, 4, "dropout_p", 0.0), operand(node, 6, "scale")
-        drop = drop_of(node, p, node.kwargs.get("dropout_key"))
-        if drop is None or not all(map(is_float, (query, key, value))) or not (scale is None or is_number(scale)):
+        dropout = dropout_of(node, p, node.kwargs.get("dropout_key"))
+        if dropout is None or not all(map(is_float, (query, key, value))) or not (scale is None or is_number(scale)):
             continue
         if name_of(node) == "scaled_dot_product_attention" and (p != 0 or not is_tiled(query, value, node)):
             continue
-        options = {"is_causal": operand(node, 5, "is_causal", False), "scale": scale, "drop": drop if p else None}
-        options |= {"mask": operand(node, 3, "attn_mask"), "enable_gqa": operand(node, 7, "enable_gqa", False)}
-        rewrite(node, steps.attend, query, key, value, **options)
+        mask, is_causal = operand(node, 3, "attn_mask"), operand(node, 5, "is_causal", False)
+        enable_gqa = operand(node, 7, "enable_gqa", False)
+        Sdpa(query, key, value, mask, None, dropout if p else None, is_causal, scale, enable_gqa).replace(node)
 
 
 def is_tiled(query: Node, value: Node, result: Node) -> bool:
@@ -55,18 +55,18 @@ def is_tiled(query: Node, value: Node, result: Node) -> bool:
 
 def spare_copies(graph: Graph) -> None:
     """Our kernels need no repeated keys, and those on tensor cores no bias for each sample. Stock code makes both."""
-    for node in named(graph, "attend"):
-        query, key, value = list[Any](node.args)
-        if is_tiled(query, value, node) and effects.is_functional(graph):
-            _part_bias_from_padding(node)
-        if not (is_tiled(query, value, node) or (example_of(node).is_cpu and node.kwargs["drop"])):
+    for node, sdpa in Sdpa.all_in(graph):
+        if is_tiled(sdpa.query, sdpa.value, node) and effects.is_functional(graph):
+            _part_bias_from_padding(node, sdpa)
+    for node, sdpa in Sdpa.all_in(graph):
+        query, key, value = sdpa.query, sdpa.key, sdpa.value
+        if not (is_tiled(query, value, node) or (example_of(node).is_cpu and sdpa.dropout)):
             continue
         keys, values = _before_repeating(key), _before_repeating(value)
         if not (keys and values and same(shape_of(keys)[:2], shape_of(values)[:2]) and _has_same_heads(query, key)):
             continue
         if _may_save(node, keys, values):
-            node.args = (query, keys, values)
-            node.update_kwarg("enable_gqa", True)
+            sdpa.update(node, key=keys, value=values, enable_gqa=True)
 
 
 def _may_save(attention: Node, *originals: Node) -> bool:
@@ -80,22 +80,23 @@ def _has_same_heads(query: Node, key: Node) -> bool:
 
 def spare_casts(graph: Graph) -> None:
     """Autocast would only undo these."""
-    for node in named(graph, "attend"):
-        operands: Any = node.args
+    for node, sdpa in Sdpa.all_in(graph):
+        operands = sdpa.query, sdpa.key, sdpa.value
         narrow = [before_widening(x) if dtype_of(before_widening(x)) == dtype_of(node) else x for x in operands]
         if _may_save(node, *narrow):
-            node.args = tuple(narrow)
+            sdpa.update(node, query=narrow[0], key=narrow[1], value=narrow[2])
 
 
-def _part_bias_from_padding(node: Node) -> None:
-    mask: Any = node.kwargs["mask"]
+def _part_bias_from_padding(node: Node, sdpa: Sdpa) -> None:
+    mask: Any = sdpa.mask
+    padding: Any = sdpa.padding
     if name_of(mask) == "where" and mask.op == "call_function" and len(mask.args) == 3:
-        padding, bias, fill = mask.args
-        if is_tensor(padding) and is_float(bias) and is_number(fill) and fill <= HIDDEN:
-            node.kwargs = {**node.kwargs, "mask": bias, "padding": padding}
-    mask = node.kwargs["mask"]
+        seen, bias, fill = mask.args
+        if is_tensor(seen) and is_float(bias) and is_number(fill) and fill <= HIDDEN:
+            mask, padding = bias, seen
     if is_float(mask) and not same(example_of(mask).stride()[-1:], [1]):
-        node.update_kwarg("mask", call(node, _with_dense_rows, mask, dtype_of(node), like=mask))
+        mask = call(node, _with_dense_rows, mask, dtype_of(node), like=mask)
+    sdpa.update(node, mask=mask, padding=padding)
 
 
 def _with_dense_rows(bias: Tensor, dtype: torch.dtype) -> Tensor:

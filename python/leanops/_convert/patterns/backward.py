@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import call, first, is_complex, is_float, is_tensor, name_of, named
+from leanops._convert.patterns.ir.nodes import call, first, is_complex, is_float, is_tensor, name_of, requires_grad
+from leanops._convert.patterns.ir.steps import Step
 from leanops._torch.graphs import example_of
 
 
@@ -57,15 +58,11 @@ def copy_edited_inputs(graph: Graph) -> None:
     edits = [(node, edited) for node in graph.nodes if (edited := _edited_by(node))]
     if not edits:
         return
-    saving_stages = {"weight", "activation", "norms"}
-    for node in named(graph, "chain", "project", "normalise", "gate", "adapt", "attend", "rotate", "lose"):
-        saves_nothing = name_of(node) in ("chain", "rotate") and saving_stages.isdisjoint(node.kwargs)
-        is_recorded = modes[node] and any(is_tensor(x) and example_of(x).requires_grad for x in node.all_input_nodes)
-        if saves_nothing or not is_recorded:
-            continue
-        for index, x in enumerate(node.args):
-            if isinstance(x, Node) and any(edit > node and _share_memory(x, edited) for edit, edited in edits):
-                node.update_arg(index, call(node, "clone", x, like=x))
+    for node, step in Step.all_in(graph):
+        if modes[node] and any(map(requires_grad, node.all_input_nodes)):
+            for x in dict.fromkeys(step.effects().saves):
+                if x and any(edit > node and _share_memory(x, edited) for edit, edited in edits):
+                    node.replace_input_with(x, call(node, "clone", x, like=x))
 
 
 def _edited_by(node: Node) -> Node | None:

@@ -5,8 +5,18 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.ir import effects, steps, views
-from leanops._convert.patterns.ir.nodes import dtype_of, first, name_of, named, only_user, replace, same, shape_of
+from leanops._convert.patterns.ir import effects, views
+from leanops._convert.patterns.ir.nodes import (
+    dtype_of,
+    first,
+    name_of,
+    only_user,
+    replace,
+    requires_grad,
+    same,
+    shape_of,
+)
+from leanops._convert.patterns.ir.steps import HeadNorms, Norm, Rope, Sdpa
 from leanops._torch.graphs import example_of, set_example
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)
@@ -14,22 +24,21 @@ _WIDTHS = (16, 32, 64, 128, 256, 512)
 
 
 def join_head_norms(graph: Graph) -> None:
-    """Before products are joined, which a norm of a part would prevent."""
-    for rotation in named(graph, "rotate"):
-        query, key, cos, sin = list[Any](rotation.args)
-        first_norm, second_norm = (_norm_before(heads, rotation) for heads in (query, key))
-        trains_tables = example_of(cos).requires_grad or example_of(sin).requires_grad
-        if query is key or not (first_norm and second_norm) or trains_tables:
+    """Moves the norms into the `Rope` step that alone reads them."""
+    for rotation, rope in Rope.all_in(graph):
+        first_norm, second_norm = (_norm_before(heads, rotation) for heads in (rope.query, rope.key))
+        of_query, of_key = Norm.at(first_norm), Norm.at(second_norm)
+        if not (first_norm and second_norm and of_query and of_key and of_query.weight and of_key.weight):
             continue
-        of_query, of_key = dict[str, Any](first_norm.kwargs), dict[str, Any](second_norm.kwargs)
-        weights = of_query.pop("weight"), of_key.pop("weight")
-        dtype, width = dtype_of(first(first_norm)), shape_of(query)[-1]
-        if of_query != of_key or dtype != dtype_of(first(second_norm)):
+        dtype, width = dtype_of(of_query.x), shape_of(rope.query)[-1]
+        if (of_query.eps, of_query.weight_offset, dtype) != (of_key.eps, of_key.weight_offset, dtype_of(of_key.x)):
             continue
-        if width not in _WIDTHS or not same(shape_of(cos)[-1:], [width]):
+        if rope.query is rope.key or requires_grad(rope.cos) or requires_grad(rope.sin):
+            continue
+        if width not in _WIDTHS or not same(shape_of(rope.cos)[-1:], [width]):
             continue
         if {dtype_of(first_norm), dtype_of(second_norm)} == {dtype} or _is_narrowed_by_attention(rotation, dtype):
-            rotation.update_kwarg("norms", steps.HeadNorms(*weights, of_query["eps"], of_query["weight_offset"]))
+            rope.update(rotation, norms=HeadNorms(of_query.weight, of_key.weight, of_query.eps, of_query.weight_offset))
             for norm in (first_norm, second_norm):
                 _bypass(norm, rotation)
 
@@ -48,9 +57,9 @@ def _norm_before(heads: Node, rotation: Node) -> Node | None:
     node, reader = heads, rotation
     while only_user(node) is reader and _keeps_channels(node):
         node, reader = first(node), node
-    if name_of(node) != "normalise" or only_user(node) is not reader or heads in rotation.args[2:]:
+    if not (norm := Norm.at(node)) or only_user(node) is not reader or heads in rotation.args[2:]:
         return None
-    if node.kwargs["norm"] != "rms" or node.kwargs["weight"] is None or node.kwargs["bias"] is not None:
+    if norm.kind != "rms" or norm.bias is not None:
         return None
     return node if effects.is_undisturbed(node, rotation) and effects.is_unwritten(first(node)) else None
 
@@ -64,7 +73,7 @@ def _keeps_channels(node: Node) -> bool:
 def _is_narrowed_by_attention(node: Node, dtype: torch.dtype) -> bool:
     """Under autocast a float32 weight widens the heads, and attention takes them back to this dtype."""
     for user in node.users:
-        if name_of(user) in ("attend", "scaled_dot_product_attention"):
+        if Sdpa.at(user) or name_of(user) == "scaled_dot_product_attention":
             if (
                 dtype_of(user) != dtype
                 or node not in user.args[:2]
@@ -73,7 +82,7 @@ def _is_narrowed_by_attention(node: Node, dtype: torch.dtype) -> bool:
             ):
                 return False
         elif name_of(user) != "size":
-            is_passed_on = name_of(node) == "rotate" or views.is_view(user) or name_of(user) == "expand"
+            is_passed_on = Rope.at(node) or views.is_view(user) or name_of(user) == "expand"
             if not (is_passed_on and _is_narrowed_by_attention(user, dtype)):
                 return False
     return True

@@ -3,8 +3,9 @@
 from torch.fx import Graph, Node
 
 from leanops._convert.dropout.losses import options_of
-from leanops._convert.patterns.ir import effects, steps, views
-from leanops._convert.patterns.ir.nodes import before_widening, first, is_float, named, only_user, replace, rewrite
+from leanops._convert.patterns.ir import effects, views
+from leanops._convert.patterns.ir.nodes import before_widening, first, is_float, named, only_user, operand, replace
+from leanops._convert.patterns.ir.steps import CrossEntropy
 from leanops._torch.graphs import example_of
 
 
@@ -15,7 +16,7 @@ def find_losses(graph: Graph) -> None:
         kwargs = {name: example_of(each) if isinstance(each, Node) else each for name, each in node.kwargs.items()}
         if len(args) >= 2 and is_float(first(node)) and (options := options_of(*args, **kwargs)) is not None:
             _without_widening(first(node), node)
-            rewrite(node, steps.lose, *node.args[:2], **options)
+            CrossEntropy(first(node), operand(node, 1, "target"), **options).replace(node)
 
 
 def _without_widening(logits: Node, loss: Node) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from leanops._convert.patterns.ir import effects, formulas, steps
+from leanops._convert.patterns.ir import effects, formulas
 from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
@@ -23,10 +23,10 @@ from leanops._convert.patterns.ir.nodes import (
     only_user,
     operand,
     replace,
-    rewrite,
     runs_along,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import Norm
 from leanops._torch.graphs import example_of, set_example
 
 _SUMS = {"mean", "sum", "var", "norm"}
@@ -34,14 +34,14 @@ _MOST_DIMENSIONS = 6
 
 
 def find_norms(graph: Graph) -> None:
-    """Each becomes one `normalise`, with the casts on both its sides."""
+    """Makes one step of each norm, with the casts on both its sides."""
     for node in named(graph, "layer_norm", "rms_norm"):
         _take_call(node)
     if any(named(graph, *_SUMS)):
         for x in list(graph.nodes):
             if x.users and is_float(x) and 1 < len(shape_of(x)) <= _MOST_DIMENSIONS:
                 _find_spelled(x)
-    for node in named(graph, "normalise"):
+    for node, _ in Norm.all_in(graph):
         while (user := only_user(node)) and is_cast(user) and first(user) is node and dtype_of(user).itemsize <= 4:
             if not effects.is_undisturbed(node, user):
                 break
@@ -75,7 +75,7 @@ def _normalise(result: Node, x: Node, kind: str, eps: float, weight: Node | None
     offset = 0.0
     if weight is not None and effects.is_functional(result.graph):
         weight, offset = _without_offset(before_widening(weight))
-    rewrite(result, steps.normalise, x, weight=weight, bias=bias, norm=kind, eps=float(eps), weight_offset=offset)
+    Norm(x, weight, bias, kind, float(eps), offset).replace(result)
 
 
 def _without_offset(weight: Node) -> tuple[Node, float]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.attention import HIDDEN, is_tiled
-from leanops._convert.patterns.ir import effects, steps
+from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import (
     call,
     dtype_of,
@@ -25,6 +25,7 @@ from leanops._convert.patterns.ir.nodes import (
     same,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import LinearEpilogue, Sdpa
 from leanops._torch.graphs import example_of
 
 
@@ -68,8 +69,8 @@ def _steps_into(node: Node, is_weights: bool) -> list[tuple[Any, _Step]]:
         sizes = args[1] if isinstance(args[1], tuple | list) else args[1:]
         return [(args[0], _Step("regroup", node, tuple(sizes[:-2])))] if len(sizes) == len(shape_of(node)) else []
     if is_weights:
-        if name == "chain" and node.kwargs.keys() == {"drop"}:
-            return [(args[0], _Step("drop", node, node.kwargs["drop"]))]
+        if (epilogue := LinearEpilogue.at(node)) and epilogue.stages == ("dropout",):
+            return [(epilogue.x, _Step("drop", node, epilogue.dropout))]
         is_softmax = name == "softmax" and operand(node, 1, "dim") in (-1, len(shape_of(node)) - 1)
         return [(first(node), _Step("softmax", node))] if is_softmax else []
     if node.kwargs:
@@ -145,8 +146,7 @@ def _fuse(path: list[_Step], result: Node) -> None:
         mask = call(result, _hidden, mask, hidden[0], like=scores)
     if mask:
         mask = call(result, _as_mask, mask, dtype_of(result), like=scores)
-    options = {"mask": mask, "drop": drop, "is_causal": False, "scale": scale, "enable_gqa": False}
-    output = call(result, steps.attend, query, key, own_value, like=result, **options)
+    output = Sdpa(query, key, own_value, mask, dropout=drop, scale=scale).insert(result, like=result)
     if is_regrouped:
         output = _regroup(output, call(result, _batch_of, value), result, result)
     if not effects.is_functional(result.graph):

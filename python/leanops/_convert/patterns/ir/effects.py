@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.dropout.functions import ROUTED
 from leanops._convert.patterns.ir.nodes import before_widening, name_of, operand
+from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Lora, Step
 from leanops._torch.graphs import example_of
 
 _RANDOM = {getattr(function, "__name__", "") for function in ROUTED} | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -25,6 +26,8 @@ def writes(node: Node) -> bool:
     """Whether it may change a tensor, or a state such as autocast's. A function that is not known may."""
     if node.op in ("placeholder", "get_attr", "output"):
         return False
+    if step := Step.at(node):  # Nobody can tell, unless another node reads what it overwrites.
+        return any(user is not node and name_of(user) != "size" for x in step.effects().writes for user in x.users)
     name = name_of(node)
     if name in _CHECKS:
         return False
@@ -41,9 +44,9 @@ def is_in_place(node: Node) -> bool:
 
 def draws(node: Node) -> bool:
     """Whether it may take numbers from a generator."""
+    if step := Step.at(node):
+        return step.effects().draws
     name = name_of(node)
-    if name in ("chain", "attend", "attend_packed", "gate", "adapt"):
-        return node.kwargs.get("drop") is not None
     if name == "scaled_dot_product_attention":
         return bool(operand(node, 4, "dropout_p", 0) != 0)
     return name in _RANDOM or name.startswith("leanops.")
@@ -96,8 +99,14 @@ def _first_write(graph: Graph) -> Node | None:
 
 
 def forgets_layout(node: Node) -> bool:
-    """A product's result is fresh and row-major."""
-    return name_of(node) in ("project", "adapt", "size") or (name_of(node) == "chain" and "weight" in node.kwargs)
+    """Whether the result is the same, in values and strides, whatever the strides of the operands."""
+    return is_gemm(node) or name_of(node) == "size"
+
+
+def is_gemm(node: Node) -> bool:
+    """Whether it is a step that starts with a GEMM. Its result is fresh and row-major."""
+    step = Step.at(node)
+    return isinstance(step, JoinedLinear | Lora) or (isinstance(step, LinearEpilogue) and step.weight is not None)
 
 
 def remove_unused(graph: Graph) -> None:

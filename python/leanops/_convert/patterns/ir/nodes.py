@@ -16,6 +16,7 @@ from leanops._torch.graphs import example_of, is_always, leanops_name, set_examp
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 RESHAPES = {"view", "reshape", "flatten", "unflatten"}
 
+_PATTERNS = "leanops._convert.patterns."
 _HOMES = (torch, F, torch.special, torch.linalg, operator, math)
 _ALIASES = {
     "truediv": "div",
@@ -62,7 +63,7 @@ def name_of(node: object) -> str:
         or any(vars(home).get(each) is target for home in _HOMES for each in (name, short))
     ):
         return _ALIASES.get(name, name)
-    return name if str(getattr(target, "__module__", "")).startswith(f"{__package__}.") else ""
+    return name if str(getattr(target, "__module__", "")).startswith(_PATTERNS) else ""
 
 
 def operand(node: Node, position: int | None, name: str, default: Any = None) -> Any:
@@ -103,6 +104,11 @@ def dtype_of(node: Node) -> torch.dtype:
     """That of the stock code."""
     dtype: torch.dtype = example_of(node).dtype
     return dtype
+
+
+def requires_grad(node: object) -> bool:
+    """Whether it gives a tensor that requires a gradient in the stock code."""
+    return isinstance(node, Node) and is_tensor(node) and bool(example_of(node).requires_grad)
 
 
 def shape_of(node: Node) -> Any:
@@ -153,11 +159,14 @@ def only_user(node: object) -> Node | None:
     return next(iter(node.users)) if isinstance(node, Node) and len(node.users) == 1 else None
 
 
+def surviving(graph: Graph, is_wanted: Callable[[Node], object]) -> Iterator[Node]:
+    """The wanted nodes, as far as they are still in the graph when their turn comes."""
+    return (node for node in list(filter(is_wanted, graph.nodes)) if node in set(graph.nodes))
+
+
 def named(graph: Graph, *names: str) -> Iterator[Node]:
-    """The calls of these names, as far as they are still in the graph when their turn comes."""
-    for node in [node for node in graph.nodes if name_of(node) in names]:
-        if node in set(graph.nodes):
-            yield node
+    """The surviving calls of these names."""
+    return surviving(graph, lambda node: name_of(node) in names)
 
 
 def call(before: Node, target: Callable[..., Any] | str, /, *args: Any, like: Any = None, **kwargs: Any) -> Node:

@@ -1,14 +1,67 @@
-"""The nodes that patterns put in a graph. Each stands for work that `lowering` gives to an op, and is never called.
+"""The typed steps that patterns put in a graph, and that `lowering` gives to ops.
 
-Their other arguments are keywords, so that a later pattern can add a stage.
+A step's node has the step's class as its target and its fields as arguments. It is never called.
 """
 
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
-from torch import Tensor
+import torch
+from torch.fx import Graph, Node
+
+from leanops._convert.patterns.ir import nodes
+from leanops._convert.patterns.ir.nodes import dtype_of, requires_grad
+
+_Self = TypeVar("_Self", bound="Step")
 
 
-class Drop(NamedTuple):
+class Effects(NamedTuple):
+    """What a step's op does besides giving a value."""
+
+    draws: bool
+    """Whether it may take numbers from a generator."""
+    writes: tuple[Node, ...]
+    """The operands that it may overwrite."""
+    saves: tuple[Node | None, ...]
+    """The operands that it may keep for backward, themselves and not as copies."""
+
+
+class Step(ABC):
+    """A subclass is a frozen dataclass, and cannot be made until it declares its effects."""
+
+    @abstractmethod
+    def effects(self) -> Effects: ...
+
+    @classmethod
+    def at(cls: type[_Self], node: object) -> _Self | None:
+        """The node's step, if it is of this class."""
+        if isinstance(node, Node) and isinstance(node.target, type) and issubclass(node.target, cls):
+            return node.target(*node.args)
+        return None
+
+    @classmethod
+    def all_in(cls: type[_Self], graph: Graph) -> Iterator[tuple[Node, _Self]]:
+        """The graph's steps of this class with their nodes, as they are when their turn comes."""
+        for node in nodes.surviving(graph, cls.at):
+            if step := cls.at(node):
+                yield node, step
+
+    def insert(self, before: Node, like: Any) -> Node:
+        """Adds a node for the step, whose result is `like` that of a node, or like a tensor."""
+        return nodes.call(before, type(self), *vars(self).values(), like=like)
+
+    def replace(self, old: Node) -> Node:
+        """Has the step compute the value of `old`, in its place."""
+        return nodes.rewrite(old, type(self), *vars(self).values())
+
+    def update(self: Any, node: Node, **fields: Any) -> None:
+        """Changes some fields of the step, in its node."""
+        node.args = tuple(vars(replace(self, **fields)).values())
+
+
+class Dropout(NamedTuple):
     """The arguments of a dropout, in the order that the private ops take them."""
 
     p: float
@@ -20,51 +73,174 @@ class Drop(NamedTuple):
 class HeadNorms(NamedTuple):
     """The RMS norms of each head of query and key, in the order that the private ops take them."""
 
-    query_weight: Any
-    key_weight: Any
+    query_weight: Node
+    key_weight: Node
     eps: float
     weight_offset: float
 
 
-STAGES = ("weight", "bias", "activation", "drop", "residual")
-"""Those of `chain`, in the order that they run."""
+STAGES = ("weight", "bias", "activation", "dropout", "residual")
+"""The stages of a `LinearEpilogue`, in the order that they run."""
 
 
-def chain(x: Tensor, **stages: object) -> None:
-    """`residual + drop(activation(x @ weight.T + bias))`, with any of the stages. `dtype` is the product's."""
+@dataclass(frozen=True)
+class LinearEpilogue(Step):
+    """`residual + dropout(activation(x @ weight.T + bias))`, with any of the stages. `dtype` is the GEMM's."""
+
+    x: Node
+    weight: Node | None = None
+    bias: Node | None = None
+    activation: str | None = None
+    dropout: Dropout | None = None
+    residual: Node | None = None
+    dtype: torch.dtype | None = None
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """The names of the stages that it has."""
+        return tuple(stage for stage in STAGES if getattr(self, stage) is not None)
+
+    def effects(self) -> Effects:
+        of_epilogue = (None if self.weight else self.x, self.bias) if self.activation else ()
+        of_gemm = _saved_by_gemm(self.x, (self.weight,), self.dtype) if self.weight else ()
+        return Effects(draws=bool(self.dropout), writes=(), saves=of_gemm + of_epilogue)
 
 
-def normalise(x: Tensor, **options: object) -> None:
+@dataclass(frozen=True)
+class JoinedLinear(Step):
+    """One GEMM for x times each of the weights, plus its bias, side by side."""
+
+    x: Node
+    weights: tuple[Node, ...]
+    biases: tuple[Node | None, ...]
+    dtype: torch.dtype
+
+    def effects(self) -> Effects:
+        return Effects(draws=False, writes=(), saves=_saved_by_gemm(self.x, self.weights, self.dtype))
+
+
+@dataclass(frozen=True)
+class Lora(Step):
+    """`scale * dropout(x) @ down.T @ up.T`, added to `base` or else to `x @ weight.T + bias`, all in `dtype`."""
+
+    x: Node
+    down: Node
+    up: Node
+    scale: float
+    dropout: Dropout | None
+    dtype: torch.dtype
+    weight: Node | None = None
+    bias: Node | None = None
+    base: Node | None = None
+
+    def effects(self) -> Effects:
+        weights = (self.down,) if self.weight is None else (self.down, self.weight)
+        saves = (*_saved_by_gemm(self.x, weights, self.dtype), self.down, self.up)
+        return Effects(draws=bool(self.dropout), writes=(), saves=saves)
+
+
+@dataclass(frozen=True)
+class Norm(Step):
     """The arguments of `leanops.norm`, but for `out_dtype`, which is that of the node."""
 
+    x: Node
+    weight: Node | None
+    bias: Node | None
+    kind: str
+    eps: float
+    weight_offset: float
 
-def attend(query: Tensor, key: Tensor, value: Tensor, **options: object) -> None:
-    """Attention with `mask`, `padding`, `drop`, `is_causal`, `scale` and `enable_gqa`."""
-
-
-def attend_packed(packed: Tensor, **options: object) -> None:
-    """The same with `heads` and `key_heads`, on rows that hold query, key and value side by side. It gives rows too.
-
-    `rotation` is empty, or the `cos`, `sin` and `interleaved` by which query and key are turned first, and then any
-    `HeadNorms`.
-    """
+    def effects(self) -> Effects:
+        return Effects(draws=False, writes=(), saves=(self.x, self.weight))
 
 
-def project(x: Tensor, **options: object) -> None:
-    """x times each of the `weights`, plus its entry in `biases`, side by side. `dtype` is the product's."""
+@dataclass(frozen=True)
+class GatedActivation(Step):
+    """`dropout(activation(gate) * up)`. If `up` is a bool, `gate` holds both, and `up` says if the gate is first."""
+
+    gate: Node
+    up: Node | bool
+    activation: str
+    dropout: Dropout | None = None
+
+    def effects(self) -> Effects:
+        saves = (self.gate,) if isinstance(self.up, bool) else (self.gate, self.up)
+        return Effects(draws=bool(self.dropout), writes=(), saves=saves)
 
 
-def gate(gate: Tensor, up: Tensor | bool, **options: object) -> None:
-    """`drop(activation(gate) * up)`. If `up` is a bool, the tensor holds both, and `up` says if the gate is first."""
+@dataclass(frozen=True)
+class Rope(Step):
+    """The arguments of `leanops.rotary`, and perhaps norms that come first. The node gives query and key."""
+
+    query: Node
+    key: Node
+    cos: Node
+    sin: Node
+    interleaved: bool
+    norms: HeadNorms | None = None
+
+    def effects(self) -> Effects:
+        heads = (self.query, self.key) if self.norms or requires_grad(self.cos) or requires_grad(self.sin) else ()
+        weights = self.norms[:2] if self.norms else ()
+        return Effects(draws=False, writes=(), saves=(*heads, self.cos, self.sin, *weights))
 
 
-def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, **options: object) -> None:
-    """The arguments of `leanops.rotary`, and perhaps `norms` that come first."""
+@dataclass(frozen=True)
+class Sdpa(Step):
+    """Scaled dot-product attention. `padding` is a bool mask beside an additive `mask`."""
+
+    query: Node
+    key: Node
+    value: Node
+    mask: Node | None = None
+    padding: Node | None = None
+    dropout: Dropout | None = None
+    is_causal: Any = False
+    scale: float | None = None
+    enable_gqa: Any = False
+
+    def effects(self) -> Effects:
+        saves = (self.query, self.key, self.value, self.mask, self.padding)
+        return Effects(draws=bool(self.dropout), writes=(), saves=saves)
 
 
-def adapt(x: Tensor, **options: object) -> None:
-    """`scale * drop(x) @ down.T @ up.T`, added to `base` or to x's product with `weight` and `bias`, in `dtype`."""
+@dataclass(frozen=True)
+class FusedQkvSdpa(Step):
+    """`Sdpa` on rows that hold query, key and value side by side. With `cos`, it applies RoPE first. It gives rows."""
+
+    qkv: Node
+    heads: int
+    key_heads: int
+    mask: Node | None
+    padding: Node | None
+    dropout: Dropout | None
+    is_causal: Any
+    scale: float | None
+    cos: Node | None = None
+    sin: Node | None = None
+    interleaved: bool = False
+    norms: HeadNorms | None = None
+
+    def effects(self) -> Effects:
+        saves = (self.qkv, self.mask, self.padding, self.cos, self.sin, *(self.norms[:2] if self.norms else ()))
+        return Effects(draws=bool(self.dropout), writes=(self.qkv,) if self.cos and not self.norms else (), saves=saves)
 
 
-def lose(logits: Tensor, target: Tensor, **options: object) -> None:
+@dataclass(frozen=True)
+class CrossEntropy(Step):
     """The arguments of `leanops.cross_entropy`."""
+
+    logits: Node
+    target: Node
+    ignore_index: int
+    reduction: str
+    label_smoothing: float
+
+    def effects(self) -> Effects:
+        return Effects(draws=False, writes=(), saves=(self.logits, self.target))
+
+
+def _saved_by_gemm(x: Node, weights: tuple[Node, ...], dtype: torch.dtype | None) -> tuple[Node, ...]:
+    """Each factor serves the other's gradient, and one that must be cast is saved as that copy."""
+    needed = ((x,) if any(map(requires_grad, weights)) else ()) + (weights if requires_grad(x) else ())
+    return tuple(each for each in needed if dtype_of(each) == dtype)

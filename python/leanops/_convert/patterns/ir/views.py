@@ -23,6 +23,7 @@ from leanops._convert.patterns.ir.nodes import (
     same,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import FusedQkvSdpa, JoinedLinear, LinearEpilogue, Lora, Rope, Sdpa, Step
 from leanops._torch.graphs import example_of, sample_of
 
 _VIEWS = {*RESHAPES, "transpose", "permute", "split", "unsafe_split_with_sizes", "chunk", "unbind", "getitem", "narrow"}
@@ -125,8 +126,8 @@ def _rearranged(graph: Graph) -> set[Node]:
     """The nodes whose strides may not be the stock code's."""
     found: set[Node] = set()
     for node in graph.nodes:
-        has_own_layout = name_of(node) in ("project", "attend", "attend_packed", "rotate")
-        is_row_major_now = name_of(node) in ("adapt", "chain") and not is_contiguous(node)
+        has_own_layout = isinstance(Step.at(node), JoinedLinear | Sdpa | FusedQkvSdpa | Rope)
+        is_row_major_now = isinstance(Step.at(node), Lora | LinearEpilogue) and not is_contiguous(node)
         inherits = not effects.forgets_layout(node) and not found.isdisjoint(node.all_input_nodes)
         if has_own_layout or is_row_major_now or inherits:
             found.add(node)

@@ -1,16 +1,16 @@
 """LoRA: `base + scale * up(down(dropout(x)))`."""
 
+from dataclasses import replace as updated
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.ir import effects, steps
+from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
     dtype_of,
-    first,
     is_cast,
     is_contiguous,
     is_float,
@@ -22,11 +22,12 @@ from leanops._convert.patterns.ir.nodes import (
     same,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import LinearEpilogue, Lora
 from leanops._torch.graphs import example_of
 
 
-def find_adapters(graph: Graph) -> None:
-    """The base's product joins the call if it reads the same x."""
+def find_lora(graph: Graph) -> None:
+    """The base layer's GEMM joins the call if it reads the same x."""
     for node in named(graph, "add"):
         operands: Any = node.args
         is_sum = len(operands) == 2 and not node.kwargs and all(map(is_float, operands))
@@ -34,8 +35,10 @@ def find_adapters(graph: Graph) -> None:
             effects.remove_unused(graph)
 
 
-def _has_stages(node: Any, *stages: str) -> bool:
-    return name_of(node) == "chain" and node.kwargs.keys() - {"dtype"} == {*stages} and only_user(node) is not None
+def _private(node: Node, *stages: str) -> LinearEpilogue | None:
+    """The node's step, if it has just these stages and one reader."""
+    step = LinearEpilogue.at(node)
+    return step if step and step.stages == stages and only_user(node) else None
 
 
 def _take(result: Node, base: Node, branch: Any) -> bool:
@@ -45,11 +48,13 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
         if not is_cast(branch) and len(numbers) != 1:
             return False
         scale, branch = scale * (numbers[0] if numbers else 1), branch.all_input_nodes[0]
-    if not _has_stages(branch, "weight") or not _has_stages(low := first(branch), "weight"):
+    up = _private(branch, "weight")
+    down = _private(up.x, "weight") if up else None
+    if not (up and up.weight and down and down.weight):
         return False
-    x, drop, start = first(low), None, low
-    if _has_stages(x, "drop"):
-        x, drop, start = first(x), x.kwargs["drop"], x
+    x, dropout, low, start = down.x, None, up.x, up.x
+    if dropped := _private(x, "dropout"):
+        x, dropout, start = dropped.x, dropped.dropout, x
     if not effects.is_undisturbed(x, result) or not effects.can_sink(start, result):
         return False
     x, base = before_widening(x), effects.narrow_form(base, result)
@@ -62,17 +67,17 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
     # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
     if dtype == torch.float16 and dtype_of(low) != dtype:
         return False
-    options = {"down": low.kwargs["weight"], "up": branch.kwargs["weight"], "scale": float(scale), "drop": drop}
-    is_own_product = _has_stages(base, "weight") or _has_stages(base, "weight", "bias")
-    if is_own_product and first(base) is x and effects.can_sink(base, result):
-        options |= {"weight": base.kwargs["weight"], "bias": base.kwargs.get("bias")}
+    lora = Lora(x, down.weight, up.weight, float(scale), dropout, dtype)
+    gemm = _private(base, "weight") or _private(base, "weight", "bias")
+    if gemm and gemm.x is x and effects.can_sink(base, result):
+        lora = updated(lora, weight=gemm.weight, bias=gemm.bias)
     elif dtype_of(x) == dtype or dtype_of(low) == dtype:
-        options["base"] = base
+        lora = updated(lora, base=base)
     else:
         return False
-    new = call(result, steps.adapt, x, dtype=dtype, like=example_of(result).to(dtype), **options)
+    new = lora.insert(result, like=example_of(result).to(dtype))
     replace(result, new if dtype == dtype_of(result) else call(result, "to", new, dtype_of(result), like=result))
-    if drop:
+    if dropout:
         for node in _back_to(start):
             node.graph.erase_node(node)
     return True

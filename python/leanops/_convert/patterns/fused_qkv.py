@@ -1,4 +1,4 @@
-"""Where one product holds query, key and value, attention reads it as it is, and does any rotary embedding itself."""
+"""Where one GEMM holds query, key and value, attention reads it as it is, and does any rotary embedding itself."""
 
 import math
 from typing import Any
@@ -6,32 +6,33 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.attention import is_tiled
-from leanops._convert.patterns.ir import effects, steps, views
-from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, named, replace, same, shape_of
-from leanops._convert.patterns.projections import is_projection
+from leanops._convert.patterns.ir import effects, views
+from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, replace, same, shape_of
+from leanops._convert.patterns.ir.steps import FusedQkvSdpa, HeadNorms, Rope, Sdpa
+from leanops._convert.patterns.joined_gemms import is_projection
 from leanops._torch.graphs import example_of
 
 
-def pack_attention(graph: Graph) -> None:
+def fuse_qkv(graph: Graph) -> None:
     """Spares the views' autograd nodes, and backward's joining of three gradients."""
-    for node in named(graph, "attend"):
-        operands: list[Any] = list(node.args)
-        if not (node.kwargs["drop"] if example_of(node).is_cpu else is_tiled(operands[0], operands[2], node)):
+    for node, sdpa in Sdpa.all_in(graph):
+        operands = [sdpa.query, sdpa.key, sdpa.value]
+        if not (sdpa.dropout if example_of(node).is_cpu else is_tiled(operands[0], operands[2], node)):
             continue
         origins = [views.origin_of(each) for each in operands]
         factor = origins[0].factor * origins[1].factor
         turning: tuple[Any, ...] = ()
-        if rotation := _rotation_of(operands, origins):
+        rotation = _rotation_of(operands, origins)
+        if rope := Rope.at(rotation):
             sides: list[Any] = [origin.source.args[1] for origin in origins[:2]]
-            operands[:2] = [rotation.args[side] for side in sides]
+            operands[:2] = [(rope.query, rope.key)[side] for side in sides]
             origins[:2] = map(views.origin_of, operands[:2])
             factor *= origins[0].factor * origins[1].factor
-            turning = (*rotation.args[2:], rotation.kwargs["interleaved"])
-            norms: Any = rotation.kwargs.get("norms")
-            if norms:
+            turning = (rope.cos, rope.sin, rope.interleaved)
+            if norms := rope.norms:
                 if origins[0].factor != 1 or origins[1].factor != 1:  # No factor passes through a norm.
                     continue
-                turning += (*(norms[side] for side in sides), *norms[2:])
+                turning += (HeadNorms(norms[:2][sides[0]], norms[:2][sides[1]], norms.eps, norms.weight_offset),)
         packed = origins[0].source
         if not (is_projection(packed) and _holds_heads(packed, operands, origins) and effects.is_unwritten(packed)):
             continue
@@ -39,7 +40,8 @@ def pack_attention(graph: Graph) -> None:
             continue
         # A step between the two may run without gradients.
         if effects.is_undisturbed(packed, node) and (rotation is None or _only_reaches(packed, node, rotation)):
-            _pack(node, packed, shape_of(operands[1])[1], factor, turning)
+            _pack(node, sdpa, packed, shape_of(operands[1])[1], factor, turning)
+            effects.remove_unused(graph)
 
 
 def _rotation_of(operands: list[Node], origins: list[views.Origin]) -> Node | None:
@@ -48,7 +50,7 @@ def _rotation_of(operands: list[Node], origins: list[views.Origin]) -> Node | No
     if any(name_of(source) != "getitem" for source in sources) or sources[0] is sources[1]:
         return None
     rotation: Node = first(sources[0])
-    if name_of(rotation) != "rotate" or first(sources[1]) is not rotation:
+    if not Rope.at(rotation) or first(sources[1]) is not rotation:
         return None
     are_unmoved = all(
         same(shape_of(operand), shape_of(origin.source))
@@ -80,7 +82,7 @@ def _holds_heads(packed: Node, operands: list[Node], origins: list[views.Origin]
 def _only_reaches(node: Node, attention: Node, rotation: Node) -> bool:
     """Whether nothing else, such as a key-value cache, reads the values that the rotation will write over."""
     for user in node.users:
-        if user is attention and node not in attention.kwargs.values():
+        if user is attention and node not in attention.args[3:]:
             continue
         is_rotated = (user is rotation and node not in rotation.args[2:]) or node is rotation
         is_passed_on = is_rotated or views.origin_of(user).source is not user
@@ -89,14 +91,14 @@ def _only_reaches(node: Node, attention: Node, rotation: Node) -> bool:
     return True
 
 
-def _pack(node: Node, packed: Node, key_heads: int, factor: float, rotation: tuple[Any, ...]) -> None:
+def _pack(node: Node, sdpa: Sdpa, packed: Node, key_heads: int, factor: float, rotation: tuple[Any, ...]) -> None:
     _, heads, _, width = shape_of(node)
-    options: dict[str, Any] = {name: each for name, each in node.kwargs.items() if name != "enable_gqa"}
-    options["rotation"] = rotation
-    if factor != 1:
-        options["scale"] = factor * (1 / math.sqrt(width) if options["scale"] is None else options["scale"])
+    scale = sdpa.scale if factor == 1 else factor * (1 / math.sqrt(width) if sdpa.scale is None else sdpa.scale)
+    step = FusedQkvSdpa(
+        packed, heads, key_heads, sdpa.mask, sdpa.padding, sdpa.dropout, sdpa.is_causal, scale, *rotation
+    )
     like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width))
-    rows = call(node, steps.attend_packed, packed, heads=heads, key_heads=key_heads, like=like, **options)
+    rows = step.insert(node, like=like)
     by_row = call(node, "unflatten", rows, -1, (heads, width), like=like.unflatten(-1, (heads, width)))
     by_head = call(node, "transpose", by_row, 1, 2, like=node)
     replace(node, by_head)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from leanops._convert.patterns.ir import effects, formulas, steps, views
+from leanops._convert.patterns.ir import effects, formulas, views
 from leanops._convert.patterns.ir.nodes import (
     call,
     dtype_of,
@@ -28,6 +28,7 @@ from leanops._convert.patterns.ir.nodes import (
     same,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import Rope
 from leanops._ops.rotary import rotary
 from leanops._torch.graphs import example_of, set_example
 
@@ -47,7 +48,7 @@ class _Tables(NamedTuple):
     """Whether they have an entry for each pair of channels, rather than for each channel."""
 
 
-def find_rotations(graph: Graph) -> None:
+def find_rope(graph: Graph) -> None:
     """A query and a key that share their tables are one call."""
     if not any(named(graph, "cat", "stack", "view_as_real")):
         return
@@ -157,7 +158,7 @@ def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node]) -> 
     operands = [*inputs, cos, sin]
     if tables.heads_dim == 2:
         operands = [call(place, "transpose", each, 1, 2, like=example_of(each).transpose(1, 2)) for each in operands]
-    both = call(place, steps.rotate, *operands, interleaved=tables.interleaved, like=())
+    both = Rope(operands[0], operands[1], operands[2], operands[3], tables.interleaved).insert(place, like=())
     turned = []
     for side, (x, result) in enumerate((query, key)):
         new = call(place, operator.getitem, both, side, like=example_of(operands[side]).clone())

@@ -1,10 +1,10 @@
-"""A product with a weight: `Linear`, `Conv1D`'s `addmm`, or `x @ weight`."""
+"""A GEMM with a weight: `Linear`, `Conv1D`'s `addmm`, or `x @ weight`."""
 
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.ir import effects, steps
+from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import (
     RESHAPES,
     call,
@@ -17,16 +17,16 @@ from leanops._convert.patterns.ir.nodes import (
     only_user,
     operand,
     replace,
-    rewrite,
     runs_along,
     same,
     shape_of,
 )
+from leanops._convert.patterns.ir.steps import LinearEpilogue
 from leanops._torch.graphs import example_of, set_example
 
 
-def find_products(graph: Graph) -> None:
-    """Starts a chain at each."""
+def find_gemms(graph: Graph) -> None:
+    """Makes a step of each GEMM, which its epilogue can join."""
     for node in named(graph, "linear", "leanops.linear", "addmm", "matmul"):
         x, weight, bias = _operands(node)
         if not (is_float(node) and is_float(x) and is_float(weight) and len(shape_of(weight)) == 2):
@@ -38,13 +38,12 @@ def find_products(graph: Graph) -> None:
         # Autocast would only undo this cast.
         if dtype_of(narrow := effects.narrow_form(x, node)) == dtype_of(node):
             x = narrow
-        stages = {"weight": weight, "dtype": dtype_of(node), **({} if bias is None else {"bias": bias})}
-        _without_flattening(rewrite(node, steps.chain, x, **stages))
+        _without_flattening(LinearEpilogue(x, weight, bias, dtype=dtype_of(node)).replace(node))
 
 
 def _operands(node: Node) -> tuple[Any, Any, Any]:
     name = name_of(node)
-    if name == "linear" or (name == "leanops.linear" and _is_only_a_product(node)):
+    if name == "linear" or (name == "leanops.linear" and _is_only_a_gemm(node)):
         return first(node), operand(node, 1, "weight"), operand(node, 2, "bias")
     if name == "addmm" and len(node.args) == 3 and not node.kwargs:
         return node.args[1], node.args[2], node.args[0]
@@ -53,7 +52,7 @@ def _operands(node: Node) -> tuple[Any, Any, Any]:
     return None, None, None
 
 
-def _is_only_a_product(node: Node) -> bool:
+def _is_only_a_gemm(node: Node) -> bool:
     return not node.kwargs and operand(node, 3, "residual") is None and bool(operand(node, 4, "p", 0) == 0)
 
 
@@ -77,16 +76,16 @@ def _transposed(matrix: Node, before: Node) -> Node:
     return call(before, "t", matrix, like=example_of(matrix).mT)
 
 
-def _without_flattening(product: Node) -> None:
+def _without_flattening(gemm: Node) -> None:
     """`Conv1D` multiplies a matrix, and gives the result x's shape again."""
-    rows, after = first(product), only_user(product)
+    rows, after = first(gemm), only_user(gemm)
     if after is None or name_of(rows) not in RESHAPES or name_of(after) not in RESHAPES:
         return
     x = first(rows)
-    if first(after) is not product or dtype_of(after) != dtype_of(product) or dtype_of(rows) != dtype_of(x):
+    if first(after) is not gemm or dtype_of(after) != dtype_of(gemm) or dtype_of(rows) != dtype_of(x):
         return
     is_undone = same(shape_of(x)[-1:], shape_of(rows)[-1:]) and same(shape_of(x)[:-1], shape_of(after)[:-1])
-    if is_undone and effects.is_undisturbed(rows, product):
-        product.args = (x,)
-        set_example(product, example_of(after))
-        replace(after, product)
+    if is_undone and effects.is_undisturbed(rows, gemm):
+        gemm.update_arg(0, x)
+        set_example(gemm, example_of(after))
+        replace(after, gemm)
