@@ -19,6 +19,7 @@ capturing = Feature(
     eval_frame="torch._dynamo.eval_frame:",
     forward_ad="torch.autograd.forward_ad:",
     function_modes="torch.overrides:_get_current_function_mode_stack",
+    guards="torch._dynamo.guards:",
     lock="torch._dynamo.convert_frame:compile_lock",
     optimize="torch._dynamo:optimize",
     pop_dispatch_mode="torch._C:_pop_torch_dispatch_stack",

@@ -23,6 +23,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 
 from leanops._torch import capturing, routing
+from leanops._torch.modes import restoring_modes
 
 _SETTINGS = {
     # Notice hooks, and parameters that are changed in place.
@@ -113,7 +114,7 @@ class Tracer:
 
         def backend(module: GraphModule, _examples: object) -> Callable[..., Any]:
             edit(module)
-            forward = GraphModule(module, module.graph).forward
+            forward = restoring_modes(GraphModule(module, module.graph).forward, module.graph)
 
             def run(*inputs: Any) -> Any:
                 if not is_armed:
@@ -160,6 +161,9 @@ def _leaving_no_mark() -> Iterator[None]:
             if name in vars(owner):
                 undo.callback(setattr, owner, name, vars(owner)[name])
                 setattr(owner, name, lambda: None)
+        # A guard on a missing attribute leaves its owner in this shared dict, and with it the whole block.
+        undo.callback(setattr, capturing.guards, "_get_closure_vars", shared := capturing.guards._get_closure_vars)
+        capturing.guards._get_closure_vars = lambda: dict(shared())
         log = logging.getLogger("torch._subclasses.fake_tensor")
         log.addFilter(refuse)
         undo.callback(log.removeFilter, refuse)

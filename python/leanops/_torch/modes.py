@@ -1,0 +1,42 @@
+"""Grad mode and autocast around a graph. Dynamo records a `with` as two calls, and an error skips the second."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph
+
+MODE_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+"""The names of the calls that `restoring_modes` can undo."""
+
+
+def restoring_modes(forward: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
+    """Wraps the graph's `forward`, if it switches a mode, so that an error leaves each mode as `with` would."""
+    switches = [node for node in graph.nodes if getattr(node.target, "__name__", "") in MODE_SWITCHES]
+    if not switches:
+        return forward
+    devices = {node.args[0] for node in switches if node.target.__name__ == "_enter_autocast"}
+
+    def run(*inputs: Any) -> Any:
+        has_grad, caches, depth = torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), _autocast_depth()
+        autocasts = [(each, torch.is_autocast_enabled(each), torch.get_autocast_dtype(each)) for each in devices]
+        try:
+            return forward(*inputs)
+        except BaseException:
+            torch.set_grad_enabled(has_grad)
+            while _autocast_depth() > depth:
+                if torch.autocast_decrement_nesting() == 0:
+                    torch.clear_autocast_cache()
+            for device, is_enabled, dtype in autocasts:
+                torch.set_autocast_enabled(device, is_enabled)
+                torch.set_autocast_dtype(device, dtype)
+            torch.set_autocast_cache_enabled(caches)
+            raise
+
+    return run
+
+
+def _autocast_depth() -> int:
+    """How many autocast regions are open. torch has no getter."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
