@@ -14,11 +14,13 @@ _ABSORBING = 1e30
 
 
 def epsilon_of(case):
-    """Returns the machine epsilon of the narrowest dtype that the case computes in."""
+    """Returns the relative error of one op, in the narrowest dtype that the case computes in."""
     names = {case.dtype, case.autocast or case.dtype}
     names |= {"float32"} if re.search(r"\.float\(\)|float32", case.source) else set()
     names |= {"bfloat16"} if ".bfloat16()" in case.source else set()
-    return max(torch.finfo(runs.dtype_named(name)).eps for name in names)
+    # A 16-bit kernel computes in float32 and rounds once. A wider one rounds at each step, and approximates exp.
+    dtypes = map(runs.dtype_named, names)
+    return max(torch.finfo(dtype).eps * (1 if dtype.itemsize == 2 else 16) for dtype in dtypes)
 
 
 def run_in_float64(case, prepare, forward_context, noise_seed=None):
