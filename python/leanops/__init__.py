@@ -52,4 +52,4 @@ __all__ = [
 ]
 
 _compat.register()
-_pickles.add_modules()
+_pickles.register()

@@ -1,22 +1,125 @@
-"""Opens the models that 0.1.0 pickled whole. It had a class of its own for each block of six transformers families."""
+"""Every name that a pickled converted model holds: this release's, and those of 0.1 and 0.2.
 
+A pickle stores each module's stock class and attributes, and a dict of settings. Loading converts the module again.
+"""
+
+import copy
+import copyreg
 import functools
 import importlib
 import sys
-from types import ModuleType
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from torch import nn
 from torch.nn import Module
 
-from leanops._convert import capture
+from leanops._convert import capture, conversion, methods, rules
 from leanops._convert.capture import runner
-from leanops._convert.conversion import convert
-from leanops._convert.dropout import routed
-from leanops.nn import ScaledDotProductAttention
-from leanops.nn._keyed import KeyedModule
+from leanops._convert.dropout import entrance
+from leanops._convert.dropout.audit import Audit
+from leanops._convert.dropout.condition import MASK_SETTINGS, NEVER, DropoutCondition, read_settings
+from leanops._convert.dropout.scan import Scanner
+from leanops._convert.layers.replacing import replace_forward
+from leanops._convert.state import ATTRIBUTE, ModelState, ModuleState, mask_settings_of, state_of
+from leanops.nn import Dropout, ScaledDotProductAttention
+
+
+def blank_module(classes: tuple[type, ...], state: ModuleState) -> Module:
+    """A module that awaits its attributes. `copy` comes this way too, with a record that still has its methods."""
+    is_copy = bool(state.methods)
+    state = copy.copy(state)
+    module = _blank(classes, functools.partial(_finish, state, is_copy))
+    _equip(module, state)  # Its attributes may hold its methods, as accelerate's `_old_forward` does.
+    return module
+
+
+def module_state(settings: dict[str, Any]) -> ModuleState:
+    """A record from its settings. Conditions that are not pinned only name their methods, until the scan."""
+    state = ModuleState(settings["name"], settings["model"], **settings["masks"], sdpa=settings["sdpa"])
+    state.conditions = {name: DropoutCondition(*fields) for name, fields in settings["routed"].items()}
+    state.is_pinned, state.is_block = settings["is_pinned"], settings["is_block"]
+    state.replacement = rules.REPLACEMENTS.get(settings["replaces"])
+    state.audit = settings["audit"] and Audit(*settings["audit"])
+    return state
+
+
+def model_state() -> ModelState:
+    """What the modules of one pickled model share."""
+    return ModelState()
+
+
+def _reduce_state(state: ModuleState) -> tuple[Any, ...]:
+    settings = {
+        "name": state.name,
+        "model": state.model,
+        "masks": read_settings(state),
+        "sdpa": state.sdpa,
+        "routed": {name: tuple(each) if state.is_pinned else () for name, each in state.conditions.items()},
+        "is_pinned": state.is_pinned,
+        "is_block": state.is_block,
+        "replaces": state.replacement and state.replacement.stock,
+        "audit": state.audit and (state.audit.batch_dims, state.audit.reported),
+    }
+    return module_state, (settings,)
+
+
+def _reduce_module(self: Module, protocol: int) -> Any:
+    if (state := state_of(self)) is None:
+        return type(self).__reduce_ex__(self, protocol)
+    stock: Any = object.__new__(type(self))
+    vars(stock).update(methods.stock_attributes(self))
+    if mask_settings_of(self) is self:
+        vars(state).update(read_settings(self))
+    return blank_module, (rules.parts_of(type(self)), state), object.__reduce_ex__(stock, max(protocol, 2))[2]
+
+
+def _blank(classes: tuple[type, ...], finish: Callable[[Module], None]) -> Module:
+    """Pickle and `copy` look `__setstate__` up on the instance. This one also calls `finish`."""
+    module: Module = object.__new__(classes[0] if len(classes) == 1 else rules.joined(*classes))
+
+    def set_state(attributes: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(attributes)
+        finish(module)
+
+    vars(module)["__setstate__"] = set_state
+    return module
+
+
+def _equip(module: Module, state: ModuleState) -> None:
+    """Gives the module the record, with its methods and `sdpa`."""
+    vars(module)[ATTRIBUTE] = state
+    if state.sdpa is not None:
+        vars(module)["sdpa"] = state.sdpa
+    if state.replacement is not None:
+        replace_forward(module, state.replacement, state)
+    elif not state.methods:
+        methods.attach(module, state)
+        entrance.route(module, state.conditions)
+    methods.rebind(module)
+
+
+def _finish(state: ModuleState, is_copy: bool, module: Module) -> None:
+    if state_of(module) is not state:  # The class's `__setstate__` may have replaced the `__dict__`.
+        _equip(module, state)
+    if is_copy or not state.conditions:
+        return
+    if not state.is_pinned:
+        found = Scanner().draws_of(module).conditions
+        state.conditions = dict.fromkeys(state.conditions, NEVER) | found
+    conversion.route(module, state, state.conditions, attends=False)
+    if state.is_block:
+        runner.attach([module], {module: state.name}, state.model.kinds)
+
+
+# From here on, the releases that gave converted modules classes of their own.
 
 _BERT_PARTS = ("SelfAttention", "CrossAttention", "SelfOutput", "Intermediate", "Output", "Layer")
-_CLASSES = {
+_FAMILIES = {
+    "torch_attention": ["MultiheadAttention", "OtherMultiheadAttention"],
+    "torch_transformer": ["TransformerEncoderLayer", "TransformerDecoderLayer"],
     "bert": [f"Bert{part}" for part in _BERT_PARTS],
     "roberta": [f"Roberta{part}" for part in _BERT_PARTS],
     "distilbert": ["DistilBertSelfAttention", "FFN", "TransformerBlock"],
@@ -24,69 +127,116 @@ _CLASSES = {
     "vit": ["ViTAttention", "ViTMLP", "ViTLayer"],
     "t5": ["T5LayerNorm", "T5Attention", "T5DenseActDense", "T5DenseGatedActDense", "T5Block"],
 }
-"""For each Python module that 0.1.0 had in `families`. A class has the name of its stock class."""
-
-
-_MOVED = {
-    "_routing": "_convert.dropout",
-    "_routing.route": "_convert.dropout.route",
-    "_convert.audit": "_convert.dropout.audit",
-    "_convert.routed": "_convert.dropout.routed",
-    "_convert.subclasses": "_convert.dropout.subclasses",
-    "_convert.families": "_convert.layers",
-    "_convert.families.torch_attention": "_convert.layers.attention",
-    "_convert.families.torch_transformer": "_convert.layers.transformer",
-}
-
-
-def add_modules(package: str = "leanops._convert.families") -> None:
-    """Makes the old modules importable. Only a look-up of one of their classes imports transformers."""
-    for old, new in _MOVED.items():
-        sys.modules[f"leanops.{old}"] = importlib.import_module(f"leanops.{new}")
-    vars(capture).update(Capture=runner.Capture, Kind=runner.Kind)
-    for family in _CLASSES:
-        module = sys.modules[f"{package}.{family}"] = ModuleType(f"{package}.{family}")
-        vars(module)["__getattr__"] = functools.partial(_old_class, family)
+"""The classes of each Python module in `families`, named as their stock classes. Only 0.1 had transformers'."""
 
 
 @functools.cache
-def _old_class(family: str, name: str) -> type:
-    if name not in _CLASSES[family]:
-        raise AttributeError(f"leanops 0.1.0 had no class {name} for {family}")
-    stock = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
-    return type(name, (stock, _Old), {})
+def _family_class(family: str, name: str) -> type:
+    """A module has such a class only until pickle hands it its attributes."""
+    if name not in _FAMILIES[family]:
+        raise AttributeError(f"leanops had no class {name} for {family}")
+    is_torchs = family.startswith("torch")
+    home = nn if is_torchs else importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+    stock = getattr(home, name.removeprefix("Other"))
+    return type(name, (stock,), {"__module__": __name__, "__setstate__": functools.partialmethod(_set_old, stock)})
 
 
-class _Old:
-    """A module has such a class only until pickle hands it its state. The first base is its stock class."""
-
-    def __init_subclass__(cls) -> None:
-        # On the class itself, since `subclasses.joined` puts a user's subclass first, which may have its own.
-        cls.__setstate__ = _convert_again
+def _set_old(module: Module, stock: type[Module], attributes: Any) -> None:
+    module.__class__ = stock
+    module.__setstate__(attributes)
+    _convert_old(module)
 
 
-def _convert_again(module: Module, state: Any) -> None:
-    """Pickle finishes a block after its parts, so the block's conversion replaces theirs."""
-    module.__class__ = type(module).__bases__[0]
-    module.__setstate__(state)
+def _set_dropout(module: Module, attributes: Any) -> None:
+    """A converted dropout was a `leanops.nn.Dropout`. 0.1 did not note which of those the user had built."""
+    if type(module) is Dropout and attributes.get("_is_converted", True) and not attributes["shared_dims"]:
+        _set_old(module, nn.Dropout, attributes)
+    else:
+        Module.__setstate__(module, attributes)
+
+
+def _old_blank(*classes: type) -> Module:
+    """A routed module, or one whose class joined a user's subclass to one of ours or to a rule's."""
+    was_ours = classes[-1] is Dropout or classes[-1].__module__ == __name__
+    if len(classes) == 2 and was_ours:
+        return _blank(classes[:1], _convert_old)
+    return _blank(classes, _convert_old if classes[0].__module__ == __name__ else _adopt_route)
+
+
+def _adopt_route(module: Module) -> None:
+    """Keeps 0.2's conditions, by which names decided whether per-sample draws came from keys."""
+    route = vars(module).pop("_route", None)
+    if route is None:
+        methods.attach(module, ModuleState())
+        return
+    kind = getattr(route, "capture", None) or _Kind("model", True)
+    state = ModuleState(kind.where, ModelState(route.told, kind.kinds), **read_settings(route))
+    state.conditions, state.is_pinned, state.is_block = route.gates, True, not kind.is_part
+    if audit := getattr(route, "audit", None):
+        state.audit = Audit(audit._batch_dims, audit._reported)
+    if getattr(route, "has_sdpa", False):
+        state.sdpa = _take_sdpa(module)
+    _finish(state, False, module)
+
+
+def _convert_old(module: Module) -> None:
+    """For a module that had one of our classes. Pickle finishes a block after its parts."""
+    vars(module).pop("_scripted_activation", None)
+    if known := next((base for base in type(module).__mro__ if base in rules.REPLACEMENTS), None):
+        own = {name: vars(module).pop(name) for name in MASK_SETTINGS if name in vars(module)}
+        for name in ("_is_converted", "shared_dims") if known is nn.Dropout else ():
+            vars(module).pop(name, None)
+        replace_forward(module, rules.REPLACEMENTS[known], ModuleState(**own, sdpa=_take_sdpa(module)))
+        return
+    # One of 0.1's blocks, whose conversion replaces that of its parts.
     parts = list(module.modules())
-    keyed = [part for part in parts if isinstance(part, KeyedModule)]
-    kept = {
-        part: part.sdpa
-        for part in parts
-        if (part is module or routed.has_route(part))
-        and isinstance(getattr(part, "sdpa", 0), ScaledDotProductAttention)
-    }
+    kept = {part: own.sdpa for part in parts if (own := state_of(part)) and own.sdpa} | {module: _take_sdpa(module)}
+    dropouts = [part for part in parts if mask_settings_of(part) is part]
+    settings = [read_settings(each) for each in (*dropouts, *kept.values()) if each is not None]  # type: ignore[arg-type]
     for part in parts:
-        routed.unroute(part)
-    for part in kept:
-        del part.sdpa
-    convert(module, portable=any(part.portable for part in keyed))
-    for part, sdpa in kept.items():
-        part.sdpa = sdpa
-    if keyed:
-        for part in module.modules():
-            place = vars(part).get("_route", part)
-            if hasattr(place, "_shard_count") and place not in keyed:
-                for name in ("_shard_index", "_shard_count", "_shard_dim"):
-                    setattr(place, name, getattr(keyed[0], name))
+        if part not in dropouts:
+            methods.detach(part)
+    conversion.convert(module, portable=any(each["portable"] for each in settings))
+    for part in parts:
+        if (state := state_of(part)) is not None and state.conditions and kept.get(part) is not None:
+            state.sdpa = kept[part]
+            conversion.route(part, state, state.conditions, attends=True)
+        elif settings and part not in dropouts and (holder := mask_settings_of(part)) is not None:
+            vars(holder).update(settings[0])
+
+
+def _take_sdpa(module: Module) -> ScaledDotProductAttention | None:
+    """Removes the child that an attention module had."""
+    if not isinstance(sdpa := getattr(module, "sdpa", None), ScaledDotProductAttention):
+        return None
+    del module.sdpa
+    return sdpa
+
+
+class _Kind:
+    """What 0.2's blocks of one class shared."""
+
+    def __init__(self, where: str, is_part: bool) -> None:
+        self.where, self.is_part, self.kinds = where, is_part, dict[str, Any]()
+
+
+def register() -> None:
+    """Sets how records are pickled, and makes the old modules importable. None of that imports transformers."""
+    methods.FOR_EVERY_MODULE["__reduce_ex__"] = _reduce_module
+    copyreg.pickle(ModuleState, _reduce_state)
+    copyreg.pickle(ModelState, lambda _: (model_state, ()))
+    Dropout.__setstate__ = _set_dropout  # type: ignore[assignment]
+    vars(capture).update(Capture=lambda kind: kind, Kind=_Kind)
+    old: dict[str, dict[str, Any]] = {
+        "_functions": {"__getattr__": functools.partial(getattr, sys.modules["leanops"])},
+        "_routing": {},
+        "_routing.route": {"Route": SimpleNamespace, "Gate": DropoutCondition},
+        "_convert.audit": {"Audit": SimpleNamespace},
+        "_convert.routed": {"_blank": lambda classes, _methods: _old_blank(*classes)},
+        "_convert.subclasses": {"_blank": _old_blank},
+        "_convert.families": {},
+        **{f"_convert.families.{each}": {"__getattr__": functools.partial(_family_class, each)} for each in _FAMILIES},
+    }
+    for name, members in old.items():
+        module = sys.modules[f"leanops.{name}"] = ModuleType(f"leanops.{name}")
+        vars(module).update(members)

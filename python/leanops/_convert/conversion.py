@@ -1,23 +1,37 @@
 """`leanops.convert`."""
 
+import copy
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 import torch
 from torch.nn import Module
 
-from leanops._convert import rules
+from leanops._convert import methods, rules
 from leanops._convert.capture import blocks, runner
-from leanops._convert.dropout import routed, unconverted_rng
-from leanops._convert.dropout.route import SHUT, Gate
+from leanops._convert.dropout import entrance, unconverted_rng
+from leanops._convert.dropout.condition import NEVER, DropoutCondition, follow
 from leanops._convert.dropout.scan import Scanner
-from leanops._convert.layers.fused import Fused, FusedAttention
-from leanops.nn import Dropout
+from leanops._convert.integrations import loss_function
+from leanops._convert.layers.attention import ATTENTION
+from leanops._convert.layers.replacing import add_sdpa, replace_forward
+from leanops._convert.rules import Verdict
+from leanops._convert.state import (
+    ATTRIBUTE,
+    STOCK_CLASS,
+    ModelState,
+    ModuleState,
+    Replacement,
+    is_converted,
+    is_fused_layer,
+    replacement_of,
+    state_of,
+)
 
 Model = TypeVar("Model", bound=Module)
-Verdicts = dict[Module, type[Module] | str]
-Plans = dict[Module, dict[str, Gate]]
+Verdicts = dict[Module, Verdict]
+Conditions = dict[str, DropoutCondition]
 
 _MANY_MODULES = 8
 """A child of this size is spared its parent's mode, which costs host time in each of its calls."""
@@ -27,8 +41,9 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     """Speeds up a model in place, and returns it.
 
     Every dropout becomes leanops': modules, and the functions that a module's own code calls, attention among them.
-    Each block is fused at its first call. Modules and parameters stay the same objects under the same names. The logger
-    "leanops" tells what was done (INFO), and what was left and why (WARNING). A call that raises changes nothing.
+    Each block is fused at its first call. Modules and parameters stay the same objects, of the same classes, under the
+    same names. The logger "leanops" tells what was done (INFO), and what was left and why (WARNING). A call that raises
+    changes nothing.
 
     Args:
         model: Any module.
@@ -37,94 +52,106 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     if not isinstance(model, Module):
         raise TypeError(f"leanops.convert: model must be a torch.nn.Module, but got {type(model).__name__}")
     names = {module: name for name, module in model.named_modules(prefix="model")}
-    verdicts = {module: verdict for module in names if (verdict := rules.fused_class_for(module))}
-    originals = [(module, type(module), dict(vars(module)), dict(module.named_children())) for module in names]
-    scanner = Scanner()
+    verdicts = {module: verdict for module in names if (verdict := rules.verdict_for(module))}
+    originals = [(module, type(module), dict(vars(module)), copy.copy(state_of(module))) for module in names]
+    scanner, shared = Scanner(), ModelState()
+
+    def record(module: Module) -> ModuleState:
+        return methods.attach(module, ModuleState(names[module], shared, bool(portable)))
+
     try:
         for module, verdict in verdicts.items():
-            if isinstance(verdict, type):
-                _take_on(module, verdict, bool(portable))
+            if not isinstance(verdict, str):
+                methods.detach(module)  # An earlier call may have met an obstacle that has gone since.
+            if isinstance(verdict, Replacement):
+                replace_forward(module, verdict, record(module))
+            elif isinstance(verdict, type):
+                vars(module)[STOCK_CLASS], module.__class__ = type(module), verdict
+                if len(rules.parts_of(verdict)) > 1:
+                    record(module)  # Pickle cannot find a joined class by name.
         chosen = blocks.blocks_of(model, {module for module in names if _runs_apart(module, verdicts.get(module))})
-        plans, exact = _plan_routes(list(names), verdicts, scanner, set(chosen))
-        told: set[str] = set()
-        for module, gates in plans.items():
-            routed.route(module, gates, bool(portable), told)
-            if scanner.draws_of(module).attends:
-                routed.add_sdpa(module)
+        routes = _plan_routes(list(names), verdicts, scanner, set(chosen), bool(portable))
+        for module, conditions in routes.items():
+            route(module, record(module), conditions, scanner.draws_of(module).attends)
         new = [module for module in chosen if not runner.capture_of(module)]
-        refused = runner.attach(new, names, {}, exact)
+        unrecorded = [module for module in new if state_of(module) is None]
+        refused = runner.attach(new, names, shared.kinds)
         for module in new:
-            if module not in plans and module not in refused:
-                vars(module)["_route"].portable = bool(portable)  # for adapters that come later
+            if module not in refused:
+                (state := record(module)).is_block = True
+                if module in unrecorded:
+                    state.name, state.model, state.portable = names[module], shared, bool(portable)
+        for module in names:
+            if (own := state_of(module)) is not None and not own.methods.keys() <= vars(module).keys():
+                methods.rebind(module)  # Someone has deleted a patch of theirs, and ours with it.
     except BaseException:
-        for module, cls, attributes, children in originals:
+        for module, cls, attributes, before in originals:
             if type(module) is not cls:
-                module.__class__, module.__dict__ = cls, attributes
-                for added in dict(module.named_children()).keys() - children.keys():
-                    delattr(module, added)
+                module.__class__ = cls
+            vars(module).clear()
+            vars(module).update(attributes, **({} if before is None else {ATTRIBUTE: before}))
         raise
     # A lone layer of torch's has little to gain, and `explain` still names it.
-    worth_telling = {module: reason for module, reason in refused.items() if not blocks.is_torchs_layer(module)}
-    _report(names, worth_telling | verdicts, plans, [module for module in new if module not in refused])
+    worth_telling: Verdicts = {module: why for module, why in refused.items() if not blocks.is_torchs_layer(module)}
+    _report(names, worth_telling | verdicts, routes, [module for module in new if module not in refused])
     if portable:
-        unconverted_rng.warn_of_gaps(model, "convert", "which is not portable", scanner)
+        unconverted_rng.warn_of_torchs_rng(model, "convert", "which is not portable", scanner)
     return model
 
 
-def is_converted(module: Module) -> bool:
-    """Whether `convert` has changed this very module."""
-    if isinstance(module, Dropout):
-        return module._is_converted
-    return isinstance(module, Fused) or routed.is_routed(module) or "_stock_class" in vars(module)
+def route(module: Module, state: ModuleState, conditions: Mapping[str, DropoutCondition], attends: bool) -> None:
+    """Wraps the methods that `conditions` names. If the module `attends` and is transformers', it gets its `sdpa`."""
+    entrance.route(module, conditions)
+    if "loss_function" in conditions:
+        loss_function.wrap(module)
+    is_attention = attends and "config" in vars(module) and "forward" in conditions and not hasattr(module, "sdpa")
+    if is_attention or state.sdpa is not None:
+        rates = (follow(module, path) for path in conditions["forward"].rates)
+        add_sdpa(module, state, next((rate for rate in rates if isinstance(rate, float) and 0 <= rate <= 1), 0.0))
 
 
 def _runs_apart(module: Module, verdict: object) -> bool:
-    """Torch's layers are fused by their rule, and a module that a rule has refused is left alone."""
-    return (isinstance(module, Fused) and not isinstance(module, FusedAttention)) or isinstance(verdict, rules.Refusal)
+    """Torch's transformer layers fuse themselves, and a module that a rule has refused is left alone."""
+    return (is_fused_layer(module) and replacement_of(module) is not ATTENTION) or isinstance(verdict, rules.Refusal)
 
 
-def _take_on(module: Module, cls: type[Module], portable: bool) -> None:
-    """A module that only changes its class keeps its parameters, hooks, mode and every parent."""
-    routed.unroute(module)  # An earlier call may have met an obstacle that has gone since.
-    stock, module.__class__ = type(module), cls
-    if isinstance(module, Dropout):
-        fresh = Dropout(float(module.p), module.inplace, portable=portable)
-        vars(module).update({**vars(fresh), **vars(module), "p": fresh.p, "_is_converted": True})
-    elif isinstance(module, Fused):
-        module._adopt(portable)
-    else:
-        vars(module)["_stock_class"] = stock
+def _is_routed(module: Module) -> bool:
+    return (state := state_of(module)) is not None and bool(state.conditions)
+
+
+def _drops(conditions: Conditions, portable: bool) -> bool:
+    return any(each.in_training or (each.per_sample and portable) for each in conditions.values())
 
 
 def _plan_routes(
-    modules: list[Module], verdicts: Verdicts, scanner: Scanner, captured: set[Module]
-) -> tuple[Plans, set[type]]:
-    """The methods to wrap, and the classes that must stay. Adds to `verdicts` why each dropout that stays does."""
-    plans: Plans = {}
-    modules = [module for module in modules if not isinstance(module, Fused | torch.jit.ScriptModule)]
-    exact = {cls for module in modules for cls in scanner.draws_of(module).exact}
-    for module in modules:
-        if routed.has_route(module) or isinstance(verdicts.get(module), rules.Refusal):
+    modules: list[Module], verdicts: Verdicts, scanner: Scanner, captured: set[Module], portable: bool
+) -> dict[Module, Conditions]:
+    """The methods to wrap. Adds to `verdicts` why each dropout that stays does."""
+    routes: dict[Module, Conditions] = {}
+    open_modules = [
+        module
+        for module in modules
+        if not (replacement_of(module) or _is_routed(module) or isinstance(module, torch.jit.ScriptModule))
+    ]
+    for module in open_modules:
+        if isinstance(verdicts.get(module), rules.Refusal):
             continue
         if unconverted_rng.drops_in_kernel(module):
             verdicts[module] = "its dropout is inside torch's kernel"
-        if gates := scanner.draws_of(module).gates:
-            if obstacle := routed.obstacle(module, gates, exact):
-                if any(gate.in_training for gate in gates.values()):
-                    verdicts[module] = obstacle
-            else:
-                plans[module] = gates
-    within_blocks = {each for block in captured for each in block.modules()}
-    for module in [module for module in plans if module not in within_blocks]:
-        for child in called_children(module):
+        if conditions := scanner.draws_of(module).conditions:
+            if not (obstacle := methods.obstacle(module, conditions)):
+                routes[module] = conditions
+            elif _drops(conditions, portable):
+                verdicts[module] = obstacle
+    within_blocks, can_wrap = {each for block in captured for each in block.modules()}, set(open_modules)
+    for module in [module for module in routes if module not in within_blocks]:
+        for child in filter(can_wrap.__contains__, called_children(module)):
             inside = list(child.modules())
-            has_blocks = any(isinstance(each, Fused) or each in captured for each in inside)
+            has_blocks = any(is_fused_layer(each) or each in captured for each in inside)
             is_large = len(inside) >= _MANY_MODULES and child not in verdicts
-            if not (has_blocks or is_large) or routed.has_route(child) or isinstance(child, torch.jit.ScriptModule):
-                continue
-            if not routed.obstacle(child, ["forward"], exact):
-                plans[child] = {"forward": SHUT, **plans.get(child, {})}
-    return plans, exact
+            if (has_blocks or is_large) and not methods.obstacle(child, ["forward"]):
+                routes[child] = {"forward": NEVER, **routes.get(child, {})}
+    return routes
 
 
 def called_children(module: Module) -> Iterator[Module]:
@@ -133,35 +160,35 @@ def called_children(module: Module) -> Iterator[Module]:
         yield from [child] if blocks.is_called(child) else called_children(child)
 
 
-def _report(names: dict[Module, str], verdicts: Verdicts, plans: Plans, captured: list[Module]) -> None:
+def _report(names: dict[Module, str], verdicts: Verdicts, routes: dict[Module, Conditions], new: list[Module]) -> None:
     unconverted_rng.log_grouped(
         "convert",
         (
             (level, outcome, name)
             for module, name in names.items()
-            for level, outcome in _outcomes(module, verdicts.get(module), plans.get(module, {}))
+            for level, outcome in _outcomes(module, verdicts.get(module), routes.get(module, {}))
         ),
     )
-    if not (verdicts or plans or captured):
+    if not (verdicts or routes or new):
         level = logging.INFO if any(map(is_converted, names)) else logging.WARNING
         unconverted_rng.logger.log(level, "leanops.convert: found nothing to convert")
-    elif not any(isinstance(module, Fused) or runner.capture_of(module) for module in names):
+    elif not any(is_fused_layer(module) or runner.capture_of(module) for module in names):
         unconverted_rng.logger.info("leanops.convert: found no block to fuse")
 
 
-def _outcomes(module: Module, verdict: type[Module] | str | None, gates: dict[str, Gate]) -> Iterator[tuple[int, str]]:
-    kind = type(module).__name__
-    is_routed = any(gate.in_training for gate in gates.values())
+def _outcomes(module: Module, verdict: Verdict | None, conditions: Conditions) -> Iterator[tuple[int, str]]:
+    kind, state = type(module).__name__, state_of(module)
+    is_routed = _drops(conditions, state is not None and state.portable)
     if isinstance(verdict, str):
         outcome = f"did not fuse {kind}" if is_routed else f"left {kind} as it was"
         yield logging.WARNING, f"{outcome}, because {verdict}"
-    elif verdict and isinstance(module, Fused):
-        yield logging.INFO, f"fused {kind}: {module._fuses}"
-        for part, reason in module._obstacles():
-            yield logging.WARNING, f"left {kind}.{part} as it was, because {reason}"
+    elif isinstance(verdict, Replacement):
+        yield logging.INFO, f"fused {kind}: {verdict.fuses}" if verdict.fuses else f"swapped {kind}"
+        for reason in verdict.unfused_parts(module):
+            yield logging.WARNING, f"left {kind}.forward as it was, because {reason}"
     elif verdict:
-        yield logging.INFO, f"{'swapped' if isinstance(module, Dropout) else 'fused'} {kind}"
+        yield logging.INFO, f"fused {kind}"
     if is_routed:
         yield logging.INFO, f"routed the dropout of {kind}"
-    if any(gate.has_loss for gate in gates.values()):
+    if any(condition.has_loss for condition in conditions.values()):
         yield logging.INFO, f"routed the cross entropy of {kind}"

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import Module
 
-from leanops._convert import rules
+from leanops._convert import methods, rules
 from leanops._convert.capture import blocks
 from leanops._convert.capture.runner import capture_of
-from leanops._convert.conversion import called_children, is_converted
-from leanops._convert.dropout import routed, unconverted_rng
-from leanops._convert.dropout.scan import Scanner
+from leanops._convert.conversion import called_children
+from leanops._convert.dropout import unconverted_rng
 from leanops._convert.layers import plain
-from leanops._convert.layers.fused import Fused
 from leanops._convert.log import Outcomes, listener
+from leanops._convert.state import is_converted, is_fused_layer, replacement_of
 from leanops._torch import routing
 
 _FUSIBLE = {
@@ -82,12 +81,11 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     parents = {child: module for module in reversed(names) for child in called_children(module)}
     sections: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
     seen, outcomes = _run(model, args, kwargs)
-    scanner = Scanner()
     for module, section, what in seen:
         if section == "stock":
-            if what == "linear layer" and isinstance(module, Fused):
+            if what == "linear layer" and is_fused_layer(module):
                 continue  # One of torch's layers, whose products these are.
-            what = f"{what}, because {_why_stock(module, parents, outcomes, scanner)}"
+            what = f"{what}, because {_why_stock(module, parents, outcomes)}"
         sections[section][unconverted_rng.kind_of(module), what].append(names[module])
     for block, calls in outcomes.items():
         for summary in (each for each in calls if not isinstance(each, str)):
@@ -167,14 +165,14 @@ def _draws(op: Any, args: Any, kwargs: Any) -> bool:
     return not (given.get("low") == -(2**63) and given.get("size") == [2])  # A key.
 
 
-def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes, scanner: Scanner) -> str:
+def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes) -> str:
     parent = parents.get(module)
-    if isinstance(module, Fused):
-        if module._is_patched():
+    if (replacement := replacement_of(module)) is not None and replacement.fuses:
+        if replacement.is_patched(module):
             return "its code has been patched"
-        return next((reason for _, reason in module._obstacles()), "leanops leaves this call to torch")
-    if isinstance(parent, Fused):
-        return plain.obstacle(module) or _why_stock(parent, parents, outcomes, scanner)
+        return next(iter(replacement.unfused_parts(module)), "leanops leaves this call to torch")
+    if parent is not None and is_fused_layer(parent):
+        return plain.obstacle(module) or _why_stock(parent, parents, outcomes)
     lineage = [module]
     while lineage[-1] in parents and parents[lineage[-1]] not in lineage:
         lineage.append(parents[lineage[-1]])
@@ -182,10 +180,9 @@ def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes
         if reason := next((outcome for outcome in outcomes.get(each, ()) if isinstance(outcome, str)), None):
             return reason if each is module else f"{unconverted_rng.kind_of(each)} ran its stock code: {reason}"
     for each in lineage[:2]:
-        if not is_converted(each) and isinstance(verdict := rules.fused_class_for(each), str):
+        if not is_converted(each) and isinstance(verdict := rules.verdict_for(each), str):
             return verdict
     for block in blocks.blocks_of(lineage[-1], ()):
         if block in lineage and not capture_of(block):
-            exact = {cls for each in lineage[-1].modules() for cls in scanner.draws_of(each).exact}
-            return routed.obstacle(block, ["forward"], exact) or "it has not been converted"
+            return methods.obstacle(block, ["forward"]) or "it has not been converted"
     return "it is outside the blocks that leanops captures"

@@ -1,24 +1,25 @@
 """The private parts of `torch.nn.Module`. Dynamo traces these functions, so they spell their names out."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
 from leanops._torch import MissingFromTorch, fusion, routing
 
+REPLICATE = "_replicate_for_data_parallel"
+"""The method by which `DataParallel` makes a shallow copy of a module."""
 
-def is_unhooked(module: nn.Module) -> bool:
-    """Whether calling the module runs its class's `forward` and nothing else."""
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has any of its own that run when it is called."""
     try:
-        return not (
-            module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
-            or "forward" in module.__dict__
-            or has_global_hooks()
+        return bool(
+            module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
         )
     except AttributeError as error:
         raise fusion.missing(f"such hook table ({error})") from error
@@ -59,8 +60,49 @@ def check_fusion() -> None:
     fusion.check()
     routing.check()
     module = nn.Module()
-    is_unhooked(module)
+    has_hooks(module)
     children_of(module)
+
+
+def is_dynamo_running() -> bool:
+    """Whether the caller is Dynamo's own Python code, at work on a frame."""
+    try:
+        return torch._guards.CompileContext.try_get() is not None
+    except AttributeError:
+        return True
+
+
+def never_compiled(code: CodeType) -> CodeType:
+    """Has Dynamo, when eager code calls this code, compile its callees in its place."""
+    with suppress(AttributeError, TypeError):
+        frames: Any = torch._C._dynamo.eval_frame
+        strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(code, strategy)
+    return code
+
+
+def script_only_method(function: Callable[..., Any]) -> MethodType:
+    """In a module's `__dict__`, has `torch.jit.script` compile the function as one of that module's methods."""
+    return MethodType(_Exported(function), object)
+
+
+class _Exported:
+    """A function with the mark of `torch.jit.export` only while a script is made. A trace would compile it too."""
+
+    __class__ = FunctionType  # type: ignore[assignment]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.__wrapped__ = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"leanops.convert: {self.__wrapped__.__name__} is a method for TorchScript alone")
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_torchscript_modifier" and not getattr(torch.jit._script, "_TOPLEVEL", False):
+            return torch._jit_internal.FunctionModifiers.EXPORT
+        if name not in ("__name__", "__globals__", "__code__", "__closure__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
 
 
 class ModuleWithEntries(nn.Module):

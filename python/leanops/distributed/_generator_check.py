@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from leanops._convert.state import mask_settings_of, state_of
 from leanops._ops.new_key import new_key
 from leanops._torch import key_check
 from leanops.distributed._agreement import Agreement
@@ -26,25 +27,31 @@ class GeneratorCheck:
     # Dynamo does not trace either wrapper's own steps, so this adds no graph break.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, wrapper: Any, inputs: object) -> None:
-        dropping = [place for module in self.keyed if (place := _dropping_place(module)) and place._shard_count > 1]
+        dropping = [
+            settings
+            for module in self.keyed
+            if (settings := _settings_if_dropping(module)) and settings._shard_count > 1
+        ]
         if not dropping or _may_be_out_of_step(wrapper):
             return
         if not hasattr(self, "_agreement"):
             self._agreement, self._device = Agreement([wrapper.process_group], wrapper.device), wrapper.device
         if not self._agreement.is_due():
             return
-        sources = dict.fromkeys("cpu" if place.portable else self._device for place in dropping)
+        sources = dict.fromkeys("cpu" if settings.portable else self._device for settings in dropping)
         on_cpu = self._device.type == "cpu"
         with torch.random.fork_rng([] if on_cpu else [self._device], device_type=self._device.type):
             keys = torch.cat([new_key(source).cpu() for source in sources])
         self._agreement.check("distributed.shard_batch", keys)
 
 
-def _dropping_place(module: Any) -> Any:
+def _settings_if_dropping(module: Any) -> Any:
     """What holds the module's part of the batch, if the module drops at present. A restored one has none."""
-    if (route := vars(module).get("_route")) is not None:
-        return route if route.may_drop(module) else None
-    return module if hasattr(module, "_shard_count") and module.training and module.p > 0 else None
+    if (state := state_of(module)) is not None and state.conditions:
+        drops = state.may_drop(module)
+    else:  # `nn.MultiheadAttention` calls its rate `dropout`.
+        drops = mask_settings_of(module) and module.training and (module.p if hasattr(module, "p") else module.dropout)
+    return mask_settings_of(module) if drops else None
 
 
 def _may_be_out_of_step(wrapper: Any) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from leanops._checks import checked_int
 from leanops._convert.dropout import audit, unconverted_rng
+from leanops._convert.state import mask_settings_of, state_of
 from leanops._ops import OPS
 from leanops._torch import baked_in_dropout
 from leanops.distributed._data_parallel import watch_generators
@@ -41,17 +42,15 @@ def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int | No
         for name, module in model.named_modules(prefix="model"):
             if obstacle := _obstacle(module):
                 raise ValueError(f"leanops.{owner}: {name} {obstacle}")
-    # By attribute rather than class, since a scripted module has lost its class.
-    places: dict[torch.nn.Module, Any] = {module: vars(module).get("_route", module) for module in model.modules()}
-    places = {module: place for module, place in places.items() if hasattr(place, "_shard_count")}
+    holders = {module: own for module in model.modules() if (own := mask_settings_of(module)) is not None}
     known = known_batch_dims(model)
-    is_new = not places  # Whether there is more to the call than another index.
-    for module, place in places.items():
+    is_new = not holders  # Whether there is more to the call than another index.
+    for module, settings in holders.items():
         own_dim = known.get(module, dim or 0)
         part = (0, 1, 0) if own_dim is None else (index, count, own_dim)
-        is_new |= (place._shard_count, place._shard_dim) != part[1:]
-        place._shard_index, place._shard_count, place._shard_dim = part
-    watch_generators(model, list(places))
+        is_new |= (settings._shard_count, settings._shard_dim) != part[1:]
+        settings._shard_index, settings._shard_count, settings._shard_dim = part
+    watch_generators(model, list(holders))
     if count == 1:
         audit.cancel(model)
     elif is_new:
@@ -62,7 +61,7 @@ def _warn(model: torch.nn.Module, dim: int | None, known: dict[torch.nn.Module, 
     owner = "distributed.shard_batch"
     reported = {
         unconverted_rng.kind_of(module)
-        for module in unconverted_rng.warn_of_gaps(model, owner, unconverted_rng.SHARDS_MAY_DIFFER)
+        for module in unconverted_rng.warn_of_torchs_rng(model, owner, unconverted_rng.SHARDS_MAY_DIFFER)
     }
     is_unclear = dim is None and 1 in known.values()
     if is_unclear:
@@ -79,11 +78,11 @@ def _warn(model: torch.nn.Module, dim: int | None, known: dict[torch.nn.Module, 
 
 
 def _follows_dim(module: Any) -> bool:
-    if (route := vars(module).get("_route")) is not None:
-        return any(gate.in_training and gate.has_rate(module) for gate in route.gates.values())
+    if (state := state_of(module)) is not None and state.conditions:
+        return unconverted_rng.can_drop(state.conditions.values(), module)
     return (
         hasattr(module, "_shard_count")
-        and module.p > 0
+        and getattr(module, "p", 0) > 0
         and unconverted_rng.kind_of(module) != "ScaledDotProductAttention"
     )
 

@@ -9,15 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Proxy
-from torch.nn import functional as F
 
 from leanops._checks import checked_int
-from leanops._convert.dropout.entrance import call_routed
 from leanops._ops.dropout import dropout, dropout_
-from leanops._patches import is_intact, originals
 from leanops.nn._keyed import KeyedModule
-
-STOCK_CODE = originals(torch.nn.Dropout, "forward") + originals(F, "dropout")
 
 
 class Dropout(KeyedModule, torch.nn.Dropout):
@@ -30,14 +25,11 @@ class Dropout(KeyedModule, torch.nn.Dropout):
         portable: Draw keys on the CPU, so that one seed gives the same masks on every device.
     """
 
-    _is_converted = True
-    """Whether it was torch's, and so follows a patch of torch's code. A module that 0.1 pickled does not say."""
-
     def __init__(
         self, p: float = 0.5, inplace: bool = False, *, shared_dims: Sequence[int] = (), portable: bool = False
     ) -> None:
         super().__init__(inplace=bool(inplace))
-        self._is_converted = False
+        self._is_converted = False  # In a pickle, tells it from the converted dropouts of 0.1 and 0.2.
         self._init_mask("nn.Dropout", p, portable)
         if not isinstance(shared_dims, Sequence):
             raise TypeError(f"leanops.nn.Dropout: shared_dims must be a list or tuple, but got {shared_dims!r}")
@@ -46,15 +38,9 @@ class Dropout(KeyedModule, torch.nn.Dropout):
 
     def forward(self, input: Tensor) -> Tensor:
         """Drops in training, and returns the input itself in eval."""
-        if not torch.jit.is_scripting():
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
             if isinstance(input, Proxy) and input.tracer.root is not self:
                 return _call_in_graph(self, input)
-            if self._is_converted:
-                if not is_intact(STOCK_CODE) and not self.shared_dims:
-                    output: Tensor = call_routed(self, "Dropout", torch.nn.Dropout.forward, self, input)
-                    return output
-                if not self.training and not isinstance(input, Proxy):
-                    return input
         size, offset = self._window(input)
         key, dims = self._key(input), self.shared_dims
         if self.inplace:

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import leanops
 from leanops._convert.dropout import audit
+from leanops._convert.state import state_of
 from make_fixtures import FIXTURES, saved
 from programs import run_python
 from stored_models import ROWS, VARIANTS, converted, seeded_output
@@ -52,17 +53,7 @@ each_row = pytest.mark.parametrize(("release", "row"), [(release, row) for relea
 
 @pytest.fixture
 def stored(release, row):
-    return runnable(FIXTURES / release / "converted_models.tar.xz", row)
-
-
-@functools.cache
-def runnable(path, row):
-    stored = Stored(path, row)
-    try:
-        seeded_output(stored.open("stock.pt"), stored.inputs)
-    except Exception as error:
-        pytest.skip(f"transformers {transformers.__version__} cannot run the stock model's pickle either: {error!r}")
-    return stored
+    return Stored(FIXTURES / release / "converted_models.tar.xz", row)
 
 
 def unfused():
@@ -74,10 +65,10 @@ def outline(model):
     """Each module's class and mode, whether it is captured, and where its masks come from."""
     lines = {}
     for name, module in model.named_modules():
-        route = vars(module).get("_route")
+        state = state_of(module)
         place = module.sdpa if hasattr(module, "sdpa") else module
         masks = [getattr(place, each, None) for each in ("portable", "_shard_index", "_shard_count")]
-        lines[name] = (type(module), module.training, getattr(route, "capture", None) is not None, masks)
+        lines[name] = (type(module), module.training, getattr(state, "capture", None) is not None, masks)
     return lines
 
 
@@ -97,7 +88,7 @@ def test_a_stored_model_and_its_copies_draw_the_same_masks(stored, variant):
 def test_converting_a_stored_model_again_gives_a_freshly_converted_one(stored, variant):
     model = leanops.convert(stored.open(f"{variant}.pt"), portable=variant == "portable")
     fresh = converted(stored.open("stock.pt"), variant, stored.batch_dim)
-    audit.cancel(fresh)  # `shard_batch` gives the model a class by which to watch its first pass.
+    audit.cancel(fresh)  # `shard_batch` gives the model a record by which to watch its first pass.
     assert outline(model) == outline(fresh)
     with unfused():
         stored.assert_same_masks(model, variant)

@@ -18,8 +18,9 @@ import leanops
 from dtensors import spread
 from leanops import _torch
 from leanops._after_import import after_import
+from leanops._convert.methods import is_unhooked
 from leanops._torch import graphs
-from leanops._torch.modules import has_global_hooks, is_unhooked
+from leanops._torch.modules import has_global_hooks
 from op_table import P
 from programs import PACKAGE, run_python
 from ranks import on_ranks

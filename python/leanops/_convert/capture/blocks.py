@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import nn
 
-from leanops._convert.layers.fused import Fused
+from leanops._convert.state import has_rule, is_fused_layer
 
 _CONVOLUTIONS = nn.Conv1d.__mro__[1]
 _OTHER_WEIGHTS = (_CONVOLUTIONS, nn.Embedding, nn.EmbeddingBag, nn.RNNBase, nn.RNNCellBase, nn.Bilinear)
@@ -23,13 +23,12 @@ def blocks_of(model: nn.Module, apart: Collection[nn.Module]) -> list[nn.Module]
 
 
 def _blocks_within(module: nn.Module, apart: Collection[nn.Module]) -> Iterator[nn.Module]:
-    if module in apart or isinstance(module, Fused | torch.jit.ScriptModule):
+    if module in apart or is_fused_layer(module) or isinstance(module, torch.jit.ScriptModule):
         return
     inside = list(module.modules())
     is_divided = any(_is_stack(each) or each in apart or isinstance(each, torch.jit.ScriptModule) for each in inside)
     convolutions = sum(isinstance(each, _CONVOLUTIONS) for each in inside)
-    has_rule = "_stock_class" in vars(module)  # It keeps the class that the user's rule gave it.
-    if is_divided or has_rule or not is_called(module) or convolutions > max(1, sum(map(_has_matrix, inside))):
+    if is_divided or has_rule(module) or not is_called(module) or convolutions > max(1, sum(map(_has_matrix, inside))):
         for child in module.children():
             yield from _blocks_within(child, apart)
     elif any(_has_matrix(each) or _is_norm(each) for each in inside):

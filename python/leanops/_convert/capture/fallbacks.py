@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from leanops._torch import capture, fusion, modules
+from leanops._convert import methods
+from leanops._torch import capture, fusion
 from leanops._torch.dynamo import is_compiled
 from leanops._torch.modules import ORDINARY_TENSORS
 
@@ -42,7 +43,7 @@ def passing(inputs: object, is_checkpointed: bool) -> str | None:
 def in_parts(block: nn.Module, inputs: object) -> str | None:
     """A reason that may spare some of its parts. Dynamo would run a hook once, and then only replay its effects."""
     for name, module in block.named_modules():
-        if module is not block and not modules.is_unhooked(module):
+        if module is not block and not methods.is_unhooked(module):
             is_lazy = any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
             return LAZY if is_lazy else f"its {name} has hooks, or a forward of its own"
     for name, module in block.named_modules():

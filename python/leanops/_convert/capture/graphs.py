@@ -1,6 +1,7 @@
 """The fused graphs of a class's `forward`, which serve its blocks of one size in every model."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -75,7 +76,7 @@ class Graphs:
 
 def graphs_for(forward: Callable[..., Any], block: Module) -> Graphs:
     """Blocks of other widths get their own. Shared graphs would have symbols for sizes, and take far longer."""
-    return _graphs_by_size(forward, tuple(map(_shape_of, block.parameters())))
+    return _graphs_by_size(weakref.ref(type(block)), tuple(map(_shape_of, block.parameters())))
 
 
 @functools.lru_cache(maxsize=256)

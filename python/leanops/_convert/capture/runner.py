@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Call, Graph, Graphs, graphs_for
 from leanops._convert.capture.watched_code import WatchedCode
-from leanops._convert.dropout import routed, unconverted_rng
-from leanops._convert.dropout.scan import Scanner
+from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.integrations import kv_cache, peft_layers
 from leanops._convert.log import Reporter, Summary, listener
+from leanops._convert.state import state_of
 from leanops._torch import MissingFromTorch, capturing, modules
 from leanops._torch.capture import reason_for
 from leanops._torch.checkpoints import current_checkpoint
@@ -230,7 +231,7 @@ class Capture:
         if reason != NOTHING_TO_FUSE and not self._has_parts:
             self._has_parts = True
             names = {module: name for name, module in block.named_modules(prefix=self.kind.report.where.split()[0])}
-            attach(blocks.parts_of(block), names, self.kind.parts, Scanner().draws_of(block).exact, are_parts=True)
+            attach(blocks.parts_of(block), names, self.kind.parts, are_parts=True)
 
     def _leave_patched(self, block: Module) -> Any:
         return self._leave(block, f"{self._patched and self._patched.patched} has been patched", warns=True)
@@ -246,26 +247,25 @@ def attach(
     chosen: Iterable[Module],
     names: dict[Module, str],
     kinds: dict[str, Kind],
-    exact: set[type],
     are_parts: bool = False,
 ) -> dict[Module, str]:
     """Has these blocks captured from their next call on. Returns the reason for each that cannot be."""
     refused, by_class = {}, dict[str, list[Module]]()
     for block in chosen:
-        if reason := routed.obstacle(block, ["forward"], exact) or _without_dynamo():
+        if reason := methods.obstacle(block, ["forward"]) or _without_dynamo():
             refused[block] = reason
         elif capture_of(block) is None:
             by_class.setdefault(type(block).__name__, []).append(block)
     for name, layers in by_class.items():
         kind = kinds.setdefault(name, Kind(unconverted_rng.some_of(names[block] for block in layers), are_parts))
         for block in layers:
-            routed.wrap_forward(block).capture = Capture(kind)
+            entrance.wrap_forward(block).capture = Capture(kind)
     return refused
 
 
 def capture_of(module: Module) -> Capture | None:
     """None unless the module is a block."""
-    return getattr(vars(module).get("_route"), "capture", None)
+    return getattr(state_of(module), "capture", None)
 
 
 def _without_dynamo() -> str | None:

@@ -10,7 +10,6 @@ from torch import nn
 from torch.fx import Graph
 from torch.nn import functional as F
 
-from leanops._convert.dropout.subclasses import is_routed_class
 from leanops._patches import is_native
 
 _Place = tuple[Any, str]
@@ -68,8 +67,7 @@ def _reachable(block: nn.Module) -> Iterator[_Place]:
             function: Any = getattr(member, "fget", member)
             code = getattr(inspect.unwrap(function), "__code__", None)
             if code and member is not getattr(nn.Module, name, None):
-                if not (is_routed_class(cls) and _is_torchs(cls)):
-                    yield cls, name
+                yield cls, name
                 waiting += set(_names_in(code)) - seen
                 seen.update(waiting)
 

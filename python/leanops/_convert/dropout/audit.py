@@ -15,26 +15,24 @@ from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from leanops._convert import methods
 from leanops._convert.capture.fallbacks import tensors_in
-from leanops._convert.conversion import is_converted
-from leanops._convert.dropout import routed, unconverted_rng
+from leanops._convert.dropout import entrance, unconverted_rng
+from leanops._convert.dropout.condition import NEVER
 from leanops._convert.dropout.functions import ROUTED
-from leanops._convert.dropout.mode import Router, unpatched
-from leanops._convert.dropout.route import SHUT
-from leanops._convert.dropout.scan import Scanner
+from leanops._convert.dropout.mode import DropoutMode, unpatched
 from leanops._convert.explanation import caller_among
-from leanops._convert.layers.fused import Fused
+from leanops._convert.state import has_rule, is_converted, replacement_of, state_of
 from leanops._ops import OPS
 from leanops._ops.front import ops
 from leanops._torch.dynamo import is_compiled, only_inlined
-from leanops.nn import Dropout
 
 
 class Audit:
-    """Waits in the route of a model's outermost module, and leaves after one pass."""
+    """Waits in the record of a model's outermost module, and leaves after one pass."""
 
     def __init__(self, batch_dims: set[int], reported: set[str]) -> None:
-        self._batch_dims, self._reported = batch_dims, reported
+        self.batch_dims, self.reported = batch_dims, reported
 
     @contextmanager
     def watching(self, model: Any, inputs: object, scope: AbstractContextManager[object] | None) -> Iterator[None]:
@@ -43,10 +41,10 @@ class Audit:
         sizes = (
             set()
             if first is None
-            else {first.size(dim) for dim in self._batch_dims if -first.dim() <= dim < first.dim()}
+            else {first.size(dim) for dim in self.batch_dims if -first.dim() <= dim < first.dim()}
         )
         watcher = _Watcher(model, sizes - {0})
-        model._route.audit = None
+        entrance.wrap_forward(model).audit = None
         try:
             # A compiled part would be compiled once more, for the mode.
             with nullcontext() if any(map(is_compiled, model.modules())) else watcher, scope or nullcontext():
@@ -59,7 +57,7 @@ class Audit:
             (
                 (logging.WARNING, f"{unconverted_rng.kind_of(module)} {problem}", names[module])
                 for module, problem in watcher.problems
-                if module is not None and module in names and unconverted_rng.kind_of(module) not in self._reported
+                if module is not None and module in names and unconverted_rng.kind_of(module) not in self.reported
             ),
         )
 
@@ -67,25 +65,19 @@ class Audit:
 def arm(model: Module, batch_dims: set[int], reported: set[str]) -> None:
     """Audits the next training pass of a converted model. The batch is one of the `batch_dims` of its first input."""
     root = _outermost(model)
-    if isinstance(root, Fused | Dropout | torch.jit.ScriptModule) or "forward" in vars(root):
+    if replacement_of(root) or isinstance(root, torch.jit.ScriptModule) or methods.obstacle(root, ["forward"]):
         return
-    if type(root).forward is Module.forward or not any(map(is_converted, root.modules())):
-        return
-    if not routed.is_routed(root):
-        if routed.obstacle(root, ["forward"], Scanner().draws_of(root).exact):
-            return
-        routed.route(root, {"forward": SHUT}, False, set())
-    if "_route" in vars(root):
-        vars(root)["_route"].audit = Audit(batch_dims, reported)
+    if type(root).forward is not Module.forward and any(map(is_converted, root.modules())):
+        entrance.wrap_forward(root).audit = Audit(batch_dims, reported)
 
 
 def cancel(model: Module) -> None:
-    """Ends an audit, and gives the model its class back if the audit alone has changed that."""
+    """Ends an audit, and takes the record away if the audit alone needed it."""
     root = _outermost(model)
-    if (route := vars(root).get("_route")) is not None:
-        route.audit = None
-        if route.gates == {"forward": SHUT} and route.capture is None:
-            routed.unroute(root)
+    if (state := state_of(root)) is not None:
+        state.audit = None
+        if state.conditions == {"forward": NEVER} and state.capture is None and not has_rule(root):
+            methods.detach(root)
 
 
 def _outermost(model: Module) -> Module:
@@ -108,12 +100,12 @@ class _Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         func = unpatched(func)
         is_whole = func in self._our_dropouts and kwargs.get("global_size") is None
-        before = _generator_states() if (func in ROUTED or is_whole) and not _is_from_router() else None
+        before = _generator_states() if (func in ROUTED or is_whole) and not _is_from_mode() else None
         result = func(*args, **kwargs)
         if before is not None and before != _generator_states() and any(x.numel() > 1 for x in tensors_in(result)):
             if not is_whole:
                 self._note(f"calls {func.__name__} where convert did not find it, {unconverted_rng.SHARDS_MAY_DIFFER}")
-            elif not hasattr(self._caller(), "_shard_count"):
+            elif not _places_itself(self._caller()):
                 self._note(
                     f"calls leanops.{self._our_dropouts[func]} without global_size, {unconverted_rng.SHARDS_MAY_DIFFER}"
                 )
@@ -151,10 +143,15 @@ class _Watcher(TorchFunctionMode):
         return caller_among(self._modules_by_id, sys._getframe())
 
 
-def _is_from_router() -> bool:
-    """A router that hands a call to torch has warned of it."""
+def _places_itself(module: Module | None) -> bool:
+    """Whether the module gives our ops its own part of the batch, if it has one."""
+    return module is not None and (hasattr(module, "_shard_count") or replacement_of(module) is not None)
+
+
+def _is_from_mode() -> bool:
+    """A mode that hands a call to torch has warned of it."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not Router.__torch_function__.__code__:
+    while frame is not None and frame.f_code is not DropoutMode.__torch_function__.__code__:
         frame = frame.f_back
     return frame is not None
 

@@ -1,124 +1,128 @@
-"""The ways into routed code: a method that wraps a stock one, a call, and a checkpoint's recomputation."""
+"""The way into a module's routed or captured code: a method on the instance, around that of its class."""
 
 # For torch.jit.is_tracing.
 # mypy: disable-error-code="attr-defined, no-untyped-call"
 
 import functools
-import inspect
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from types import FunctionType
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Module
 
-from leanops._convert.dropout.mode import ENTRANCES, Router, Scope, is_routing
-from leanops._convert.dropout.route import Place
+from leanops._convert import methods
+from leanops._convert.dropout import unconverted_rng
+from leanops._convert.dropout.condition import NEVER, DropoutCondition
+from leanops._convert.dropout.mode import ENTRANCES, DropoutMode, Scope, is_exporting_onnx, is_routing, scope_of
+from leanops._convert.state import ModuleState, state_of
 from leanops._torch import routing
 from leanops._torch.dynamo import only_inlined
 
 
-def call_routed(place: Place, owner: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `function` under the mode. Warnings name `owner`."""
-    with _scope(Router(place, owner)):
-        return function(*args, **kwargs)
+def route(module: Module, conditions: Mapping[str, DropoutCondition]) -> None:
+    """Wraps the methods that `conditions` names."""
+    state = methods.attach(module, ModuleState())
+    state.conditions.update(conditions)
+    _bind(module, state, scripts=False)
+    if "__prepare_scriptable__" not in state.methods:
+        methods.bind(module, "__prepare_scriptable__", _prepare_scriptable)
 
 
-def replay(router: Router, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls `function` under a mode like `router`."""
-    with _scope(Router(router.place, router.owner, router.may_checkpoint)):
-        return function(*args, **kwargs)
+def wrap_forward(module: Module) -> ModuleState:
+    """The module's record, made or widened so that it wraps `forward`."""
+    state = methods.attach(module, ModuleState())
+    if "forward" not in state.conditions:
+        route(module, {"forward": NEVER})
+    return state
 
 
-ENTRANCES.add(call_routed.__code__.co_filename)
+def _bind(module: Module, state: ModuleState, scripts: bool) -> None:
+    cls = type(module)
+    for name in state.conditions:
+        if callable(source := getattr(cls, name, None)):
+            code = _code_for(f"{cls.__module__}.{cls.__qualname__}", name)
+            methods.bind(module, name, FunctionType(code, globals()), source, scripts)
 
 
-def routed_method(cls: type, name: str) -> Callable[..., Any]:
-    """A method that runs the one of `cls`, as it is at the time, in the scope that the module's route asks for."""
-    # `disguised` gives the method other globals.
-    is_idle, scope_for, look_up, fused, declined = _is_idle, _scope_for, getattr, _fused, NotImplemented
+def _prepare_scriptable(self: Module) -> object:
+    """TorchScript compiles the class's methods, as they are now."""
+    if (state := state_of(self)) is not None:
+        unconverted_rng.warn_of_scripting(self, state)
+        _bind(self, state, scripts=True)
+    return type(self).__prepare_scriptable__(self) if hasattr(type(self), "__prepare_scriptable__") else self
 
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_idle(self, name, args):
-            return look_up(cls, name)(self, *args, **kwargs)
-        if name == "forward" and (output := fused(routed, self, args, kwargs)) is not declined:
+
+@functools.lru_cache(maxsize=4096)
+def _code_for(_class_name: str, name: str) -> CodeType:
+    """`_method` under that name. Dynamo keeps graphs, and counts recompilations, by code, so each class has its own."""
+    code = _method.__code__
+    return code.replace(co_name=name, co_consts=tuple(name if each == "<name>" else each for each in code.co_consts))
+
+
+def _method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name = "<name>"
+    if not is_dynamo_compiling():
+        if _is_idle(self, name, args):
+            return getattr(type(self), name)(self, *args, **kwargs)
+        if name == "forward" and (output := _fused(self, args, kwargs)) is not NotImplemented:
             return output
-        scope = scope_for(self, name, args, kwargs)
-        if scope is None:
-            return look_up(cls, name)(self, *args, **kwargs)
-        with scope:
-            return look_up(cls, name)(self, *args, **kwargs)
-
-    routed = disguised(method, getattr(cls, name))
-    vars(routed)["__signature__"] = inspect.signature(routed)  # `getfullargspec` does not unwrap.
-    return routed
+    scope = _scope_for(self, name, args, kwargs)
+    if scope is None:
+        return getattr(type(self), name)(self, *args, **kwargs)
+    with scope:
+        return getattr(type(self), name)(self, *args, **kwargs)
 
 
-def disguised(wrapper: Any, original: Any) -> Callable[..., Any]:
-    """A copy of `wrapper`, which must use no global, that has the signature of `original` and scripts as that does.
+def routed_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the `forward` of the module's class, with its dropout routed, and never a fused graph."""
+    scope = _scope_for(self, "forward", args, kwargs)
+    if scope is None:
+        return type(self).forward(self, *args, **kwargs)
+    with scope:
+        return type(self).forward(self, *args, **kwargs)
 
-    TorchScript reads the source of the wrapped function, but looks its names up in the wrapper's globals. Dynamo keeps
-    graphs, and counts recompilations, by code object, so the copy has one of its own.
-    """
-    names = dict(getattr(original, "__globals__", {}))
-    if inspect.isfunction(original):
-        for name, cell in zip(original.__code__.co_freevars, original.__closure__ or (), strict=True):
-            with suppress(ValueError):  # The cell is empty.
-                names[name] = cell.cell_contents
-    code = wrapper.__code__.replace(co_name=getattr(original, "__name__", wrapper.__name__))
-    return functools.wraps(original)(FunctionType(code, names, closure=wrapper.__closure__))
+
+ENTRANCES.add(_method.__code__.co_filename)
 
 
 @only_inlined
-def _is_idle(module: Any, name: str, args: object) -> bool:
+def _is_idle(module: Module, name: str, args: tuple[Any, ...]) -> bool:
     """Whether there is surely nothing to route or fuse. Generation comes this way for each layer and token."""
-    if is_dynamo_compiling() or module.training or (route := module.__dict__.get("_route")) is None:
+    if module.training or (state := state_of(module)) is None:
         return False
-    gate = route.gates.get(name)
-    if gate is None or gate.in_eval or gate.has_loss or routing.has_mode():
+    condition = state.conditions.get(name)
+    if condition is None or condition.in_eval or condition.has_loss or condition.per_sample or routing.has_mode():
         return False
-    return route.capture is None or (not torch.jit.is_tracing() and route.capture.sits_out(module, args))
+    return state.capture is None or (not torch.jit.is_tracing() and state.capture.sits_out(module, args))
 
 
 @only_inlined
-def _fused(forward: Callable[..., Any], module: Any, args: object, kwargs: object) -> Any:
-    """The output of a block's fused graph, or NotImplemented. Scripts and the user's own graphs get the stock code."""
-    if is_compiling() or torch.jit.is_tracing():
-        return NotImplemented
-    route = module.__dict__.get("_route")
-    if route is None or route.capture is None or route.audit is not None:
+def _fused(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A block's output, or NotImplemented. Scripts and the user's own graphs get the stock code."""
+    state = state_of(module)
+    if state is None or state.capture is None or state.audit is not None or is_compiling() or torch.jit.is_tracing():
         return NotImplemented
     if not is_routing():
-        return route.capture.run(forward, module, args, kwargs)
+        return state.capture.run(routed_forward, module, args, kwargs)
     with Scope(None):
-        return route.capture.run(forward, module, args, kwargs)
+        return state.capture.run(routed_forward, module, args, kwargs)
 
 
 @only_inlined
-def _scope_for(module: Any, name: str, args: object, kwargs: object) -> AbstractContextManager[object] | None:
-    route = getattr(module, "_route", None)
+def _scope_for(module: Module, name: str, args: object, kwargs: object) -> AbstractContextManager[object] | None:
+    state = state_of(module)
     scope: AbstractContextManager[object] | None = None
-    if route is None or name not in route.gates or _is_exporting_onnx():
+    if state is None or name not in state.conditions or is_exporting_onnx():
         return None if is_dynamo_compiling() or not is_routing() else Scope(None)
-    if route.gates[name].is_open(module) or (
-        not is_compiling() and route.gates[name].has_loss and not torch.jit.is_tracing()
-    ):
-        scope = _scope(
-            Router(module.sdpa if route.has_sdpa else route, type(module).__name__, route.gates[name].checkpoints)
-        )
+    condition, settings = state.conditions[name], state.mask_settings()
+    is_eager = not (is_compiling() or torch.jit.is_tracing())
+    if condition.holds(module, settings) or (is_eager and condition.has_loss):
+        scope = scope_of(DropoutMode(settings, type(module).__name__, condition.checkpoints, state.is_pinned))
     elif not is_dynamo_compiling() and is_routing():
         scope = Scope(None)
-    if not is_compiling() and (audit := route.audit) is not None and module.training and not torch.jit.is_tracing():
-        scope = audit.watching(module, (args, kwargs), scope)
+    if is_eager and state.audit is not None and module.training:
+        scope = state.audit.watching(module, (args, kwargs), scope)
     return scope
-
-
-def _is_exporting_onnx() -> bool:
-    """ONNX has a form for torch's dropout, and none for ours. Some models drop in eval too."""
-    return not is_dynamo_compiling() and (is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
-
-
-@only_inlined
-def _scope(router: Router) -> AbstractContextManager[object]:
-    return router.traceable() if is_dynamo_compiling() else Scope(router)

@@ -1,7 +1,7 @@
 """Our form of each of torch's functions that drop.
 
-Each takes a `Place` and then torch's arguments under torch's names. It returns NotImplemented for a call that our ops
-do not serve, and `IDLE` for one that draws nothing. Torch's function then runs, and so also refuses what is invalid.
+Each takes a `MaskSettings` and then torch's arguments under torch's names. It returns NotImplemented for a call that
+our ops do not support, and `IDLE` for one that draws nothing. Torch's function then runs, and refuses what is invalid.
 """
 
 import math
@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from leanops import _masks
-from leanops._convert.dropout.multi_head import is_on_our_device, multi_head_attention
-from leanops._convert.dropout.route import Place
+from leanops._convert.dropout.condition import MaskSettings
+from leanops._convert.dropout.keys import key_for
+from leanops._convert.dropout.multi_head import Drop, is_on_our_device, multi_head_attention
 from leanops._ops.dropout import dropout, dropout_
 from leanops._ops.dropout_mask import dropout_mask
 from leanops._ops.new_key import new_key
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
-from leanops._torch.modules import is_unhooked
+from leanops._torch.modules import has_hooks
 
 IDLE = "idle"
 
@@ -30,31 +31,36 @@ _SELU_FLOOR = 1.7580993408473766
 
 
 def _refusal(x: Any, p: Any, training: object) -> object:
-    """What to return in place of a result, if our ops will not run."""
+    """What to return in settings of a result, if our ops will not run."""
     if not training or not isinstance(x, Tensor):
         return IDLE
     if isinstance(p, Tensor):
         return NotImplemented
     if not 0 < p < 1:
         return IDLE
-    is_served = x.dtype in _DTYPES and x.layout in (torch.strided, torch.jagged) and is_on_our_device(x)
-    return None if is_served else NotImplemented
+    return None if is_supported(x) else NotImplemented
 
 
-def _drop(place: Place, x: Tensor, p: float, inplace: bool, first_shared: int | None) -> Tensor:
+def is_supported(x: Tensor) -> bool:
+    """Whether our ops take the tensor."""
+    is_dense = x.layout == torch.jagged or (x.layout == torch.strided and not x.is_nested)
+    return x.dtype in _DTYPES and is_dense and is_on_our_device(x)
+
+
+def _drop(settings: MaskSettings, x: Tensor, p: float, inplace: bool, first_shared: int | None) -> Tensor:
     """With `first_shared`, drops whole channels. Torch's channel dropouts are batch first in any model."""
     shared = () if first_shared is None else tuple(range(first_shared, x.dim()))
     # Every process holds the whole of a weight.
-    count = 1 if isinstance(x, torch.nn.Parameter) else place._shard_count
-    size, offset = _masks.window_of(x, place._shard_dim if first_shared is None else 0, place._shard_index, count)
-    key = _masks.portable_key(x, p) if place.portable else None
+    count = 1 if isinstance(x, torch.nn.Parameter) else settings._shard_count
+    size, offset = _masks.window_of(x, settings._shard_dim if first_shared is None else 0, settings._shard_index, count)
+    key = key_for(x, p, settings.portable)
     return (dropout_ if inplace else dropout)(x, p, key=key, shared_dims=shared, global_size=size, global_offset=offset)
 
 
-def _drop_alpha(place: Place, x: Tensor, p: float, inplace: bool, first_shared: int | None) -> Tensor:
+def _drop_alpha(settings: MaskSettings, x: Tensor, p: float, inplace: bool, first_shared: int | None) -> Tensor:
     raised = x.to(torch.promote_types(x.dtype, torch.float32)) + _SELU_FLOOR
     scale = math.sqrt((1 - p) / (_SELU_FLOOR**2 * p + 1))
-    result = (_drop(place, raised, p, False, first_shared) - _SELU_FLOOR) * scale
+    result = (_drop(settings, raised, p, False, first_shared) - _SELU_FLOOR) * scale
     return x.copy_(result) if inplace else result.to(x.dtype)
 
 
@@ -63,26 +69,28 @@ def _functional(
 ) -> Callable[..., object]:
     """A function of `torch.nn.functional`. `first_shared` has an entry for each rank that a channel dropout takes."""
 
-    def routed(place: Place, input: Any, p: Any = 0.5, training: bool = by_default, inplace: bool = False) -> object:
+    def routed(
+        settings: MaskSettings, input: Any, p: Any = 0.5, training: bool = by_default, inplace: bool = False
+    ) -> object:
         if (refusal := _refusal(input, p, training)) is not None:
             return refusal
         if first_shared is None:
-            has_batch = place._shard_count == 1 or -input.dim() <= place._shard_dim < input.dim()
+            has_batch = settings._shard_count == 1 or -input.dim() <= settings._shard_dim < input.dim()
             if not has_batch and not isinstance(input, torch.nn.Parameter):
                 return NotImplemented
-            return drop(place, input, p, inplace, None)
-        return drop(place, input, p, inplace, first_shared[input.dim()]) if input.dim() in first_shared else IDLE
+            return drop(settings, input, p, inplace, None)
+        return drop(settings, input, p, inplace, first_shared[input.dim()]) if input.dim() in first_shared else IDLE
 
     return routed
 
 
 def _builtin(functional: Callable[..., object], inplace: bool) -> Callable[..., object]:
     """The same under `torch`, where the arguments have other names."""
-    return lambda place, input, p, train: functional(place, input, p, train, inplace)
+    return lambda settings, input, p, train: functional(settings, input, p, train, inplace)
 
 
 def _attention(
-    place: Place,
+    settings: MaskSettings,
     query: Any,
     key: Tensor,
     value: Tensor,
@@ -95,12 +103,12 @@ def _attention(
 ) -> object:
     if (refusal := _refusal(query, dropout_p, True)) is not None:
         return refusal
-    if query.is_nested or _is_split_by_token(query) or (place._shard_count > 1 and query.dim() < 3):
+    if query.is_nested or _is_split_by_token(query) or (settings._shard_count > 1 and query.dim() < 3):
         return NotImplemented
-    if isinstance(place, torch.nn.Module) and not is_unhooked(place):  # A hook on the child `sdpa`.
-        vars(place).update(p=dropout_p, training=True)
-        return place(query, key, value, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
-    size, offset = _masks.weights_window_of(query, key, value, place._shard_index, place._shard_count)
+    if isinstance(settings, torch.nn.Module) and is_watched(settings):
+        vars(settings).update(p=dropout_p, training=True)
+        return settings(query, key, value, attn_mask=attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+    size, offset = _masks.weights_window_of(query, key, value, settings._shard_index, settings._shard_count)
     output = scaled_dot_product_attention(
         query,
         key,
@@ -110,12 +118,17 @@ def _attention(
         is_causal,
         scale=scale,
         enable_gqa=enable_gqa,
-        dropout_key=_masks.portable_key(query, dropout_p) if place.portable else None,
+        dropout_key=key_for(query, dropout_p, settings.portable),
         global_size=size,
         global_offset=offset,
     )
     # Only at four dimensions has torch a kernel that follows the query's layout. Other callers may count on `view`.
     return output if output.dim() == 4 else output.contiguous()
+
+
+def is_watched(sdpa: torch.nn.Module) -> bool:
+    """Whether the user has hooked an attention module's `sdpa`. Global hooks do not see it, as it is no child."""
+    return has_hooks(sdpa) or "forward" in sdpa.__dict__
 
 
 def _is_split_by_token(query: Any) -> bool:
@@ -126,7 +139,7 @@ def _is_split_by_token(query: Any) -> bool:
 
 
 def _multi_head(
-    place: Place,
+    settings: MaskSettings,
     query: Any,
     key: Tensor,
     value: Tensor,
@@ -169,7 +182,7 @@ def _multi_head(
         num_heads,
         False,
         (attn_mask, key_padding_mask, is_causal),
-        (dropout_p, place.portable, place._shard_index, place._shard_count),
+        Drop(dropout_p, settings.portable, settings._shard_index, settings._shard_count, 0),
         need_weights,
         average_attn_weights,
     )
@@ -186,53 +199,69 @@ def _is_per_sample(x: Tensor) -> bool:
     return x.dim() > 1 and is_on_our_device(x) and not x.is_nested and all(length == 1 for length in x.shape[1:])
 
 
-def _uniform(place: Place, samples: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _uniform(settings: MaskSettings, samples: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A number in [0, 1) for each sample. Its binary digits are a row of a mask at p = 1/2."""
     bits = _DTYPES[dtype]
-    key = new_key() if place.portable else new_key(device)
+    key = new_key() if settings.portable else new_key(device)
     digits = dropout_mask(
         [samples, bits],
         0.5,
         key.to(device, non_blocking=True),
-        global_size=[samples * place._shard_count, bits],
-        global_offset=[samples * place._shard_index, 0],
+        global_size=[samples * settings._shard_count, bits],
+        global_offset=[samples * settings._shard_index, 0],
     )
     whole = (digits.long() << torch.arange(bits, device=device)).sum(1)
     return (whole.to(torch.promote_types(dtype, torch.float32)) * 2.0**-bits).to(dtype)
 
 
-def _rand_like(place: Place, input: Any, *others: object, **options: object) -> Any:
+def _rand_like(settings: MaskSettings, input: Any, *others: object, **options: object) -> Any:
     if not isinstance(input, Tensor):
         return IDLE
     if input.is_cpu and input.dim() < 2 and input.numel() == 1:
         return IDLE  # LayerDrop's one number, which is the same in every process and for every device.
     if others or options or input.dtype not in _DTYPES or not _is_per_sample(input):
         return NotImplemented
-    return _uniform(place, input.size(0), input.dtype, input.device).view(input.shape)
+    return _uniform(settings, input.size(0), input.dtype, input.device).view(input.shape)
 
 
-def _rand(place: Place, *size: Any, **options: Any) -> object:
+def _rand(settings: MaskSettings, *size: Any, **options: Any) -> object:
     if not set(options) <= {"size", "dtype", "device"}:
         return NotImplemented
-    return _rand_like(place, torch.empty(*size, **options))
+    return _rand_like(settings, torch.empty(*size, **options))
 
 
-def _uniform_(place: Place, x: Any, *others: object, **options: object) -> object:
-    drawn = _rand_like(place, x, *others, **options)
+def _uniform_(settings: MaskSettings, x: Any, *others: object, **options: object) -> object:
+    drawn = _rand_like(settings, x, *others, **options)
     return x.copy_(drawn) if isinstance(drawn, Tensor) else drawn
 
 
-def _bernoulli(place: Place, input: Any, *others: object, **options: object) -> object:
-    drawn = _rand_like(place, input, *others, **options)
+def _bernoulli(settings: MaskSettings, input: Any, *others: object, **options: object) -> object:
+    drawn = _rand_like(settings, input, *others, **options)
     return (drawn < input).to(input.dtype) if isinstance(drawn, Tensor) else drawn
 
 
-def _bernoulli_(place: Place, x: Any, p: Any = 0.5, **options: object) -> object:
+def _bernoulli_(settings: MaskSettings, x: Any, p: Any = 0.5, **options: object) -> object:
     if not isinstance(x, Tensor):
         return IDLE
     if options or isinstance(p, Tensor) or not 0 <= p <= 1 or not _is_per_sample(x):
         return NotImplemented
-    return x.copy_(_uniform(place, x.size(0), torch.float32, x.device).view(x.shape) < p)
+    return x.copy_(_uniform(settings, x.size(0), torch.float32, x.device).view(x.shape) < p)
+
+
+def part_of_torchs_draw(settings: MaskSettings, function: Any, /, *args: Any, **options: Any) -> object:
+    """Draws for every sample of the whole batch, as one process would, and keeps this shard's numbers."""
+    if function is torch.rand:
+        if not set(options) <= {"size", "dtype", "device"}:
+            return NotImplemented
+        function, args, options = torch.rand_like, (torch.empty(*args, **options),), {}
+    x, *others = args or [options.pop("input", None)]
+    if not isinstance(x, Tensor) or (x.is_cpu and x.dim() < 2 and x.numel() == 1):
+        return IDLE
+    if not _is_per_sample(x) or not all(isinstance(each, int | float) for each in (*others, *options.values())):
+        return NotImplemented
+    whole = function(torch.cat([x] * settings._shard_count), *others, **options)
+    part = whole.narrow(0, x.size(0) * settings._shard_index, x.size(0))
+    return x.copy_(part) if function in (Tensor.bernoulli_, Tensor.uniform_) else part.clone()
 
 
 _BATCHED = dict.fromkeys(range(2, 65), 2)

@@ -6,6 +6,8 @@
 import functools
 import logging
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
@@ -15,9 +17,10 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from leanops._convert.dropout.functions import IDLE, NOISE, ROUTED
+from leanops._convert.dropout.condition import MaskSettings, is_portable_or_sharded
+from leanops._convert.dropout.functions import IDLE, NOISE, PER_SAMPLE, ROUTED, part_of_torchs_draw
 from leanops._convert.dropout.losses import routed_cross_entropy
-from leanops._convert.dropout.route import Place
+from leanops._convert.state import ModuleState
 from leanops._patches import is_native
 from leanops._torch import checkpoints, routing
 from leanops._torch.dynamo import allow_modes, is_traced_checkpoint, only_inlined, run_while_tracing, show_to_modes
@@ -28,18 +31,20 @@ _NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 _CROSS_ENTROPY: Any = F.cross_entropy if is_native(F, "cross_entropy") else None
 _BY_CODE = {each.__code__: each for each in (*ROUTED, _CROSS_ENTROPY) if isinstance(each, FunctionType)}
 _told: set[str] = set()
-"""The warnings given for places that keep no record of their own."""
+"""The warnings given for mask settings that keep no record of their own."""
 
 
-class Router(TorchFunctionMode):
-    """Runs our form of each function that drops, with the keys and the window of `place`.
+class DropoutMode(TorchFunctionMode):
+    """Runs our form of each function that drops, with the keys and the window of `settings`.
 
     Dynamo follows a mode across a graph break only if it is entered in the default way, so `Scope` does the rest.
     """
 
-    def __init__(self, place: Place, owner: str, may_checkpoint: bool = False) -> None:
+    def __init__(
+        self, settings: MaskSettings, owner: str, may_checkpoint: bool = False, is_pinned: bool = False
+    ) -> None:
         super().__init__()
-        self.place, self.owner, self.may_checkpoint = place, owner, may_checkpoint
+        self.settings, self.owner, self.may_checkpoint, self.is_pinned = settings, owner, may_checkpoint, is_pinned
         self.saving_hook: object = Ellipsis
         """Autograd's when the scope was entered. Compiled code cannot tell."""
 
@@ -58,17 +63,23 @@ class Router(TorchFunctionMode):
                 return func(*args, **kwargs) if loss is NotImplemented else loss
         if func not in ROUTED:
             return func(*args, **kwargs)
+        is_torchs_draw = func in PER_SAMPLE and not (self.settings.portable or self.is_pinned)
+        if is_torchs_draw and self.settings._shard_count == 1:
+            return func(*args, **kwargs)
         if func not in NOISE and not self._reaches_recomputation():
             self._warn(func, " inside a checkpoint or an autograd Function that leanops cannot follow")
             return func(*args, **kwargs)
-        result = ROUTED[func](self.place, *args, **kwargs)
+        if is_torchs_draw:
+            result = part_of_torchs_draw(self.settings, func, *args, **kwargs)
+        else:
+            result = ROUTED[func](self.settings, *args, **kwargs)
         if result is NotImplemented:
-            self._warn(func, "" if func in NOISE else " with arguments that leanops does not serve")
+            self._warn(func, "" if func in NOISE else " with arguments that leanops does not support")
         elif result is not IDLE:
             return result
         return func(*args, **kwargs)
 
-    def traceable(self) -> "Router":
+    def traceable(self) -> "DropoutMode":
         """Itself, for code that Dynamo is tracing to enter."""
         _show_routed()
         allow_modes()
@@ -76,7 +87,7 @@ class Router(TorchFunctionMode):
 
     def _around(self, function: Any) -> Any:
         def routed(*args: Any, **kwargs: Any) -> Any:
-            with Router(self.place, self.owner).traceable():
+            with DropoutMode(self.settings, self.owner, False, self.is_pinned).traceable():
                 return function(*args, **kwargs)
 
         return routed
@@ -91,7 +102,7 @@ class Router(TorchFunctionMode):
             return self.saving_hook is Ellipsis or not self.may_checkpoint
         replays: list[tuple[object, str]] = []
         frame: FrameType | None = sys._getframe(2)
-        while frame is not None and frame.f_code.co_filename not in ENTRANCES:
+        while frame is not None and frame.f_code.co_filename not in ENTRANCES and frame.f_code is not _ENTER:
             if checkpoints.is_foreign_function(frame):
                 return False
             replays += checkpoints.replays_in(frame)
@@ -101,19 +112,17 @@ class Router(TorchFunctionMode):
             if not any(holder is innermost for holder, _ in replays):
                 return False
         for holder, name in replays:
-            from leanops._convert.dropout.entrance import replay
-
-            if getattr(function := getattr(holder, name), "func", None) is not replay:
-                setattr(holder, name, functools.partial(replay, self, function))
+            if getattr(function := getattr(holder, name), "func", None) is not call_routed:
+                setattr(holder, name, functools.partial(call_routed, self, function))
         return True
 
     def _warn(self, func: Any, how: str) -> None:
-        if not self.place.portable and self.place._shard_count == 1:
+        if not is_portable_or_sharded(self.settings):
             return
         message = f"{self.owner} calls {func.__name__}{how}"
         if is_dynamo_compiling():
             _log(message)
-        elif message not in (told := getattr(self.place, "told", _told)):
+        elif message not in (told := self.settings.model.told if isinstance(self.settings, ModuleState) else _told):
             told.add(message)
             _log(message)
 
@@ -150,21 +159,21 @@ def _log(message: str) -> bool:
 
 
 class Scope:
-    """Puts `router`, or none, in the place of the caller's, so that a call never passes through more than one."""
+    """Puts `mode`, or none, in the place of the caller's, so that a call never passes through more than one."""
 
-    def __init__(self, router: Router | None) -> None:
-        self._router = router
+    def __init__(self, mode: DropoutMode | None) -> None:
+        self._mode = mode
 
     @only_inlined
     def __enter__(self) -> None:
         self._outer = routing.pop_mode() if is_routing() else None
-        if self._router is not None:
-            self._router.saving_hook = checkpoints.saving_hook()
-            routing.push_mode(self._router)
+        if self._mode is not None:
+            self._mode.saving_hook = checkpoints.saving_hook()
+            routing.push_mode(self._mode)
 
     @only_inlined
     def __exit__(self, *error: object) -> None:
-        if self._router is not None:
+        if self._mode is not None:
             routing.pop_mode()
         if self._outer is not None:
             routing.push_mode(self._outer)
@@ -172,4 +181,26 @@ class Scope:
 
 def is_routing() -> bool:
     """Whether the innermost function mode is ours."""
-    return routing.has_mode() and type(routing.top_mode()) is Router
+    return routing.has_mode() and type(routing.top_mode()) is DropoutMode
+
+
+@only_inlined
+def scope_of(mode: DropoutMode) -> AbstractContextManager[object]:
+    """The context in which code runs under the mode."""
+    return mode.traceable() if is_dynamo_compiling() else Scope(mode)
+
+
+def call_routed(like: DropoutMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` under a new mode with the settings of `like`."""
+    if is_exporting_onnx():
+        return function(*args, **kwargs)
+    with scope_of(DropoutMode(like.settings, like.owner, like.may_checkpoint, like.is_pinned)):
+        return function(*args, **kwargs)
+
+
+_ENTER = call_routed.__code__
+
+
+def is_exporting_onnx() -> bool:
+    """ONNX has a form for torch's dropout and layers, and the older exporter none for any op of ours."""
+    return not is_dynamo_compiling() and (is_compiling() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()

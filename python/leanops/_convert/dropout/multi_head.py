@@ -3,15 +3,28 @@
 # For torch.jit.is_tracing. TorchScript would misread an inline comment with two codes.
 # mypy: disable-error-code="attr-defined, no-untyped-call"
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from leanops._masks import portable_key, weights_window_of
+from leanops._convert.dropout.keys import key_for
+from leanops._masks import weights_window_of
 from leanops._ops.dropout import dropout
 from leanops._ops.linear import linear
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops._torch.modules import ORDINARY_TENSORS
+
+
+class Drop(NamedTuple):
+    """A dropout's present rate, which is zero in eval, and its mask settings."""
+
+    p: float
+    portable: bool
+    shard_index: int
+    shard_count: int
+    shard_dim: int
 
 
 def multi_head_attention(
@@ -23,11 +36,11 @@ def multi_head_attention(
     heads: int,
     batch_first: bool,
     masks: tuple[Tensor | None, Tensor | None, bool],
-    drop: tuple[float, bool, int, int],
+    drop: Drop,
     need_weights: bool,
     average: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    """The input of `out_proj`, laid out as the query is, and the weights if they are needed.
+    """The input of `out_proj`, with the batch second as in torch, and the weights if they are needed.
 
     Args:
         inputs: Query, key and value.
@@ -38,7 +51,7 @@ def multi_head_attention(
         heads: The number of heads.
         batch_first: The layout of the inputs.
         masks: `attn_mask`, `key_padding_mask` and `is_causal`.
-        drop: The probability, `portable`, and the index and count of the part of the batch.
+        drop: The dropout of the weights.
         need_weights: As in torch.
         average: Torch's `average_attn_weights`.
     """
@@ -52,19 +65,18 @@ def multi_head_attention(
         zero = k.new_zeros([1, heads, 1, k.size(3)])
         k, v, mask = _with_key(k, v, mask, zero, zero)
 
-    p, portable, index, count = drop
-    key = portable_key(q, p) if portable else None
-    size, offset = weights_window_of(q, k, v, index, count)
+    p, key = drop.p, key_for(q, drop.p, drop.portable)
+    size, offset = weights_window_of(q, k, v, drop.shard_index, drop.shard_count)
     if not need_weights:
         context = scaled_dot_product_attention(
             q, k, v, mask, p, causal, dropout_key=key, global_size=size, global_offset=offset
         )
-        return join_heads(context.transpose(1, 2), inputs[0], batch_first), None
+        return join_heads(context.transpose(1, 2), inputs[0], False), None
     scores = (q * float(q.size(3)) ** -0.5) @ k.transpose(2, 3)
     if mask is not None:
         scores = scores + mask
     weights = dropout(scores.softmax(-1), p, key=key, global_size=size, global_offset=offset)
-    context = join_heads((weights @ v).transpose(1, 2), inputs[0], batch_first)
+    context = join_heads((weights @ v).transpose(1, 2), inputs[0], False)
     weights = weights.mean(1) if average else weights
     return context, weights[0] if inputs[0].dim() == 2 else weights
 
@@ -115,7 +127,7 @@ def _check_operands(inputs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask:
         raise ValueError("leanops.convert: is_causal is a hint about attn_mask, but got no attn_mask")
 
 
-def product(x: Tensor, weight: Tensor, bias: Tensor | None, fuses: bool) -> Tensor:
+def gemm(x: Tensor, weight: Tensor, bias: Tensor | None, fuses: bool) -> Tensor:
     """By our op if it `fuses`. A quantised weight knows only torch's function."""
     if not torch.jit.is_scripting():
         fuses = fuses and type(weight) in ORDINARY_TENSORS
@@ -127,13 +139,13 @@ def projected(
 ) -> list[Tensor]:
     """Query, key and value, each times its weight."""
     if packed is not None and inputs[0] is inputs[1] and inputs[1] is inputs[2]:
-        return list(product(inputs[0], packed, bias, fuses).chunk(3, dim=-1))
+        return list(gemm(inputs[0], packed, bias, fuses).chunk(3, dim=-1))
     outputs: list[Tensor] = []
     for index, x in enumerate(inputs):
         weight = separate[index] if packed is None else packed.chunk(3)[index]
         if weight is None:
             raise ValueError("leanops.convert: attention must have a weight for each of query, key and value")
-        outputs.append(product(x, weight, None if bias is None else bias.chunk(3)[index], fuses))
+        outputs.append(gemm(x, weight, None if bias is None else bias.chunk(3)[index], fuses))
     return outputs
 
 

@@ -7,7 +7,6 @@ module, or its children, which are scanned in their turn.
 import dis
 import functools
 import inspect
-import itertools
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -18,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from leanops._convert.dropout.condition import NEVER, DropoutCondition
 from leanops._convert.dropout.functions import ATTENTIONS, DROPOUTS, PER_SAMPLE, ROUTED
-from leanops._convert.dropout.route import SHUT, Gate
-from leanops._convert.dropout.subclasses import is_routed_class
+from leanops._convert.methods import is_ours
 from leanops._torch.modules import children_of
 
 _UNKNOWN = object()
@@ -28,7 +27,6 @@ _LIBRARIES = {"torch", "numpy", "leanops", *sys.stdlib_module_names}
 """Their functions are known by name, and are not read."""
 _RATE = re.compile(r"drop|stochastic_depth|^p$", re.IGNORECASE)
 _NO_RATE = re.compile(r"scal|eps|softcap|multiplier", re.IGNORECASE)
-_DROPS_PATHS = re.compile(r"drop|stochastic_?depth|survival|keep_prob", re.IGNORECASE)
 _BY_NAME: dict[str, Any] = {function.__name__: function for function in ROUTED if hasattr(function, "__name__")}
 _TENSOR_METHODS = {name for name in _BY_NAME if getattr(Tensor, name, None) in ROUTED}
 _LOSSES = {"cross_entropy", "CrossEntropyLoss"}
@@ -38,12 +36,12 @@ _TORCH_DROPOUTS = nn.Dropout.__mro__[1]
 class Draws(NamedTuple):
     """What a module's own code draws."""
 
-    gates: dict[str, Gate]
+    conditions: dict[str, DropoutCondition]
     """For each method that must be routed."""
     noise: set[str]
     """The names of the random functions, outside those methods or beyond a mode's reach, that stay as they are."""
-    exact: set[type]
-    """The classes that the code may tell from their subclasses, as `type(child) is Block` does."""
+    per_sample: set[str]
+    """The names of those that may draw a number for each sample, and so are noise unless the module is routed."""
     attends: bool = False
     """Whether `forward` can reach `F.scaled_dot_product_attention`."""
 
@@ -63,7 +61,6 @@ class _Findings:
     foreign: set[str] = field(default_factory=set)
     methods: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)
-    exact: set[type] = field(default_factory=set)
     sites: int = 0
     """The method's own mentions of a dropout function. The next two count what may switch those off."""
     training_reads: int = 0
@@ -101,7 +98,7 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
     def visit(name: str) -> None:
         if name not in found:
             found[name] = findings = _Findings(helpers=helpers)
-            _read(_unrouted(module, name), module, findings, is_own=True)
+            _read(_member(module, name), module, findings, is_own=True)
             for other in sorted(findings.methods):
                 visit(other)
 
@@ -113,20 +110,22 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
 
     reads_training = any(findings.training_reads for findings in found.values())
     attends = _BY_NAME["scaled_dot_product_attention"] in found["forward"].functions
-    draws = Draws({}, set(), {cls for findings in found.values() for cls in findings.exact}, attends)
+    draws = Draws({}, set(), set(), attends)
     for name, findings in found.items():
-        drops_paths = name in in_forward and _DROPS_PATHS.search(" ".join([type(module).__name__, *findings.words]))
-        drops = any(f in DROPOUTS or f in ATTENTIONS or (drops_paths and f in PER_SAMPLE) for f in findings.functions)
-        if drops and not _runs_later(_unrouted(module, name)):
-            draws.gates[name] = _gate(findings, reads_training)
-        elif name in in_forward:
-            draws.noise.update(function.__name__ for function in findings.functions)
+        is_routable = not _runs_later(_member(module, name))
+        drops = is_routable and any(each in DROPOUTS or each in ATTENTIONS for each in findings.functions)
+        condition = _condition(findings, reads_training) if drops else NEVER
         if name in in_forward:
-            draws.noise.update(findings.foreign)
-            if not _LOSSES.isdisjoint(findings.words) and not _runs_later(_unrouted(module, name)):
-                draws.gates[name] = draws.gates.get(name, SHUT)._replace(has_loss=True)
-            if "loss_function" in findings.words and isinstance(_unrouted(module, "loss_function"), property):
-                draws.gates["loss_function"] = SHUT
+            per_sample = findings.functions & PER_SAMPLE.keys() if is_routable else set()
+            has_loss = is_routable and not _LOSSES.isdisjoint(findings.words)
+            condition = condition._replace(has_loss=has_loss, per_sample=bool(per_sample))
+            draws.per_sample.update(each.__name__ for each in per_sample)
+            draws.noise.update(findings.foreign, () if drops else (f.__name__ for f in findings.functions - per_sample))
+            if "loss_function" in findings.words and isinstance(_member(module, "loss_function"), property):
+                draws.conditions["loss_function"] = NEVER
+        if condition != NEVER:
+            checkpoints = any("checkpoint" in word.lower() for word in findings.words)
+            draws.conditions[name] = condition._replace(checkpoints=checkpoints)
     return draws
 
 
@@ -136,33 +135,28 @@ def random_ops_in(graph: Any) -> set[str]:
     return called & _BY_NAME.keys()
 
 
-def _gate(findings: _Findings, module_reads_training: bool) -> Gate:
+def _condition(findings: _Findings, module_reads_training: bool) -> DropoutCondition:
     """Errs towards routing, which costs only time."""
     if findings.sites:
         in_eval = findings.training_reads < findings.sites
-    elif findings.functions <= ATTENTIONS.keys():
+    elif findings.functions - PER_SAMPLE.keys() <= ATTENTIONS.keys():
         in_eval = not module_reads_training and any(_RATE.search(word) for word in findings.words)
     else:
         in_eval = not module_reads_training and "training" not in findings.words
-    needed = max(1, findings.sites + any(each in ATTENTIONS or each in PER_SAMPLE for each in findings.functions))
+    needed = max(1, findings.sites + any(each in ATTENTIONS for each in findings.functions))
     rates_decide = not findings.has_other_rate and len(findings.rates) >= needed
     rates = tuple(dict.fromkeys(findings.rates + findings.numbers)) if rates_decide else ()
-    checkpoints = any("checkpoint" in word.lower() for word in findings.words)
-    return Gate(True, in_eval or findings.ignores_training, rates, checkpoints)
+    return DropoutCondition(True, in_eval or findings.ignores_training, rates)
 
 
-def _unrouted(module: nn.Module, name: str) -> object:
-    """The method as the module's stock class has it."""
-    return next((vars(cls)[name] for cls in _stock_classes(type(module)) if name in vars(cls)), None)
-
-
-def _stock_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if not is_routed_class(base)]
+def _member(module: nn.Module, name: str) -> object:
+    """The method as the module's class has it."""
+    return next((vars(cls)[name] for cls in type(module).__mro__ if name in vars(cls)), None)
 
 
 def _own_methods(cls: type) -> Iterator[str]:
     """A framework's base class, which has no `forward`, has hundreds of methods that compute nothing."""
-    for index, base in enumerate(_stock_classes(cls)):
+    for index, base in enumerate(cls.__mro__):
         if (index == 0 or "forward" in vars(base)) and base.__module__.partition(".")[0] not in _LIBRARIES:
             yield from (name for name, member in vars(base).items() if _is_method(name, member))
 
@@ -191,6 +185,8 @@ def _read(target: Any, owner: Any, findings: _Findings, is_own: bool = False) ->
         _read_helper(target, findings.helpers, findings)
     elif isinstance(target, FunctionType):
         _read_function(target, owner, findings, is_own)
+    elif is_ours(target):
+        return
     elif isinstance(target, MethodType):
         _read(target.__func__, target.__self__, findings)
     elif isinstance(target, functools.partial):
@@ -233,7 +229,6 @@ def _read_helper(function: FunctionType, helpers: dict[FunctionType, _Findings],
     known = helpers[function]
     findings.functions |= known.functions
     findings.foreign |= known.foreign
-    findings.exact |= known.exact
     findings.has_other_rate |= known.has_other_rate
     findings.ignores_training |= known.ignores_training
 
@@ -254,9 +249,6 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
         findings.has_other_rate |= has_fraction or takes_rate
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
     sites = 0
-    asks_class = any(map(_is_class_of_instance, paths))
-    if isinstance(owner, nn.Module) and _calls_super_by_instance(paths):
-        findings.exact.add(_stock_classes(type(owner))[0])
     for path in paths:
         root, *attributes = path.names
         is_self = owner is not None and path.scope == "local" and (root,) == arguments[:1]
@@ -264,9 +256,9 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
             is_self
             and attributes
             and isinstance(owner, nn.Module)
-            and _is_method(attributes[0], _unrouted(owner, attributes[0]))
+            and _is_method(attributes[0], _member(owner, attributes[0]))
         ):
-            if _runs_later(method := _unrouted(owner, attributes[0])):
+            if _runs_later(method := _member(owner, attributes[0])):
                 _read(method, owner, findings, is_own)
             elif is_own:
                 findings.methods.add(attributes[0])
@@ -280,8 +272,6 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
             _note_rate(target, attributes, is_self, findings)
         if target is _UNKNOWN or target is None:
             continue
-        if asks_class and root != "__class__" and attributes[-1:] != ["__class__"]:
-            findings.exact.update(_module_classes_in(target))
         sites += isinstance(target, FunctionType | BuiltinFunctionType) and target in DROPOUTS
         # A decorator holds the method in its closure.
         is_wrapped = root in cells and isinstance(target, FunctionType) and target.__code__.co_varnames[:1] == ("self",)
@@ -292,25 +282,9 @@ def _read_function(function: FunctionType, owner: Any, findings: _Findings, is_o
         findings.ignores_training |= not any("train" in word for word in (*words, *arguments))
         findings.has_other_rate |= not takes_rate
     if "super" in code.co_names and owner is not None:
-        for base in _stock_classes(type(owner)):
+        for base in type(owner).__mro__:
             for name in vars(base).keys() & {path.names[1] for path in paths if path.scope == "super"}:
                 _read(vars(base)[name], owner, findings, is_own)
-
-
-def _calls_super_by_instance(paths: list[_Path]) -> bool:
-    """`super(type(self), self)`, which in a subclass leads back to the same method, without end."""
-    return any(first.names == ("super",) and _is_class_of_instance(then) for first, then in itertools.pairwise(paths))
-
-
-def _is_class_of_instance(path: _Path) -> bool:
-    """`type` or `x.__class__`. A bare `__class__` is what `super()` loads."""
-    return (path.scope, path.names) == ("global", ("type",)) or path.names[1:][-1:] == ("__class__",)
-
-
-def _module_classes_in(target: Any) -> list[type]:
-    """It may be one, or a table that is looked up by them."""
-    is_table = type(target) in (dict, list, tuple, set, frozenset) and len(target) <= 100
-    return [each for each in (target if is_table else [target]) if isinstance(each, type) and nn.Module in each.__mro__]
 
 
 def _note_rate(target: object, attributes: list[str], is_self: bool, findings: _Findings) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from leanops._convert.dropout.route import Gate
+from leanops._convert.dropout.condition import DropoutCondition, is_portable_or_sharded
 from leanops._convert.dropout.scan import Scanner, random_ops_in
-from leanops._convert.layers.fused import Fused, FusedAttention
+from leanops._convert.state import ModuleState, replacement_of, state_of
 from leanops._torch import baked_in_dropout
 
 logger = logging.getLogger("leanops")
@@ -18,25 +18,30 @@ logger = logging.getLogger("leanops")
 SHARDS_MAY_DIFFER = "so shards may differ from one process"
 
 
-def warn_of_gaps(model: nn.Module, owner: str, consequence: str, scanner: Scanner | None = None) -> set[nn.Module]:
+def warn_of_torchs_rng(
+    model: nn.Module, owner: str, consequence: str, scanner: Scanner | None = None
+) -> set[nn.Module]:
     """Names each module that may draw from torch's generator, as far as its code shows, and returns them."""
     scanner = scanner or Scanner()
-    gaps = [
-        (name, module, gap) for name, module in model.named_modules(prefix="model") for gap in _gaps(module, scanner)
+    draws = [
+        (name, module, draw)
+        for name, module in model.named_modules(prefix="model")
+        for draw in _draws_in(module, scanner)
     ]
     log_grouped(
-        owner, ((logging.WARNING, f"{kind_of(module)} {gap}, {consequence}", name) for name, module, gap in gaps)
+        owner, ((logging.WARNING, f"{kind_of(module)} {draw}, {consequence}", name) for name, module, draw in draws)
     )
-    return {module for _, module, _ in gaps}
+    return {module for _, module, _ in draws}
 
 
-def warn_of_scripting(module: Any) -> None:
+def warn_of_scripting(module: nn.Module, state: ModuleState) -> None:
     """TorchScript compiles a routed module's stock code, and runs no function mode."""
-    route = vars(module).get("_route")
-    if route is not None and (route.portable or route._shard_count > 1) and _can_open(route.gates.values(), module):
+    conditions = state.conditions.values()
+    draws = can_drop(conditions, module) or any(condition.per_sample for condition in conditions)
+    if draws and is_portable_or_sharded(state.mask_settings()):
         message = f"leanops: in TorchScript, {kind_of(module)} drops with torch's masks, not portable or sharded ones"
-        if message not in route.told:
-            route.told.add(message)
+        if message not in state.model.told:
+            state.model.told.add(message)
             logger.warning("%s", message)
 
 
@@ -65,34 +70,34 @@ def drops_in_kernel(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) and module.dropout > 0 and module.num_layers > 1
 
 
-def _gaps(module: Any, scanner: Scanner) -> Iterator[str]:
+def _draws_in(module: Any, scanner: Scanner) -> Iterator[str]:
     if isinstance(module, torch.jit.ScriptModule):
-        yield from _gaps_of_script(module)
+        yield from _draws_in_script(module)
         return
-    route = vars(module).get("_route")
+    if replacement_of(module) is not None:
+        return
+    routed = state.conditions if (state := state_of(module)) is not None else {}
     if drops_in_kernel(module):
         yield "has dropout inside torch's kernel"
-    drops = (
-        module._rate() > 0 if isinstance(module, FusedAttention) else route and _can_open(route.gates.values(), module)
-    )
-    if drops and "flash" in str(getattr(getattr(module, "config", None), "_attn_implementation", "")):
+    kernel = str(getattr(getattr(module, "config", None), "_attn_implementation", ""))
+    if "flash" in kernel and can_drop(routed.values(), module):
         yield "has dropout inside flash attention's kernel"
-    if isinstance(module, Fused):
-        return
-    gates, noise, *_ = scanner.draws_of(module)
-    if _can_open((gate for name, gate in gates.items() if route is None or name not in route.gates), module):
+    draws = scanner.draws_of(module)
+    missed = [condition for name, condition in draws.conditions.items() if name not in routed]
+    if can_drop(missed, module):
         yield "has dropout that was not converted"
-    if noise:
+    if noise := draws.noise | (draws.per_sample if any(condition.per_sample for condition in missed) else set()):
         yield f"may call {', '.join(sorted(noise))}"
 
 
-def _can_open(gates: Iterable[Gate], module: nn.Module) -> bool:
-    return any(gate.in_training and gate.has_rate(module) for gate in gates)
+def can_drop(conditions: Iterable[DropoutCondition], module: nn.Module) -> bool:
+    """Whether the module would drop in training, at its present rates."""
+    return any(condition.in_training and condition.has_rate(module) for condition in conditions)
 
 
-def _gaps_of_script(script: Any) -> Iterator[str]:
-    # A converted attention module keeps its stock code for eval.
-    if hasattr(script, "sdpa") or hasattr(script, "_shard_count") or getattr(script, "p", None) == 0:
+def _draws_in_script(script: Any) -> Iterator[str]:
+    # A converted module keeps its stock code for the calls that our ops do not take.
+    if hasattr(script, "_shard_count") or getattr(script, "p", None) == 0:
         return
     if baked_in_dropout.method_test_of(script)("forward") and (names := random_ops_in(script.graph)):
         yield f"may call {', '.join(sorted(names))} in TorchScript"

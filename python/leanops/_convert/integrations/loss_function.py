@@ -5,9 +5,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
+from leanops._convert import methods
 from leanops._convert.capture import runner
+from leanops._convert.state import state_of
 
 _HOME = "transformers.loss.loss_utils"
 """Where the losses of language models and classifiers are. The others, such as detection's, have little to fuse."""
@@ -34,7 +37,32 @@ def fused_loss(model: nn.Module, function: Callable[..., Any]) -> Callable[..., 
     known = _fused.setdefault(model, {})
     if function not in known:
         block = LossFunction(function)
-        runner.attach([block], {block: "model.loss_function"}, {}, set())
+        runner.attach([block], {block: "model.loss_function"}, {})
         # Not by a call of the module, which global hooks would see.
         known[function] = functools.update_wrapper(functools.partial(block.forward), function)
     return known[function]
+
+
+def wrap(model: nn.Module) -> None:
+    """The property `loss_function` returns the instance's `_loss_function`, if it has one. Its setter replaces ours."""
+    if getattr(type(model).loss_function.fget, "__module__", "").startswith("transformers."):  # type: ignore[attr-defined]
+        methods.bind(model, "_loss_function", _loss_function)
+
+
+def _loss_function(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function = type(self).loss_function.fget(_WithStockLoss(self))
+    if not torch.compiler.is_compiling() and state_of(self) is not None:
+        function = fused_loss(self, function)
+    return function(*args, **kwargs)
+
+
+class _WithStockLoss:
+    """The model, without its `_loss_function`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loss_function":
+            raise AttributeError(name)
+        return getattr(self.model, name)

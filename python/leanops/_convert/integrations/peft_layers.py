@@ -5,32 +5,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from leanops._convert.dropout.subclasses import unrouted
+from leanops._convert import methods
+from leanops._convert.dropout.keys import key_for
 from leanops._convert.layers import plain
+from leanops._convert.layers.dropout import DROPOUT, convert_dropout
+from leanops._convert.state import mask_settings_of
+from leanops._masks import window_of
 from leanops._ops.front import ops
-from leanops._torch import modules
-
-_SHARD = ("_shard_index", "_shard_count", "_shard_dim")
 
 
 def is_lora_layer(module: nn.Module) -> bool:
     """One whose code is PEFT's own, and adds `scaling * lora_B(lora_A(lora_dropout(x)))` to its base's output."""
-    cls = unrouted(type(module))
+    cls = type(module)
     home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
     return home.startswith("peft.tuners.lora.") and "Linear" in cls.__name__ and hasattr(module, "lora_variant")
 
 
 def convert_late_dropouts(block: nn.Module) -> None:
     """Those of adapters that came after `convert`. They take the block's `portable`, and its part of the batch."""
-    from leanops._convert.conversion import convert
-
     tables = (layer.get_submodule("lora_dropout") for layer in filter(is_lora_layer, block.modules()))
     late = [each for table in tables for each in table.children() if type(each) is nn.Dropout]
-    if late := [each for each in late if "forward" not in vars(each)]:
-        route = vars(block)["_route"]
-        convert(nn.ModuleList(late), portable=route.portable)
-        for dropout in late:
-            vars(dropout).update({name: getattr(route, name) for name in _SHARD})
+    for dropout in late:
+        if "forward" not in vars(dropout) and not DROPOUT.refusal(dropout) and (settings := mask_settings_of(block)):
+            convert_dropout(dropout, settings)
 
 
 def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -49,15 +46,20 @@ def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         down, up, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
         drop: dict[str, Any] = {}
         if type(dropout) is not nn.Identity and dropout.training:
-            size, offset = dropout._window(x)
-            drop = {"p": dropout.p, "key": dropout._key(x), "global_size": size, "global_offset": offset}
+            size, offset = window_of(x, dropout._shard_dim, dropout._shard_index, dropout._shard_count)
+            drop = {
+                "p": dropout.p,
+                "key": key_for(x, dropout.p, dropout.portable),
+                "global_size": size,
+                "global_offset": offset,
+            }
         output = ops._lora_added.default(output, x, down, up, layer.scaling[name], **drop)
     return output
 
 
 def _is_plain(layer: Any, name: str) -> bool:
     dropout = layer.lora_dropout[name]
-    is_absent = type(dropout) is nn.Identity and modules.is_unhooked(dropout)
+    is_absent = type(dropout) is nn.Identity and methods.is_unhooked(dropout)
     has_products = all(plain.is_linear(each) and each.bias is None for each in (layer.lora_A[name], layer.lora_B[name]))
     is_usual = name not in layer.lora_variant and isinstance(layer.scaling[name], int | float)
     return is_usual and has_products and (is_absent or plain.is_dropout(dropout))

@@ -1,1 +1,1 @@
-"""Fused forms of torch's own attention and transformer layers, which must script and so are not captured."""
+"""What runs in place of the `forward` of torch's own dropout, attention and transformer layers."""

@@ -5,15 +5,16 @@ Hooks and adapters come and go, so fused layers ask on every call, and the `is_`
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leanops._convert import methods
 from leanops._convert.capture.checkpoints import HOOKED, as_in_forward
+from leanops._convert.layers import dropout
+from leanops._convert.state import replacement_of
 from leanops._patches import Original, is_intact, originals
-from leanops._torch import modules
 from leanops._torch.modules import ORDINARY_TENSORS
 from leanops.nn import Dropout
-from leanops.nn._dropout import STOCK_CODE
 
 ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
 """The `activation` argument for each class or function."""
@@ -26,13 +27,13 @@ REPLACED: dict[type, tuple[Original, ...]] = {
         nn.GELU: "gelu",
         nn.SiLU: "silu",
     }.items()
-} | {Dropout: originals(Dropout, "forward") + STOCK_CODE}
+} | {Dropout: originals(Dropout, "forward")}
 """The code that does not run when an op does the work of a module of each class."""
 
 
-def is_unhooked(module: nn.Module) -> bool:
+def is_unhooked(module: nn.Module, is_unpatched: bool = True) -> bool:
     """Whether calling the module would run the code that leanops knows for its class, and nothing else."""
-    unhooked = modules.is_unhooked(module) and is_intact(REPLACED.get(type(module), ()))
+    unhooked = is_unpatched and methods.is_unhooked(module) and is_intact(REPLACED.get(type(module), ()))
     return True if unhooked and not HOOKED else as_in_forward(module, unhooked)
 
 
@@ -50,7 +51,9 @@ def is_norm(module: Any) -> bool:
 
 
 def is_dropout(module: Any) -> bool:
-    """The fused ops share no dimensions."""
+    """A converted `nn.Dropout`, or one of ours. The fused ops share no dimensions."""
+    if isinstance(module, nn.Dropout) and replacement_of(module) is not None:
+        return is_unhooked(module, not dropout.is_patched(module)) and not isinstance(module.p, Tensor)
     return type(module) is Dropout and is_unhooked(module) and not module.shared_dims
 
 
@@ -71,10 +74,11 @@ def obstacle(part: Any) -> str | None:
         return None
     if not isinstance(part, nn.Module):
         return f"leanops has no kernel for {getattr(part, '__name__', type(part).__name__)}"
-    if not is_unhooked(part):
-        return "its code has been patched" if modules.is_unhooked(part) else "it has hooks"
+    replacement = replacement_of(part)
+    if not is_unhooked(part, replacement is None or not replacement.is_patched(part)):
+        return "its code has been patched" if methods.is_unhooked(part) else "it has hooks"
     if type(part) is nn.Linear:
         return f"its weight is a {type(part.weight).__name__}"
-    if type(part) in (nn.LayerNorm, Dropout):
+    if type(part) in (nn.LayerNorm, Dropout) or replacement is not None:
         return f"the fused ops do not compute {part}"
     return f"it is a {type(part).__module__}.{type(part).__name__}"

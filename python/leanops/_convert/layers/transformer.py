@@ -1,190 +1,187 @@
 """`torch.nn.TransformerEncoderLayer` and `TransformerDecoderLayer`, pre- and post-norm.
 
-TorchScript compiles them, and cannot pass a module to a function. So they fuse either all of their parts or none. An
-eager call is one call to C++. The methods here spell that out in public ops, for scripts and graphs, and draw the same
-masks.
+A layer fuses either all of its parts or none. An eager call is one call to C++. That op is private, so scripts and
+graphs get `decomposed`, which draws the same masks.
 """
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+# For torch.jit.is_tracing.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from leanops._convert.layers import plain, whole_layer
-from leanops._convert.layers.attention import MultiheadAttention, if_torchs_own, stock_forward
-from leanops._convert.layers.epilogues import Drop, Norm, add_norm, no_drop, normalise, project
-from leanops._convert.layers.fused import Fused
-from leanops._convert.layers.whole_layer import Attending
+from leanops._convert.dropout.functions import is_watched
+from leanops._convert.layers import attention, decomposed, dropout, plain, scripts
+from leanops._convert.layers.decomposed import Attending, Sublayer
+from leanops._convert.layers.replacing import LayerReplacement
+from leanops._convert.state import replacement_of
+from leanops._ops.front import ops
+from leanops._torch.modules import children_of, script_only_method
+
+_REAL_TENSORS = (Tensor, nn.Parameter, type(None))
+_Masks = tuple[Tensor | None, Tensor | None, bool]
 
 
-class _Layer(Fused):
-    __constants__ = ["norm_first", "_scripted_activation"]  # noqa: RUF012
-    _fuses = "each product with its bias, activation, dropout, residual and norm"
+def _encode(
+    self: Any,
+    src: Tensor,
+    src_mask: Tensor | None = None,
+    src_key_padding_mask: Tensor | None = None,
+    is_causal: bool = False,
+) -> Any:
+    # For inference torch has a fused path of its own, which skips padding.
+    infers = not (self.training or torch.is_grad_enabled() or torch.jit.is_tracing())
+    if not (infers and getattr(self.self_attn, "batch_first", True)):
+        output = ENCODER.run(self, src, None, [(src_mask, src_key_padding_mask, is_causal)])
+        if output is not None:
+            return output
+    return type(self).forward(
+        self, src, src_mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=is_causal
+    )
 
-    def __prepare_scriptable__(self) -> "_Layer":
+
+def _decode(
+    self: Any,
+    tgt: Tensor,
+    memory: Tensor,
+    tgt_mask: Tensor | None = None,
+    memory_mask: Tensor | None = None,
+    tgt_key_padding_mask: Tensor | None = None,
+    memory_key_padding_mask: Tensor | None = None,
+    tgt_is_causal: bool = False,
+    memory_is_causal: bool = False,
+) -> Any:
+    masks = [(tgt_mask, tgt_key_padding_mask, tgt_is_causal), (memory_mask, memory_key_padding_mask, memory_is_causal)]
+    output = DECODER.run(self, tgt, memory, masks) if attention.takes(memory, []) else None
+    if output is not None:
+        return output
+    paddings = (tgt_key_padding_mask, memory_key_padding_mask)
+    return type(self).forward(self, tgt, memory, tgt_mask, memory_mask, *paddings, tgt_is_causal, memory_is_causal)
+
+
+class _Layer(LayerReplacement):
+    fuses = "each GEMM with its bias, activation, dropout, residual and norm"
+    attributes = ("_activation", "_stock_forward")
+    attentions: tuple[str, ...]
+    in_script: Callable[..., Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        endings = range(1, len(self.attentions) + 2)
+        self._endings = [(f"dropout{each}", f"norm{each}") for each in endings]
+        self._parts: dict[str, Callable[[Any], bool]] = {
+            **dict.fromkeys(self.attentions, _is_attention),
+            **dict.fromkeys(("linear1", "linear2"), plain.is_linear),
+            **{norm: plain.is_norm for _, norm in self._endings},
+            **dict.fromkeys(("dropout", *(name for name, _ in self._endings)), plain.is_dropout),
+        }
+
+    def _activation(self, layer: Any) -> str | None:
+        """The activation's name, if ops may do the work of every part."""
+        children: Any = children_of(layer)
+        for name, is_plain in self._parts.items():
+            if name in layer.__dict__ or name not in children or not is_plain(children[name]):
+                return None
+        if len(self.attentions) > 1 and layer.self_attn.batch_first != layer.multihead_attn.batch_first:
+            return None
+        if replacement_of(layer) is None or self.is_patched(layer):
+            return None
+        return plain.activation_name(layer.activation)
+
+    def unfused_parts(self, module: Any) -> Iterator[str]:
+        for name in (*self._parts, "activation"):
+            part = getattr(module, name, None)
+            if not (isinstance(part, nn.Module) and _is_attention(part)) and (reason := plain.obstacle(part)):
+                yield f"of {name}: {reason}"
+
+    def script_source(self, module: Any) -> Callable[..., Any]:
         """A script cannot gain hooks or adapters later, so it is checked once."""
-        self._scripted_activation = self._checked_activation()
-        return self
+        for name in self.attributes:
+            vars(module).pop(name, None)
+        dropouts = (getattr(module, name) for name, is_plain in self._parts.items() if is_plain is plain.is_dropout)
+        if (activation := self._activation(module)) is None or not all(map(replacement_of, dropouts)):
+            return type(module).forward  # type: ignore[no-any-return]
+        vars(module).update(_activation=activation, _stock_forward=script_only_method(type(module).forward))
+        return self.in_script
 
-    def _activation(self) -> str:
-        """The activation's name if every part is plain, else nothing."""
-        if not torch.jit.is_scripting():
-            return self._checked_activation()
-        return self._scripted_activation
-
-    def _checked_activation(self) -> str:
-        for name, child in self._modules.items():
-            if name in PLAIN and not PLAIN[name](child):
-                return ""
-        return "" if self._is_patched() else plain.activation_name(self.activation) or ""
-
-    def _obstacles(self) -> Iterator[tuple[str, str]]:
-        for name in (*PLAIN, "activation"):
-            part = getattr(self, name, None)
-            if part is not None and not _is_attention(part) and (reason := plain.obstacle(part)):
-                yield "forward", f"of {name}: {reason}"
-
-    def _join(
-        self, x: Tensor, bias: Tensor | None, drop: Drop, residual: Tensor, own: Norm, following: Norm
-    ) -> tuple[Tensor, Tensor]:
-        """Ends a sublayer whose norm is `own`. Returns the next one's input and residual."""
-        normed, total = add_norm(x, bias, drop, residual, following if self.norm_first else own)
-        return normed, total if self.norm_first else normed
-
-    def _start(self, x: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        """The first sublayer's input and residual."""
-        return normalise(x, norm) if self.norm_first else x, x
-
-    def _finish(self, x: Tensor, drop: Drop, residual: Tensor, norm: Norm) -> Tensor:
-        """The feed-forward's last product, and what follows it. `drop` is for a tensor of the residual's shape."""
-        if self.norm_first:
-            return project(x, self.linear2.weight, self.linear2.bias, drop, residual)
-        return add_norm(
-            project(x, self.linear2.weight, None, no_drop(), None), self.linear2.bias, drop, residual, norm
-        )[0]
-
-    def _attend_to_self(
-        self, x: Tensor, mask: Tensor | None, padding: Tensor | None, causal: bool
-    ) -> tuple[Tensor, Tensor]:
-        """The first sublayer, which encoder and decoder share."""
-        x, residual = self._start(x, self._norm1())
-        x = self.self_attn._unbiased(x, x, mask, padding, causal)
-        drop = Drop(self.dropout1.p, self.dropout1.training, self.dropout1._key(x), self.dropout1._window(x))
-        return self._join(x, self.self_attn.out_proj.bias, drop, residual, self._norm1(), self._norm2())
-
-    def _feed_forward(self, x: Tensor, activation: str) -> Tensor:
-        drop = Drop(self.dropout.p, self.dropout.training, self.dropout._key(x), self.dropout._window(x))
-        return project(
-            x, self.linear1.weight, self.linear1.bias, _widened(drop, x, self.linear1.weight), None, activation
-        )
-
-    def _drop2(self, x: Tensor) -> Drop:
-        return Drop(self.dropout2.p, self.dropout2.training, self.dropout2._key(x), self.dropout2._window(x))
-
-    def _norm1(self) -> Norm:
-        return Norm(self.norm1.weight, self.norm1.bias, self.norm1.eps, self.norm_first)
-
-    def _norm2(self) -> Norm:
-        return Norm(self.norm2.weight, self.norm2.bias, self.norm2.eps, self.norm_first)
+    def run(self, layer: Any, x: Tensor, memory: Tensor | None, masks: list[_Masks]) -> Tensor | None:
+        """The layer's output, or None if the stock code must run."""
+        if not attention.takes(x, [mask for each in masks for mask in each[:2]]):
+            return None
+        # The output of a pre-norm layer has the strides of its input.
+        if (activation := self._activation(layer)) is None or (layer.norm_first and not x.is_contiguous()):
+            return None
+        parts: Any = children_of(layer)
+        attentions = [parts[name] for name in self.attentions]
+        middles = [
+            ((each.in_proj_weight, each.in_proj_bias), children_of(each)["out_proj"], attention.drop_of(each))
+            for each in attentions
+        ]
+        first = parts["linear1"]
+        middles.append(((first.weight, first.bias), parts["linear2"], dropout.drop_of(parts["dropout"])))
+        sublayers = [
+            _sublayer(*middle, parts[drop], parts[norm])
+            for middle, (drop, norm) in zip(middles, self._endings)  # noqa: B905
+        ]
+        attending = [Attending(each.num_heads, *own) for each, own in zip(attentions, masks)]  # noqa: B905
+        batch_first, norm_first = bool(attentions[0].batch_first), bool(layer.norm_first)
+        if not norm_first:
+            x = attention.as_stock_saves(x, sublayers[0].first[0], batch_first)
+        if memory is not None:
+            memory = attention.as_stock_saves(memory, sublayers[1].first[0], batch_first)
+        is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+        run = _run_in_one_call if is_eager else decomposed.run
+        return run(x, memory, sublayers, attending, activation, batch_first, norm_first)
 
 
-class TransformerEncoderLayer(_Layer, nn.TransformerEncoderLayer):
-    _stock_forward = stock_forward(nn.TransformerEncoderLayer)
-
-    def forward(
-        self,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        # For inference torch has a fused path of its own, which skips padding.
-        infers = self.self_attn.batch_first and not (self.training or torch.is_grad_enabled() or torch.jit.is_tracing())
-        activation = "" if infers or src.is_nested else self._activation()
-        if activation == "":
-            output: Tensor = self._stock_forward(src, src_mask, src_key_padding_mask, is_causal)
-            return output
-        if not torch.jit.is_scripting():
-            attending = [Attending("self_attn", src_mask, src_key_padding_mask, is_causal)]
-            whole = whole_layer.run(self, src, None, attending, activation)
-            if whole is not None:
-                return whole
-        x, residual = self._attend_to_self(src, src_mask, src_key_padding_mask, is_causal)
-        x = self._feed_forward(x, activation)
-        return self._finish(x, self._drop2(residual), residual, self._norm2())
+def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: Any) -> Sublayer:
+    last_drop = dropout.drop_of(last_dropout)
+    return Sublayer(first, (last.weight, last.bias), (norm.weight, norm.bias), norm.eps, inner_drop, last_drop)
 
 
-class TransformerDecoderLayer(_Layer, nn.TransformerDecoderLayer):
-    _stock_forward = stock_forward(nn.TransformerDecoderLayer)
-
-    if TYPE_CHECKING:
-        multihead_attn: Any
-        dropout3: Any
-
-    def forward(
-        self,
-        tgt: Tensor,
-        memory: Tensor,
-        tgt_mask: Tensor | None = None,
-        memory_mask: Tensor | None = None,
-        tgt_key_padding_mask: Tensor | None = None,
-        memory_key_padding_mask: Tensor | None = None,
-        tgt_is_causal: bool = False,
-        memory_is_causal: bool = False,
-    ) -> Tensor:
-        activation = "" if tgt.is_nested else self._activation()
-        if activation == "":
-            output: Tensor = self._stock_forward(
-                tgt,
-                memory,
-                tgt_mask,
-                memory_mask,
-                tgt_key_padding_mask,
-                memory_key_padding_mask,
-                tgt_is_causal,
-                memory_is_causal,
-            )
-            return output
-        if not torch.jit.is_scripting():
-            attending = [
-                Attending("self_attn", tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-                Attending("multihead_attn", memory_mask, memory_key_padding_mask, memory_is_causal),
-            ]
-            whole = whole_layer.run(self, tgt, memory, attending, activation)
-            if whole is not None:
-                return whole
-        norm3 = Norm(self.norm3.weight, self.norm3.bias, self.norm3.eps, self.norm_first)
-        x, residual = self._attend_to_self(tgt, tgt_mask, tgt_key_padding_mask, tgt_is_causal)
-        x = self.multihead_attn._unbiased(x, memory, memory_mask, memory_key_padding_mask, memory_is_causal)
-        x, residual = self._join(x, self.multihead_attn.out_proj.bias, self._drop2(x), residual, self._norm2(), norm3)
-        x = self._feed_forward(x, activation)
-        drop = Drop(
-            self.dropout3.p, self.dropout3.training, self.dropout3._key(residual), self.dropout3._window(residual)
-        )
-        return self._finish(x, drop, residual, norm3)
-
-
-def _widened(drop: Drop, x: Tensor, weight: Tensor) -> Drop:
-    """From the window of x to that of its product with the weight."""
-    size, offset = drop.window
-    if size is not None and offset is not None:
-        size[-1] = size[-1] // x.size(-1) * weight.size(0)
-        offset[-1] = offset[-1] // x.size(-1) * weight.size(0)
-    return drop
+def _run_in_one_call(
+    x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], attending: list[Attending], *form: Any
+) -> Tensor:
+    """`ops/transformer_layer/op.cpp` gives the order of the op's lists. A tensor subclass must see public ops."""
+    parameters = [tensor for each in sublayers for tensor in (*each.first, *each.last, *each.norm)]
+    masks = [mask for each in attending for mask in (each.mask, each.padding)]
+    if any(type(each) not in _REAL_TENSORS for each in (x, memory, *parameters, *masks)):
+        return decomposed.run(x, memory, sublayers, attending, *form)
+    drops = [drop for each in sublayers for drop in (each.inner_drop, each.last_drop)]
+    output: Tensor = ops._transformer_layer.default(
+        x,
+        memory,
+        parameters,
+        [each.eps for each in sublayers],
+        [drop.p for drop in drops],
+        [setting for drop in drops for setting in drop[1:]],
+        masks,
+        [each.heads for each in attending],
+        [bool(each.is_causal) for each in attending],
+        *form,
+    )
+    return output
 
 
 def _is_attention(module: Any) -> bool:
-    return type(module) is MultiheadAttention and plain.is_unhooked(module)
+    if module is None or replacement_of(module) is not attention.ATTENTION or not attention.has_usual_form(module):
+        return False
+    return plain.is_unhooked(module, not (attention.ATTENTION.is_patched(module) or is_watched(module.sdpa)))
 
 
-PLAIN = {
-    **dict.fromkeys(("self_attn", "multihead_attn"), _is_attention),
-    **dict.fromkeys(("linear1", "linear2"), plain.is_linear),
-    **dict.fromkeys(("norm1", "norm2", "norm3"), plain.is_norm),
-    **dict.fromkeys(("dropout", "dropout1", "dropout2", "dropout3"), plain.is_dropout),
-}
-RULES = {
-    nn.TransformerEncoderLayer: if_torchs_own(TransformerEncoderLayer),
-    nn.TransformerDecoderLayer: if_torchs_own(TransformerDecoderLayer),
-}
+class _Encoder(_Layer):
+    stock = nn.TransformerEncoderLayer
+    forward, in_script = staticmethod(_encode), staticmethod(scripts.encode)
+    attentions = ("self_attn",)
+
+
+class _Decoder(_Layer):
+    stock = nn.TransformerDecoderLayer
+    forward, in_script = staticmethod(_decode), staticmethod(scripts.decode)
+    attentions = ("self_attn", "multihead_attn")
+
+
+ENCODER, DECODER = _Encoder(), _Decoder()
