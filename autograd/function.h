@@ -44,7 +44,13 @@ struct Function : torch::autograd::Function<Self> {
     });
     // The other results leave by a pointer, because compiled autograd refuses `mark_non_differentiable`.
     Result result;
-    variable_list outputs = Self::apply(at::TensorList(inputs), &args, &dtypes, &result);
+    variable_list outputs;
+    try {
+      outputs = Self::apply(at::TensorList(inputs), &args, &dtypes, &result);
+    } catch (...) {
+      release_unsaved(result);
+      throw;
+    }
     for (size_t i = 0, next = 0; i < kOutputs; ++i) {
       if (output(result, i).defined()) output(result, i) = std::move(outputs[next++]);
     }
@@ -96,6 +102,17 @@ struct Function : torch::autograd::Function<Self> {
  private:
   static constexpr char kAbsent = '-', kOutput = '+', kFirstDtype = 'A';
   static constexpr size_t kPointers = 3;  // among forward's arguments
+
+  /// A saved-tensor hook may raise, which is how a checkpoint ends its recomputation. The node is then left holding the
+  /// tensors that it had yet to save, and any output among those holds the node: a cycle that no collector sees.
+  static void release_unsaved(Result& result) {
+    for (size_t i = 0; i < kOutputs; ++i) {
+      if (!output(result, i).defined()) continue;
+      if (auto* node = dynamic_cast<torch::autograd::CppNode<Self>*>(output(result, i).grad_fn().get())) {
+        node->ctx_.save_for_backward({});
+      }
+    }
+  }
 
   static at::Tensor& output(Result& result, size_t index) {
     if constexpr (std::is_same_v<Result, at::Tensor>) {
