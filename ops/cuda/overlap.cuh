@@ -13,7 +13,8 @@ LEANOPS_INLINE void wait_for_earlier_kernels() {
 #endif
 }
 
-/// Every thread of `kernel` must call `wait_for_earlier_kernels` before it touches device memory or returns.
+/// Every thread of `kernel` must call `wait_for_earlier_kernels` before it touches device memory or returns. It must
+/// make no non-coherent load (`ld.global.nc`, from `__ldg` or `const __restrict__`), which may move above that wait.
 template <class... Parameters, class... Arguments>
 void launch_overlapped(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes, const Launch& launch,
                        const Arguments&... arguments) {

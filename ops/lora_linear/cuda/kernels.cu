@@ -242,7 +242,7 @@ __global__ void __launch_bounds__(kTotalWarps* kWarp)
   if (start + 4 * lane < total.length) {
 #pragma unroll 8
     for (int i = warp; i < total.count; i += kTotalWarps) {
-      const float4 part = __ldg(reinterpret_cast<const float4*>(total.partials + i * total.pitch + start) + lane);
+      const float4 part = reinterpret_cast<const float4*>(total.partials + i * total.pitch + start)[lane];
       sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
     }
   }

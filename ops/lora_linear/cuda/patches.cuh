@@ -96,7 +96,7 @@ class Wide {
     for_each_pack<kGroups>(top, left, [&](int group, const uint4* place) {
       uint32_t* to = packs.words[group];
       // Being volatile, it starts before the mask is made. The other half of each line is a neighbour's next load.
-      LEANOPS_AMPERE_ASM("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]),
+      LEANOPS_AMPERE_ASM("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]),
                          "=r"(to[3]) : "l"(place));
     });
     return packs;
