@@ -70,10 +70,15 @@ Json parse(const std::string& text) {
     // Leave out the error's id, and the bytes last read, which need not be UTF-8.
     const std::string_view what = error.what();
     const std::string_view cause = what.substr(0, what.find("; last read"));
-    const bool bare_word = cause.find("invalid literal") != std::string_view::npos;
-    C10_THROW_ERROR(ValueError,
-                    c10::str("leanops.", kReader, ": text is not valid JSON: ", cause.substr(cause.find("] ") + 2),
-                             bare_word ? R"( (words need double quotes, "inf" and "nan" too))" : ""));
+    // Python's json.dumps writes NaN, Infinity and -Infinity bare. To the parser the last is a bad number.
+    const bool bare_word = cause.find("invalid literal") != std::string_view::npos ||
+                           cause.find("expected digit after '-'") != std::string_view::npos;
+    C10_THROW_ERROR(
+        ValueError,
+        c10::str("leanops.", kReader, ": text is not valid JSON: ", cause.substr(cause.find("] ") + 2),
+                 bare_word
+                     ? R"( (words need double quotes: for NaN, Infinity and -Infinity write "nan", "inf" and "-inf"))"
+                     : ""));
   }
 }
 
