@@ -4,23 +4,55 @@
 
 namespace leanops::autograd {
 
-struct CrossEntropy : Function<CrossEntropy, ops::cross_entropy::Args> {
-  using Saved = ops::cross_entropy::BackwardArgs;
+/// It saves a copy of the logits, since the caller may edit them. Where nobody else can hold that copy, backward turns
+/// it into the gradient, so the two never take memory at once.
+struct CrossEntropy : DirectFunction<CrossEntropy, ops::cross_entropy::CopyingArgs, 2> {
+  using BackwardArgs = ops::cross_entropy::BackwardArgs;
+  using ForwardArgs = ops::cross_entropy::Args;
 
-  static Saved saved(const Args& args, const Result& result) { return {{}, args, std::get<1>(result)}; }
+  struct Saved : BackwardArgs {
+    int64_t pitch;
+    bool owns_logits;
+
+    auto fields() { return std::tuple_cat(BackwardArgs::fields(), std::tie(pitch, owns_logits)); }
+  };
+
+  static ForwardArgs::Result record_with_copy(const ForwardArgs& args) {
+    args.check();
+    const int64_t pitch = args.bypasses_dispatcher() ? ops::linear::pitch_for_gradient_of(args.logits) : 0;
+    auto [loss, copy, statistics] = record({args, pitch});
+    return {std::move(loss), std::move(statistics)};
+  }
+
+  static Saved saved(const Args& args, const Result& result) {
+    const auto& [loss, copy, statistics] = result;
+    const ForwardArgs forward{copy.defined() ? copy : args.logits, args.target, args.options};
+    return {{{}, forward, statistics}, args.pitch, args.pitch != 0 && !internals::has_saved_tensor_hooks()};
+  }
 
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& /*wanted*/) {
     saved.grad = grads[0];
-    const auto needs_dispatch = [](const at::Tensor& tensor) { return !is_plain(tensor); };
-    const bool is_seen = c10::GradMode::is_enabled() || internals::is_watched() || any_tensor(saved, needs_dispatch);
-    const int64_t pitch = is_seen ? 0 : ops::linear::pitch_for_gradient_of(saved.forward.logits);
-    return {pitch == 0 ? call(saved) : gradient_with_gaps(saved, pitch)};
+    return {ops::linear::sum_of(saved.grad.defined() ? gradient(saved) : at::Tensor(), grads[1])};
+  }
+
+ private:
+  static at::Tensor gradient(const Saved& saved) {
+    const BackwardArgs& args = saved;
+    const bool is_recorded = c10::GradMode::is_enabled() || !is_plain(args.grad) || !is_plain(args.statistics);
+    if (saved.pitch == 0 || is_recorded || !args.forward.bypasses_dispatcher()) return call(args);
+    const at::Tensor& logits = args.forward.logits;
+    if (saved.pitch != logits.size(-1) && !ops::linear::gets_next_gradient_unseen()) return call(args);
+    const bool overwrites = saved.owns_logits && !internals::retains_graph();
+    at::Tensor out =
+        overwrites ? internals::unchecked_alias(logits) : ops::cross_entropy::empty_rows(logits, saved.pitch);
+    write_gradient(args, out);
+    return out;
   }
 };
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  differentiate<CrossEntropy::Args, CrossEntropy::record>(library);
-  differentiate<CrossEntropy::Saved>(library);
+  differentiate<CrossEntropy::ForwardArgs, CrossEntropy::record_with_copy>(library);
+  differentiate<CrossEntropy::BackwardArgs>(library);
 }
 
 }  // namespace leanops::autograd

@@ -48,7 +48,12 @@ struct Linear : DirectFunction<Linear, ops::linear::Args, 4> {
     }
     variable_list results = saved.product.gradients(sum_of(before_bias[0], grads[1]), {grads[2], grads[3]}, operands);
     for (at::Tensor& bias : saved.product.parts_of(before_bias[1])) results.push_back(std::move(bias));
-    results.push_back(grads[0]);  // the residual's
+    // The residual's gradient goes on to the user, without the row padding that the loss may have given it.
+    const at::Tensor& grad = grads[0];
+    const bool is_padded = wanted.back() && grad.defined() && is_direct(grad) && grad.dim() > 1 &&
+                           grad.stride(-1) == 1 && grad.size(-1) >= ops::linear::kWide &&
+                           grad.stride(-2) > grad.size(-1);
+    results.push_back(is_padded ? grad.contiguous() : grad);
     return results;
   }
 };
@@ -84,18 +89,32 @@ struct LinearThenNorm : DirectFunction<LinearThenNorm, ops::linear::ThenNormArgs
 
 namespace leanops::ops::linear {
 
-int64_t pitch_for_gradient_of(const at::Tensor& result) {
-  if (result.dim() < 2 || result.size(-1) < kWide) return 0;
-  const int64_t width = result.size(-1);
-  const int64_t pitch = padded_width(width, row_count(result.sizes()), result.scalar_type(), result.device());
-  if (pitch == width) return 0;
-  // A hook may `view` the gradient, which gaps would not allow.
-  for (auto* node = result.grad_fn().get(); node != nullptr; node = node->next_edge(0).function.get()) {
-    if (!node->tensor_pre_hooks().empty() || !node->pre_hooks().empty() || !node->post_hooks().empty()) break;
-    if (typeid(*node) == typeid(torch::autograd::CppNode<autograd::Linear>)) return pitch;
+namespace {
+
+using torch::autograd::Node;
+
+/// Whether only views lie between this node and one of `linear`, and `fits` holds for each, that one included.
+template <class Predicate>
+bool leads_to_linear(Node* node, const Predicate& fits) {
+  for (; node != nullptr && fits(*node); node = node->next_edge(0).function.get()) {
+    if (typeid(*node) == typeid(torch::autograd::CppNode<autograd::Linear>)) return true;
     if (node->name() != "ViewBackward0") break;
   }
-  return 0;
+  return false;
+}
+
+}  // namespace
+
+int64_t pitch_for_gradient_of(const at::Tensor& result) {
+  const int64_t width = result.size(-1);
+  if (result.dim() < 2 || width < kWide) return width;
+  const int64_t pitch = padded_width(width, row_count(result.sizes()), result.scalar_type(), result.device());
+  return pitch != width && leads_to_linear(result.grad_fn().get(), [](const Node&) { return true; }) ? pitch : width;
+}
+
+bool gets_next_gradient_unseen() {
+  return leads_to_linear(internals::unhooked_next_node(),
+                         [](Node& node) { return !internals::exposes_gradients(node); });
 }
 
 Args::Result as_one_node(const Args& args) {

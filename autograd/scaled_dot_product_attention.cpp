@@ -1,6 +1,6 @@
 #include "autograd/function.h"
+#include "ops/scaled_dot_product_attention/kernel_choice.h"
 #include "ops/scaled_dot_product_attention/packed.h"
-#include "ops/scaled_dot_product_attention/tiled.h"
 #include "ops/scaled_dot_product_attention/turned_heads.h"
 
 namespace leanops::autograd {
@@ -32,7 +32,7 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
     Saved saved{};
     static_cast<Args&>(saved) = args;
     saved.statistics = statistics;
-    if (ops::attention::tiled_serves(args)) saved.keep(output);
+    if (ops::attention::has_flash_kernel(args)) saved.keep(output);
     return saved;
   }
 
@@ -62,10 +62,11 @@ struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedA
     const auto& [output, turned, statistics] = result;
     const ops::attention::Args& split = args.split;
     const at::Tensor& packed = turned.defined() ? turned : args.packed;
-    const BackwardArgs backward{{},         packed,          split.attn_mask,   split.padding, statistics, {},
-                                split.mask, split.is_causal, split.given_scale, args.layout,   {}};
+    const BackwardArgs backward{{}, packed,       split.attn_mask, split.padding,     statistics,
+                                {}, split.mask,   split.is_causal, split.given_scale, args.layout,
+                                {}, split.masking};
     Saved saved{{backward, {}}, args.rotation};
-    if (ops::attention::tiled_serves(split)) saved.keep(output);
+    if (ops::attention::has_flash_kernel(split)) saved.keep(output);
     return saved;
   }
 

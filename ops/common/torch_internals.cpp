@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/functorch/PlumbingHelper.h>
@@ -12,7 +13,9 @@
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
+#include <c10/util/env.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/version.h>
 
@@ -98,6 +101,28 @@ void check_write_is_differentiable(const at::Tensor& tensor) {
   torch::autograd::check_inplace(tensor, /*requires_grad=*/true);
 }
 
+bool has_saved_tensor_hooks() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+bool retains_graph() {
+  return torch::autograd::get_current_graph_task_keep_graph();
+}
+
+torch::autograd::Node* unhooked_next_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node && node->post_hooks().empty() && node->num_outputs() > 0 ? node->next_edge(0).function.get() : nullptr;
+}
+
+bool exposes_gradients(torch::autograd::Node& node) {
+  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty()) return true;
+  if (!node.pre_hooks().empty() || !node.post_hooks().empty()) return true;
+  const auto* plan = torch::autograd::get_current_graph_task_exec_info();
+  if (plan == nullptr) return true;
+  const auto entry = plan->find(&node);
+  return entry != plan->end() && entry->second.captures_ != nullptr;
+}
+
 void count_write(const at::Tensor& tensor) {
   torch::autograd::impl::bump_version(tensor);
 }
@@ -154,6 +179,15 @@ bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const
                                            enable_gqa) != static_cast<int64_t>(at::SDPBackend::math);
 }
 
+AttentionBackends attention_backends() {
+  at::Context& context = at::globalContext();
+  const bool flash = context.userEnabledFlashSDP(), efficient = context.userEnabledMemEfficientSDP();
+  const bool is_math_alone = !flash && !efficient && !context.userEnabledCuDNNSDP();
+  const bool wants_math =
+      context.userEnabledMathSDP() && (is_math_alone || context.sDPPriorityOrder()[0] == at::SDPBackend::math);
+  return {flash && efficient && !wants_math, wants_math};
+}
+
 bool allows_tf32() {
   return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) ==
          at::Float32Precision::TF32;
@@ -193,6 +227,19 @@ std::pair<uint64_t, uint64_t> take_philox_offsets(at::Device device, const std::
       generator, at::cuda::detail::getDefaultCUDAGenerator(device.index()));
   const std::lock_guard<std::mutex> lock(state->mutex_);
   return state->philox_engine_inputs(count);
+}
+
+bool prefers_cublaslt(bool has_bias) {
+  static const bool kAvoidsItForBias = c10::utils::get_env("DISABLE_ADDMM_CUDA_LT") == "1";
+  return has_bias ? !kAvoidsItForBias : at::globalContext().blasPreferredBackend() == at::BlasBackend::Cublaslt;
+}
+
+size_t cublas_workspace_bytes() {
+  return at::cuda::getChosenWorkspaceSize();
+}
+
+size_t cublaslt_workspace_bytes() {
+  return at::cuda::getCUDABlasLtWorkspaceSize();
 }
 
 cudnnContext* cudnn_handle() {

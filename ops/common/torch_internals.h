@@ -12,6 +12,10 @@
 
 struct cudnnContext;
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace leanops::internals {
 
 // Who is watching a call
@@ -66,6 +70,18 @@ bool has_tangent(const at::Tensor& tensor);
 /// Raises what autograd raises for a write in place that it cannot follow.
 void check_write_is_differentiable(const at::Tensor& tensor);
 
+/// Whether a tensor that is saved now goes through a pack hook, which may keep it or hand it to others.
+bool has_saved_tensor_hooks();
+
+/// Whether the running backward pass leaves its graph for another. True outside backward.
+bool retains_graph();
+
+/// The node that gets the running node's first gradient. Null if there is none, or a hook gets it first.
+torch::autograd::Node* unhooked_next_node();
+
+/// Whether the user gets the gradients that enter this node: by a hook, or as a result of `autograd.grad`.
+bool exposes_gradients(torch::autograd::Node& node);
+
 /// Tells autograd of a write, so that an op that saved the tensor refuses its backward.
 void count_write(const at::Tensor& tensor);
 
@@ -111,6 +127,13 @@ std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
 bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const at::Tensor& attn_mask, double dropout_p, bool enable_gqa);
 
+/// What `torch.nn.attention.sdpa_kernel` allows at present.
+struct AttentionBackends {
+  bool allows_ours;  // torch's flash and memory-efficient kernels, which ours stand in for, are both on
+  bool wants_math;   // the math kernel comes first, or alone
+};
+AttentionBackends attention_backends();
+
 /// Whether cuBLAS may take float32 products on the tensor cores.
 bool allows_tf32();
 
@@ -120,6 +143,13 @@ bool can_widen_product(const at::Tensor& matrix);
 /// Whether a product of such 16-bit matrices may go to cuBLAS itself: no dispatch mode looks on, and each of torch's
 /// settings for such products is at its default.
 bool may_bypass_aten_product(const at::Tensor& matrix);
+
+/// Whether torch would give a 16-bit GEMM, with or without a bias, to cuBLASLt and not to cuBLAS.
+bool prefers_cublaslt(bool has_bias);
+
+/// The workspace that torch allows each library.
+size_t cublas_workspace_bytes();
+size_t cublaslt_workspace_bytes();
 
 at::Generator default_cpu_generator();
 

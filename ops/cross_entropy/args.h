@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "ops/common/outputs.h"
 
 namespace leanops::ops::cross_entropy {
@@ -9,6 +11,13 @@ enum Reduction : uint8_t { kNone, kMean, kSum };
 struct Options {
   int64_t ignore_index, reduction;
   double label_smoothing;
+};
+
+/// Where forward writes. `copy` is undefined, or gets the logits, with zeros in ignored rows.
+struct Outputs {
+  at::Tensor loss, statistics, copy;
+
+  std::tuple<at::Tensor, at::Tensor> result() const { return {loss, statistics}; }
 };
 
 /// Gives the loss, and the numbers of a math::LossStatistics.
@@ -24,12 +33,26 @@ struct Args {
 
   auto fields() { return std::tie(logits, target, options.ignore_index, options.reduction, options.label_smoothing); }
   void check() const;
-  Result allocate() const;
+  Outputs allocate() const;
   bool is_empty() const { return target.numel() == 0; }
   Result definition() const;
 
   /// For a kernel: the logits as [outer, inner, classes] at most, with unbroken rows, and the target to match.
   Args as_rows() const;
+
+  /// Whether a kernel may be called directly: the call is not empty, and nothing looks on or stands for its tensors.
+  bool bypasses_dispatcher() const;
+};
+
+/// The loss of a call that needs a gradient.
+struct CopyingArgs : Args {
+  /// The loss; a copy of the logits, which second derivatives go through; the statistics. A traced call makes no copy,
+  /// since the compiler decides what to save.
+  using Result = std::array<at::Tensor, 3>;
+
+  int64_t pitch;  // of the copy's rows, or 0 unless the call `bypasses_dispatcher`
+
+  Result run() const;
 };
 
 /// Gives the logits' gradient, which is row-major.
@@ -58,15 +81,20 @@ struct BackwardArgs {
   BackwardArgs as_rows() const;
 };
 
-/// The gradient, with its rows `pitch` apart. It runs below the dispatcher, so every tensor `is_plain`.
-at::Tensor gradient_with_gaps(const BackwardArgs& args, int64_t pitch);
+/// Like the logits, with rows that are `pitch` apart.
+at::Tensor empty_rows(const at::Tensor& logits, int64_t pitch);
 
-/// From one row of a gradient to the next.
-inline int64_t pitch_of(const at::Tensor& grad_logits) {
-  return grad_logits.dim() > 1 ? grad_logits.stride(-2) : 0;
+/// Runs below the dispatcher. `out` comes from `empty_rows`, and may be the logits themselves.
+void write_gradient(const BackwardArgs& args, const at::Tensor& out);
+
+/// From one row to the next, in a tensor from `empty_rows`.
+inline int64_t pitch_of(const at::Tensor& rows) {
+  return rows.dim() > 1 ? rows.stride(-2) : 0;
 }
 
-/// Only a build with CUDA defines the second.
+/// Only a build with CUDA defines those for it.
+void forward_on_cpu(const Args& args, const Outputs& out);
+void forward_on_cuda(const Args& args, const Outputs& out);
 void backward_on_cpu(const BackwardArgs& args, const at::Tensor& grad_logits);
 void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits);
 

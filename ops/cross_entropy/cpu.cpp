@@ -22,13 +22,13 @@ void check_targets(const Args& rows) {
   }
 }
 
-void on_cpu(const Args& args, const Args::Result& out) {
+}  // namespace
+
+void forward_on_cpu(const Args& args, const Outputs& out) {
   const Args rows = args.as_rows();
   check_targets(rows);
   cpu::run(rows, out);
 }
-
-}  // namespace
 
 void backward_on_cpu(const BackwardArgs& args, const at::Tensor& grad_logits) {
   const BackwardArgs rows = args.as_rows();
@@ -37,7 +37,7 @@ void backward_on_cpu(const BackwardArgs& args, const at::Tensor& grad_logits) {
 }
 
 TORCH_LIBRARY_IMPL(leanops, CPU, library) {
-  implement<Args, on_cpu>(library);
+  implement<Args, forward_on_cpu>(library);
   implement<BackwardArgs, backward_on_cpu>(library);
 }
 

@@ -25,17 +25,19 @@ cuda::LossArgs loss_args(cuda::Call& call, const Args& rows, const at::Tensor& s
           static_cast<float>(rows.options.label_smoothing)};
 }
 
-void on_cuda(const Args& args, const Args::Result& out) {
+}  // namespace
+
+void forward_on_cuda(const Args& args, const Outputs& out) {
   cuda::Call call(args.logits);
   const Args rows = args.as_rows();
-  const cuda::LossArgs loss = loss_args(call, rows, std::get<1>(out));
+  const cuda::LossArgs loss = loss_args(call, rows, out.statistics);
+  const cuda::LossCopy copy =
+      out.copy.defined() ? cuda::LossCopy{call.output(out.copy), pitch_of(out.copy)} : cuda::LossCopy{};
   const int64_t reduction = args.options.reduction;
   call.launch([&](const cuda::Launch& launch) {
-    cuda::launch_loss(loss, std::get<0>(out).mutable_data_ptr(), reduction != kNone, reduction == kMean, launch);
+    cuda::launch_loss(loss, copy, out.loss.mutable_data_ptr(), reduction != kNone, reduction == kMean, launch);
   });
 }
-
-}  // namespace
 
 void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits) {
   cuda::Call call(grad_logits);
@@ -46,7 +48,7 @@ void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits) {
 }
 
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {
-  implement<Args, on_cuda>(library);
+  implement<Args, forward_on_cuda>(library);
   implement<BackwardArgs, backward_on_cuda>(library);
 }
 

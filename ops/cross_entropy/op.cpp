@@ -1,5 +1,6 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/cross_entropy_loss.h>
 #include <ATen/ops/ones.h>
 #include <leanops/cross_entropy.h>
 
@@ -59,6 +60,20 @@ at::Tensor public_op(const at::Tensor& logits, const at::Tensor& target, int64_t
   return reduced(std::get<0>(call(Args{logits, target.contiguous(), {ignore_index, kNone, label_smoothing}})), args);
 }
 
+/// The public op, but that bad input gets torch's own error, as it did in the stock model.
+at::Tensor for_converted_models(const at::Tensor& logits, const at::Tensor& target, int64_t ignore_index,
+                                std::string_view reduction, double label_smoothing) {
+  try {
+    return public_op(logits, target, ignore_index, reduction, label_smoothing);
+  } catch (const c10::ValueError&) {
+    const c10::NoGradGuard no_grad;
+    at::cross_entropy_loss(logits.dim() > 2 ? logits.flatten(0, -2) : logits,
+                           target.dim() > 1 ? target.flatten() : target, {}, at::Reduction::None, ignore_index,
+                           label_smoothing);
+    throw;
+  }
+}
+
 }  // namespace
 
 void Args::check() const {
@@ -78,7 +93,7 @@ void Args::check() const {
   check_probability(kOp, options.label_smoothing, "label_smoothing");
 }
 
-Args::Result Args::allocate() const {
+Outputs Args::allocate() const {
   const at::TensorOptions wide = logits.options().dtype(compute_dtype(logits));
   const at::Tensor loss = at::empty_symint(loss_size(*this), wide);
   const at::Tensor statistics = at::empty_symint({statistics_size(*this)}, wide);
@@ -87,7 +102,7 @@ Args::Result Args::allocate() const {
     loss.fill_(options.reduction == kMean ? std::numeric_limits<double>::quiet_NaN() : 0);
     statistics.fill_(options.reduction == kMean ? 0 : 1);
   }
-  return {loss, statistics};
+  return {loss, statistics, {}};
 }
 
 Args::Result Args::definition() const {
@@ -103,6 +118,26 @@ Args::Result Args::definition() const {
 
 Args Args::as_rows() const {
   return {leanops::as_rows(logits, 3), with_rank_up_to(target, 2), options};
+}
+
+bool Args::bypasses_dispatcher() const {
+  return !internals::is_watched() && is_plain(logits) && is_plain(target) && !is_empty();
+}
+
+CopyingArgs::Result CopyingArgs::run() const {
+  const Args& args = *this;
+  if (pitch == 0) {
+    auto [loss, statistics] = call(args);
+    return {std::move(loss), internals::is_tracing() ? at::Tensor() : logits.clone(), std::move(statistics)};
+  }
+  check_with_storage(args);
+  Outputs out = allocate();
+  out.copy = empty_rows(logits, pitch);
+  if constexpr (kWithCuda) {
+    if (logits.is_cuda()) forward_on_cuda(args, out);
+  }
+  if (logits.is_cpu()) forward_on_cpu(args, out);
+  return {std::move(out.loss), std::move(out.copy), std::move(out.statistics)};
 }
 
 void BackwardArgs::check() const {
@@ -137,15 +172,17 @@ BackwardArgs BackwardArgs::as_rows() const {
   return {with_rank_up_to(grad, 2), forward.as_rows(), statistics.contiguous()};
 }
 
-at::Tensor gradient_with_gaps(const BackwardArgs& args, int64_t pitch) {
+at::Tensor empty_rows(const at::Tensor& logits, int64_t pitch) {
+  const at::Tensor padded = at::empty(with_width(logits.sizes(), pitch), logits.options());
+  return pitch == logits.size(-1) ? padded : padded.narrow(-1, 0, logits.size(-1));
+}
+
+void write_gradient(const BackwardArgs& args, const at::Tensor& out) {
   check_with_storage(args);
-  const at::Tensor& logits = args.forward.logits;
-  at::Tensor gradient = at::empty(with_width(logits.sizes(), pitch), logits.options()).narrow(-1, 0, logits.size(-1));
   if constexpr (kWithCuda) {
-    if (logits.is_cuda()) backward_on_cuda(args, gradient);
+    if (out.is_cuda()) backward_on_cuda(args, out);
   }
-  if (logits.is_cpu()) backward_on_cpu(args, gradient);
-  return gradient;
+  if (out.is_cpu()) backward_on_cpu(args, out);
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
@@ -153,6 +190,10 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                    torch::schema("cross_entropy(Tensor logits, Tensor target, *, int ignore_index=-100, "
                                  "str reduction=\"mean\", float label_smoothing=0.0) -> Tensor"),
                    TORCH_FN(public_op));
+  define_composite(library,
+                   torch::schema("_cross_entropy_for_convert(Tensor logits, Tensor target, *, int ignore_index=-100, "
+                                 "str reduction=\"mean\", float label_smoothing=0.0) -> Tensor"),
+                   TORCH_FN(for_converted_models));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
 }

@@ -56,11 +56,14 @@ struct Normed {
 at::Tensor apply(const Args& args);
 Normed apply(const ThenNormArgs& args);
 
-/// If the tensor is a result of `linear` with a wide, odd width, or a view of one: how far apart that node wants the
-/// rows of its gradient, which it then need not copy. Otherwise 0.
+/// How far apart the rows of the tensor's gradient should be. That is more than its width only for a result of `linear`
+/// with a wide, odd width, or a view of one: that node then need not copy its gradient.
 int64_t pitch_for_gradient_of(const at::Tensor& result);
 
-/// `run`, as one node if a gradient is needed. These three are in autograd/linear.cpp.
+/// Whether the running node's first gradient goes to such a node, and to no user, who might `view` it.
+bool gets_next_gradient_unseen();
+
+/// `run`, as one node if a gradient is needed. These four are in autograd/linear.cpp.
 Args::Result as_one_node(const Args& args);
 ThenNormArgs::Result as_one_node(const ThenNormArgs& args);
 

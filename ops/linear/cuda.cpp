@@ -1,7 +1,5 @@
-#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 
-#include "ops/common/torch_internals.h"
 #include "ops/cuda/call.h"
 #include "ops/linear/cuda/launch.h"
 #include "ops/linear/matrix.h"
@@ -54,34 +52,15 @@ bool copy_on_cuda(c10::ArrayRef<Copy> copies) {
   return true;
 }
 
-at::Tensor multiply_on_cuda(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
-                            at::IntArrayRef shape) {
-  if (!internals::may_bypass_aten_product(left.holder) || (dtype != left.dtype() && dtype != at::kFloat)) return {};
-  if (bias.defined() && !(holds_values(bias) && bias.is_contiguous())) return {};
+bool multiply_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right, const at::Tensor& bias, bool adds) {
+  if (to.dtype() != left.dtype() && to.dtype() != at::kFloat) return false;
+  if (bias.defined() && !(holds_values(bias) && bias.is_contiguous())) return false;
   const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
-  const vendor::Product product{right.columns, left.rows, left.columns};
-  const void* bias_data = bias.defined() ? bias.const_data_ptr() : nullptr;
-  if (!first || !second || !vendor::can_plan(product, *first, *second, bias_data, {nullptr, dtype, product.m}))
-    return {};
-  RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
-  const c10::cuda::CUDAGuard on_device(left.holder.device());
-  at::Tensor result = at::empty(shape, left.holder.options().dtype(dtype));
-  return vendor::multiply_by_plan(product, *first, *second, bias_data, {result, 0, product.m, /*accumulate=*/false})
-             ? result
-             : at::Tensor();
-}
-
-bool multiply_into_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right, bool adds) {
-  if (!internals::may_bypass_aten_product(left.holder) || (to.dtype() != left.dtype() && to.dtype() != at::kFloat))
-    return false;
-  const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
-  const vendor::Product product{right.columns, left.rows, left.columns};
-  if (!first || !second ||
-      !vendor::can_plan(product, *first, *second, nullptr, vendor::Operand::of(to.holder, 0, to.row_stride)))
-    return false;
+  if (!first || !second) return false;
   RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
   const c10::cuda::CUDAGuard on_device(to.holder.device());
-  return vendor::multiply_by_plan(product, *first, *second, nullptr, {to.holder, 0, to.row_stride, adds});
+  return vendor::try_gemm({right.columns, left.rows, left.columns}, *first, *second,
+                          bias.defined() ? bias.const_data_ptr() : nullptr, {to.holder, 0, to.row_stride, adds});
 }
 
 }  // namespace leanops::ops::linear

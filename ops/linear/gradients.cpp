@@ -136,7 +136,12 @@ std::vector<at::Tensor> SavedProduct::gradients(const at::Tensor& grad, const Co
 
 std::vector<at::Tensor> SavedProduct::parts_of(const at::Tensor& stacked) const {
   if (widths.empty()) return {stacked};
-  return stacked.defined() ? stacked.split_with_sizes(widths) : std::vector<at::Tensor>(widths.size());
+  if (!stacked.defined()) return std::vector<at::Tensor>(widths.size());
+  // The user may edit each gradient in place, so none is a view to autograd, and each counts its own writes.
+  if (!c10::GradMode::is_enabled() && is_direct(stacked)) return stacked.unsafe_split_with_sizes(widths);
+  std::vector<at::Tensor> parts = stacked.split_with_sizes(widths);
+  for (at::Tensor& part : parts) part = part.clone();
+  return parts;
 }
 
 }  // namespace leanops::ops::linear

@@ -1,6 +1,7 @@
 #include "ops/linear/matrix.h"
 
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/mm.h>
 
@@ -82,8 +83,9 @@ void Copier::run() {
 at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
                     at::IntArrayRef shape) {
   if constexpr (kWithCuda) {
-    if (left.holder.is_cuda()) {
-      if (at::Tensor product = multiply_on_cuda(left, right, bias, dtype, shape); product.defined()) return product;
+    if (internals::may_bypass_aten_product(left.holder)) {
+      at::Tensor product = at::empty(shape, left.holder.options().dtype(dtype));
+      if (multiply_on_cuda(Matrix::of(product), left, right, bias, /*adds=*/false)) return product;
     }
   }
   return with_shape(multiply_by_aten(left.tensor(), right.tensor(), bias, dtype), shape);
@@ -91,14 +93,16 @@ at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& b
 
 at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matrix& right) {
   if constexpr (kWithCuda) {
-    if (sums.is_cuda() && multiply_into_on_cuda(Matrix::of(sums), left, right, /*adds=*/true)) return sums;
+    if (internals::may_bypass_aten_product(left.holder) &&
+        multiply_on_cuda(Matrix::of(sums), left, right, {}, /*adds=*/true))
+      return sums;
   }
   return with_shape(at::addmm(Matrix::of(sums).tensor(), left.tensor(), right.tensor()), sums.sizes());
 }
 
 void multiply_into(const Matrix& to, const Matrix& left, const Matrix& right, bool adds) {
   if constexpr (kWithCuda) {
-    if (to.holder.is_cuda() && multiply_into_on_cuda(to, left, right, adds)) return;
+    if (internals::may_bypass_aten_product(left.holder) && multiply_on_cuda(to, left, right, {}, adds)) return;
   }
   const at::Tensor product = multiply_by_aten(left.tensor(), right.tensor(), {}, to.dtype());
   adds ? to.tensor().add_(product) : to.tensor().copy_(product);

@@ -61,10 +61,8 @@ void multiply_into(const Matrix& to, const Matrix& left, const Matrix& right, bo
 /// A lazily negated tensor, or autograd's stand-in for zeros, does not hold its values.
 bool holds_values(const at::Tensor& tensor);
 
-/// The GPU's own ways, in cuda.cpp. Each returns false, or an undefined tensor, for what it leaves to ATen.
+/// The GPU's own ways, in cuda.cpp. Each returns false for what it leaves to ATen.
 bool copy_on_cuda(c10::ArrayRef<Copy> copies);
-at::Tensor multiply_on_cuda(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
-                            at::IntArrayRef shape);
-bool multiply_into_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right, bool adds);
+bool multiply_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right, const at::Tensor& bias, bool adds);
 
 }  // namespace leanops::ops::linear

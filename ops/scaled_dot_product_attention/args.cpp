@@ -8,6 +8,8 @@ namespace leanops::ops::attention {
 void Args::check() const {
   check_aligned(*this);
   mask.check(kOp, weights_shape(), query.device());
+  LEANOPS_CHECK_VALUE(!masking.fill || (std::isfinite(*masking.fill) && *masking.fill <= 0), kOp,
+                      "fill must be finite and at most 0, but got ", masking.fill.value_or(0));
 }
 
 Args::Result Args::allocate() const {

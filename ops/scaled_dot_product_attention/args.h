@@ -13,16 +13,19 @@ struct Args : Operands {
   static constexpr const char* kOp = attention::kOp;
   static constexpr const char* kSchema =
       "_scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? dropout_key, "
-      "float p, SymInt[] index_map, bool is_causal, float? scale, Tensor? padding=None) -> (Tensor, Tensor)";
+      "float p, SymInt[] index_map, bool is_causal, float? scale, Tensor? padding=None, float? fill=None, "
+      "bool is_decomposed=False) -> (Tensor, Tensor)";
   /// (output, statistics). The statistics, one number a query, mean something only to the same kernel's backward.
   using Result = std::tuple<at::Tensor, at::Tensor>;
 
   Mask mask;
   bool is_causal;
   std::optional<double> given_scale;
+  Masking masking{};
 
   auto fields() {
-    return std::tie(query, key, value, attn_mask, mask.key, mask.p, mask.index_map, is_causal, given_scale, padding);
+    return std::tie(query, key, value, attn_mask, mask.key, mask.p, mask.index_map, is_causal, given_scale, padding,
+                    masking.fill, masking.is_decomposed);
   }
   void check() const;
   Result allocate() const;
@@ -50,7 +53,7 @@ struct BackwardArgs : Args {
       "_scaled_dot_product_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
       "Tensor statistics, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, "
       "ScalarType? query_dtype, ScalarType? key_dtype, ScalarType? value_dtype, ScalarType? mask_dtype, "
-      "Tensor? padding=None, Tensor? output=None) -> Tensor[]";
+      "Tensor? padding=None, Tensor? output=None, float? fill=None, bool is_decomposed=False) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad, statistics;
@@ -59,7 +62,8 @@ struct BackwardArgs : Args {
 
   auto fields() {
     return std::tie(grad, query, key, value, attn_mask, statistics, mask.key, mask.p, mask.index_map, is_causal,
-                    given_scale, query_dtype, key_dtype, value_dtype, mask_dtype, padding, output);
+                    given_scale, query_dtype, key_dtype, value_dtype, mask_dtype, padding, output, masking.fill,
+                    masking.is_decomposed);
   }
   void check() const;
   Gradients allocate() const;

@@ -1,50 +1,50 @@
 #include "ops/common/private_op.h"
 #include "ops/scaled_dot_product_attention/blockwise.h"
 #include "ops/scaled_dot_product_attention/cuda/problem.h"
+#include "ops/scaled_dot_product_attention/kernel_choice.h"
 #include "ops/scaled_dot_product_attention/packed.h"
-#include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
 namespace {
 
-namespace tiled = cuda::attention;
+namespace flash = cuda::attention;
 using cuda::divide_up;
 
-/// Besides `tiled_serves`, the few layouts and sizes that are left to the blockwise path. It has the same mask.
-bool runs_tiled(const Args& args) {
+/// Besides `has_flash_kernel`, the few layouts and sizes that are left to the blockwise path. It has the same mask.
+bool runs_flash(const Args& args) {
   const at::Tensor &query = args.query, &key = args.key;
-  if (!tiled_serves(args) || query.numel() == 0 || args.value.numel() == 0) return false;
+  if (!has_flash_kernel(args) || query.numel() == 0 || args.value.numel() == 0) return false;
   const int64_t queries = query.size(-2), keys = key.size(-2), heads = query.numel() / (queries * query.size(-1));
   constexpr int64_t kMost = int64_t{1} << 30;
   const bool is_countable = queries < kMost && keys < kMost &&
-                            heads * divide_up(queries, tiled::kTile) < kMost / divide_up(keys, tiled::kTile);
+                            heads * divide_up(queries, flash::kTile) < kMost / divide_up(keys, flash::kTile);
   const bool indexes_keys_in_order = args.mask.index_map.empty() || keys == 1 || args.mask.index_map.end()[-2] == 1;
   return is_countable && indexes_keys_in_order && key.size(-3) == args.value.size(-3) &&
-         tiled::LeadingDims(query).are_few();
+         flash::LeadingDims(query).are_few();
 }
 
 void on_cuda(const Args& args, const Args::Result& out) {
-  if (!runs_tiled(args)) return blockwise_forward(args, out);
-  tiled::ProblemMaker maker(args);
-  tiled::Problem problem{};
+  if (!runs_flash(args)) return blockwise_forward(args, out);
+  flash::ProblemMaker maker(args);
+  flash::Problem problem{};
   maker.describe(problem);
   problem.output = maker.output(std::get<0>(out));
   problem.statistics = std::get<1>(out).mutable_data_ptr<float>();
-  maker.launch(problem, [&](const cuda::Launch& launch) { tiled::launch_forward(problem, launch); });
+  maker.launch(problem, [&](const cuda::Launch& launch) { flash::launch_forward(problem, launch); });
 }
 
-void write_bias_gradient(const at::Tensor& gradient, const tiled::BackwardProblem& problem,
-                         const tiled::LeadingDims& dims, const cuda::Launch& launch) {
-  tiled::BiasSums sums{};
+void write_bias_gradient(const at::Tensor& gradient, const flash::BackwardProblem& problem,
+                         const flash::LeadingDims& dims, const cuda::Launch& launch) {
+  flash::BiasSums sums{};
   dims.sizes_of(gradient, sums.leading);
   sums.sums_rows = gradient.size(-2) != problem.queries;
   sums.sums_columns = gradient.size(-1) != problem.keys;
-  sums.rows = sums.sums_rows ? tiled::kTile : problem.queries;
-  sums.columns = sums.sums_columns ? tiled::kTile : problem.keys;
+  sums.rows = sums.sums_rows ? flash::kTile : problem.queries;
+  sums.columns = sums.sums_columns ? flash::kTile : problem.keys;
   // A small bias is summed in parts, to fill the GPU.
   constexpr int64_t kBlocksPerMultiprocessor = 6, kFewestVisits = 4;
   const auto tiles_of = [](int64_t rows, int64_t columns) {
-    return divide_up(rows, tiled::kTile) * divide_up(columns, tiled::kTile);
+    return divide_up(rows, flash::kTile) * divide_up(columns, flash::kTile);
   };
   const int64_t matrices = int64_t{sums.leading[0]} * sums.leading[1] * sums.leading[2];
   const int64_t blocks = matrices * tiles_of(sums.rows, sums.columns);
@@ -58,7 +58,7 @@ void write_bias_gradient(const at::Tensor& gradient, const tiled::BackwardProble
   shape.append({sums.rows, sums.columns});
   const at::Tensor parts = is_direct ? gradient : at::empty(shape, gradient.options().dtype(at::kFloat));
   sums.buffer = {parts.mutable_data_ptr(), cuda::dtype_of(parts)};
-  tiled::launch_grad_bias(problem, sums, launch);
+  flash::launch_grad_bias(problem, sums, launch);
   if (!is_direct) gradient.copy_(parts.numel() == gradient.numel() ? parts[0] : parts.sum_to_size(gradient.sizes()));
 }
 
@@ -69,10 +69,10 @@ at::Tensor output_again(const Args& args) {
 }
 
 void backward_on_cuda(const BackwardArgs& args, const Gradients& out) {
-  if (!runs_tiled(args)) return blockwise_backward(args, out);
+  if (!runs_flash(args)) return blockwise_backward(args, out);
   const at::Tensor output = args.output ? *args.output : output_again(args), statistics = args.statistics.contiguous();
-  tiled::ProblemMaker maker(args);
-  tiled::BackwardProblem problem{};
+  flash::ProblemMaker maker(args);
+  flash::BackwardProblem problem{};
   maker.describe(problem);
   problem.output = maker.input(output);
   problem.statistics = const_cast<float*>(statistics.const_data_ptr<float>());
@@ -81,10 +81,10 @@ void backward_on_cuda(const BackwardArgs& args, const Gradients& out) {
   problem.grad_key = maker.output(out.key);
   problem.grad_value = maker.output(out.value);
   maker.launch(problem, [&](const cuda::Launch& launch) {
-    const int64_t tiles = problem.heads() * divide_up(problem.queries, tiled::kTile);
-    problem.terms = static_cast<tiled::QueryTerms*>(launch.scratch(tiles * sizeof(tiled::QueryTerms)));
-    tiled::launch_grad_query(problem, launch);
-    if (out.key.defined() || out.value.defined()) tiled::launch_grad_keys(problem, launch);
+    const int64_t tiles = problem.heads() * divide_up(problem.queries, flash::kTile);
+    problem.terms = static_cast<flash::QueryTerms*>(launch.scratch(tiles * sizeof(flash::QueryTerms)));
+    flash::launch_grad_query(problem, launch);
+    if (out.key.defined() || out.value.defined()) flash::launch_grad_keys(problem, launch);
     if (out.attn_mask.defined()) write_bias_gradient(out.attn_mask, problem, maker.dims(), launch);
   });
 }
@@ -95,14 +95,14 @@ void packed_backward_on_cuda(const PackedBackwardArgs& /*args*/, const PackedGra
 
 }  // namespace
 
-bool has_tiled_kernels(at::Device device) {
+bool flash_kernels_are_built(at::Device device) {
   const c10::DeviceIndex index = device.index();
   if (index < 0 || index >= c10::cuda::device_count()) return false;  // A fake tensor may be on any.
   enum Answer : uint8_t { kNotAsked, kNo, kYes };
   static std::atomic<Answer> answers[INT8_MAX + 1];
   if (answers[index] == kNotAsked) {
     const c10::cuda::CUDAGuard guard(device);
-    answers[index] = tiled::kernels_are_built() ? kYes : kNo;
+    answers[index] = flash::kernels_are_built() ? kYes : kNo;
   }
   return answers[index] == kYes;
 }

@@ -42,21 +42,28 @@ at::Tensor scaled_query(const Args& args) {
   return args.query.to(compute_dtype(args.query)).mul(args.scale());
 }
 
+struct Softmax {
+  at::Tensor weights;
+  at::Tensor blind;  // whether each query sees no key; undefined if all see one
+};
+
 /// `query` is scaled, and `key` is widened.
-at::Tensor weights_of(const Args& args, const at::Tensor& query, const at::Tensor& key, int64_t first_query) {
+Softmax softmax_of(const Args& args, const at::Tensor& query, const at::Tensor& key, int64_t first_query) {
   at::Tensor scores = product(query, key.mT());
+  if (args.attn_mask && args.attn_mask->is_floating_point()) scores = scores.add(*args.attn_mask);
+  if (args.masking.rounds_sum_with(args.attn_mask))
+    scores = scores.to(args.query.scalar_type()).to(query.scalar_type());
+  if (const OptionalTensor& seen = bool_mask_of(args)) {
+    scores = scores.masked_fill(seen->logical_not(), args.masking.fill.value_or(kHidden));
+  }
   if (args.is_causal) {
     scores =
         scores.masked_fill(later_keys(scores.sym_size(-2), scores.sym_size(-1), scores.device(), first_query), kHidden);
   }
-  if (!args.attn_mask && !args.padding) return scores.softmax(-1);
-  for (const OptionalTensor& mask : {args.attn_mask, args.padding}) {
-    if (!mask) continue;
-    scores = mask->scalar_type() == at::kBool ? scores.masked_fill(mask->logical_not(), kHidden) : scores.add(*mask);
-  }
+  if (!args.attn_mask) return {scores.softmax(-1), {}};
   // A query that sees no key gets zeros. Filling before the softmax too keeps NaN out of its derivatives.
   const at::Tensor blind = scores.eq(kHidden).all(-1, /*keepdim=*/true);
-  return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0);
+  return {scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), blind};
 }
 
 at::Tensor dropped(const at::Tensor& weights, const Mask& mask) {
@@ -70,17 +77,22 @@ at::Tensor later_keys(const c10::SymInt& queries, const c10::SymInt& keys, at::D
 }
 
 at::Tensor attend(const Args& args, int64_t first_query) {
-  const at::Tensor weights = weights_of(args, scaled_query(args), widened(args.key, args.query), first_query);
-  return product(dropped(weights, args.mask), widened(args.value, args.query));
+  const auto [weights, blind] = softmax_of(args, scaled_query(args), widened(args.key, args.query), first_query);
+  const at::Tensor output = product(dropped(weights, args.mask), widened(args.value, args.query));
+  return args.masking.is_decomposed && blind.defined() && args.key.sym_size(-2) > 0 ? output.masked_fill(blind, NAN)
+                                                                                    : output;
 }
 
 // The weights are worked out again, without the statistics, since a second derivative passes through them.
 Gradients attend_backward(const BackwardArgs& args, int64_t first_query) {
   const at::Tensor query = scaled_query(args), key = widened(args.key, args.query);
-  const at::Tensor weights = weights_of(args, query, key, first_query), kept = dropped(weights, args.mask);
+  const at::Tensor weights = softmax_of(args, query, key, first_query).weights, kept = dropped(weights, args.mask);
   const at::Tensor grad = args.grad.to(weights.scalar_type());
   at::Tensor grad_scores = kept.mul(product(grad, widened(args.value, args.query).mT()));
   grad_scores = grad_scores.addcmul(weights, grad_scores.sum(-1, /*keepdim=*/true), -1);
+  if (const OptionalTensor& seen = bool_mask_of(args); seen && args.masking.fill) {
+    grad_scores = grad_scores.masked_fill(seen->logical_not(), 0);
+  }
   Gradients gradients;
   if (args.query_dtype) gradients.query = product(grad_scores, key).mul(args.scale());
   if (args.key_dtype) gradients.key = summed_to_heads_of(args.key, product(grad_scores.mT(), query));

@@ -9,8 +9,8 @@
 #include "ops/common/torch_internals.h"
 #include "ops/dropout/args.h"
 #include "ops/scaled_dot_product_attention/definition.h"
+#include "ops/scaled_dot_product_attention/kernel_choice.h"
 #include "ops/scaled_dot_product_attention/packed.h"
-#include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::attention {
 namespace {
@@ -34,13 +34,15 @@ void check_dropout(const Request& request) {
   if (!key.is_cpu()) Leader(kOp, "query", request.operands.query).check_same_device("dropout_key", key);
 }
 
-OptionalTensor mask_for_torch(const Operands& operands) {
+OptionalTensor mask_for_torch(const Request& request) {
+  const Operands& operands = request.operands;
   // Only some of torch's kernels take a mask of under two dimensions.
-  const OptionalTensor attn_mask = with_rank(operands.attn_mask, 2);
+  OptionalTensor attn_mask = with_rank(operands.attn_mask, 2);
+  if (!attn_mask || !attn_mask->is_floating_point()) return attn_mask;
+  if (operands.padding) attn_mask = attn_mask->where(*operands.padding, request.masking.fill.value_or(-INFINITY));
   // Only beside 16-bit queries on the CPU do torch's kernels read a float32 mask correctly.
   const at::Tensor& query = operands.query;
-  const bool converts = attn_mask && attn_mask->is_floating_point() && (!query.is_cpu() || is_double(query));
-  return converts ? attn_mask->to(query.scalar_type()) : attn_mask;
+  return !query.is_cpu() || is_double(query) ? attn_mask->to(query.scalar_type()) : attn_mask;
 }
 
 at::Tensor with_later_keys_hidden(const at::Tensor& attn_mask, const at::Tensor& query, const at::Tensor& key) {
@@ -52,34 +54,32 @@ bool is_zero(const c10::SymInt& size) {
   return TORCH_GUARD_OR_FALSE(size.sym_eq(0));
 }
 
-/// Torch's function, if it can take the call at this rate and is the better choice.
-OptionalTensor by_torch(const Request& request, c10::SymIntArrayRef weights_shape, double p) {
-  const auto& [query, key, value, given_mask, padding] = request.operands;
-  // On the CPU it would store the mask, and on a GPU it divides by 1 - p.
-  if (request.avoids_torch || padding || (p > 0 && (query.is_cpu() || p == 1))) return std::nullopt;
-  if ((p > 0 || request.prefers_tiled) && tiled_serves(request.operands)) return std::nullopt;
-  // Its CPU kernel takes no DTensors, and its GPU kernels would give every shard the same mask.
-  if ((p > 0 || query.is_cpu()) && python::is_distributed(query)) return std::nullopt;
-  // Where an operand is empty it may divide by zero, fail to broadcast, or give the mask no gradient.
-  if (std::any_of(weights_shape.begin(), weights_shape.end(), is_zero) || is_zero(query.sym_size(-1)) ||
-      is_zero(value.sym_size(-1))) {
-    return std::nullopt;
-  }
-  OptionalTensor attn_mask = mask_for_torch(request.operands);
-  bool is_causal = request.is_causal;
-  // Only its fused kernels take the two together, and a graph does not say which kernel will run.
-  const auto takes_both = [&] {
-    const Operands& in = request.operands;
-    return !internals::is_tracing() && !internals::is_transforming() && !internals::is_wrapper(in.query) &&
-           internals::attention_joins_masks(in.query, in.key, in.value, *attn_mask, p, request.enable_gqa);
-  };
-  if (attn_mask && is_causal && !takes_both()) {
-    if (query.is_cpu() || tiled_serves(request.operands) || python::is_distributed(query)) return std::nullopt;
-    attn_mask = with_later_keys_hidden(*attn_mask, query, key);
-    is_causal = false;
-  }
-  return at::scaled_dot_product_attention(query, key, value, attn_mask, p, is_causal, request.scale,
-                                          request.enable_gqa);
+/// Only torch's fused kernels take a mask beside `is_causal`, and a graph does not say which kernel will run.
+bool torch_takes_mask_and_causal(const Request& request) {
+  const Operands& in = request.operands;
+  return !in.padding && !internals::is_tracing() && !internals::is_transforming() && !internals::is_wrapper(in.query) &&
+         internals::attention_joins_masks(in.query, in.key, in.value, or_undefined(mask_for_torch(request)),
+                                          request.dropout_p, request.enable_gqa);
+}
+
+CallFacts facts_of(const Request& request, const DeviceFacts& device, c10::SymIntArrayRef weights_shape) {
+  const Operands& operands = request.operands;
+  CallFacts facts = request.facts(HeadFacts::of(operands));
+  facts.is_distributed = python::is_distributed(operands.query);
+  facts.is_empty = std::any_of(weights_shape.begin(), weights_shape.end(), is_zero) || is_zero(facts.heads.width) ||
+                   is_zero(facts.heads.value_width);
+  // Asking torch takes time, and matters only if it would otherwise run the call.
+  facts.has_mask_and_causal = operands.attn_mask && request.is_causal &&
+                              choose_kernel(device, facts) == Kernel::kTorch && !torch_takes_mask_and_causal(request);
+  return facts;
+}
+
+at::Tensor by_torch(const Request& request, bool merges_causal) {
+  const Operands& in = request.operands;
+  OptionalTensor attn_mask = mask_for_torch(request);
+  if (merges_causal) attn_mask = with_later_keys_hidden(or_undefined(attn_mask), in.query, in.key);
+  return at::scaled_dot_product_attention(in.query, in.key, in.value, attn_mask, request.dropout_p,
+                                          request.is_causal && !merges_causal, request.scale, request.enable_gqa);
 }
 
 at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -103,20 +103,27 @@ bool repays_planning(const Operands& operands) {
          key.sym_size(2) == query.sym_size(2);
 }
 
-/// The public op as converted models want it. On the tiled kernels it mostly stays there without dropout, and it also
-/// takes a bool `padding` beside an additive `attn_mask`.
+/// Attention that is written out by hand adds its bias in whatever dtype that has.
+Operands autocast(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                  const OptionalTensor& attn_mask, const OptionalTensor& padding, const Masking& masking) {
+  Operands operands = autocast(query, key, value, masking.is_decomposed ? std::nullopt : attn_mask);
+  if (masking.is_decomposed) operands.attn_mask = attn_mask;
+  operands.padding = padding;
+  return operands;
+}
+
+/// The public op as converted models want it. On our flash kernels it mostly stays there without dropout, and it also
+/// takes a bool `padding` beside an additive `attn_mask`, and a `Masking`.
 at::Tensor for_converted_models(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                 const OptionalTensor& attn_mask, const OptionalTensor& padding, double dropout_p,
                                 bool is_causal, std::optional<double> scale, const OptionalTensor& dropout_key,
                                 at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
-                                bool enable_gqa) {
-  Operands operands = autocast(query, key, value, attn_mask);
-  operands.padding = padding;
-  const bool prefers_tiled = !repays_planning(operands);
-  // Torch's kernel gives wrong gradients for a row that a huge finite bias hides whole. Spelled-out attention does not.
-  const bool avoids_torch = query.is_cpu() && attn_mask && attn_mask->is_floating_point();
+                                bool enable_gqa, std::optional<double> fill, bool is_decomposed) {
+  const Masking masking{fill, is_decomposed};
+  Operands operands = autocast(query, key, value, attn_mask, padding, masking);
+  const bool prefers_flash = !repays_planning(operands);
   return answer({std::move(operands), dropout_p, is_causal, scale, enable_gqa, dropout_key, std::nullopt,
-                 Window{{}, global_size, global_offset}, prefers_tiled, avoids_torch});
+                 Window{{}, global_size, global_offset}, prefers_flash, masking});
 }
 
 /// The same on one batch-first projection, which has the dtype of autocast if that is on. With `cos` and `sin`, query
@@ -127,24 +134,26 @@ at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, 
                                        at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
                                        std::optional<int64_t> key_heads, const OptionalTensor& cos,
                                        const OptionalTensor& sin, bool interleaved, const OptionalTensor& query_weight,
-                                       const OptionalTensor& key_weight, double eps, double weight_offset) {
+                                       const OptionalTensor& key_weight, double eps, double weight_offset,
+                                       std::optional<double> fill, bool is_decomposed) {
   LEANOPS_CHECK_VALUE(query_weight.has_value() == key_weight.has_value() && (cos || !query_weight), kOp,
                       "query_weight and key_weight need each other, and cos");
-  Operands operands = autocast({}, {}, {}, attn_mask);
-  operands.padding = padding;
+  const Masking masking{fill, is_decomposed};
+  Operands operands = autocast({}, {}, {}, attn_mask, padding, masking);
   const HeadLayout layout{heads, /*batch_first=*/true, key_heads.value_or(heads)};
   // At plain heads, one packed gradient saves about as much as cuDNN's kernel would.
   const bool has_plain_heads = !cos && layout.key_heads == heads;
-  const bool prefers_tiled =
+  const bool prefers_flash =
       has_plain_heads || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
   return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
-                 Window{{}, global_size, global_offset}, prefers_tiled},
+                 Window{{}, global_size, global_offset}, prefers_flash, masking},
                 packed, layout,
                 {cos, sin, interleaved, rotary::HeadNorms{query_weight, key_weight, eps, weight_offset}});
 }
 
 bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
-  return query.dim() > 0 && value.dim() > 0 && tiled_serves({query, {}, value, {}, {}});
+  return query.dim() > 0 && value.dim() > 0 && has_flash_kernel({query, {}, value, {}, {}}) &&
+         internals::attention_backends().allows_ours;
 }
 
 }  // namespace
@@ -152,24 +161,22 @@ bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
 at::Tensor answer(const Request& request) {
   const at::SymDimVector shape = checked_weights_shape(request.operands, request.enable_gqa);
   check_dropout(request);
-  const bool asks_for_our_mask =
-      request.dropout_key || request.generator || request.window.global_size || request.window.global_offset;
-  if (!asks_for_our_mask) {
-    if (OptionalTensor output = by_torch(request, shape, request.dropout_p)) return *std::move(output);
-  }
-  Args args{aligned(request.operands, shape),
-            mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true, request.dropout_key,
-                     request.generator, request.window),
-            request.is_causal, request.scale};
-  if (asks_for_our_mask && !args.mask.drops()) {
-    if (OptionalTensor output = by_torch(request, shape, 0)) return *std::move(output);
-  }
+  const DeviceFacts device = DeviceFacts::of(request.operands.query.device());
+  const CallFacts facts = facts_of(request, device, shape);
+  const Kernel kernel = choose_kernel(device, facts);
+  // At a rate of 0 this draws nothing, but still checks the generator and the window.
+  Mask mask = kernel == Kernel::kTorch && !facts.asks_for_our_mask
+                  ? Mask{}
+                  : mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true,
+                             request.dropout_key, request.generator, request.window);
+  if (kernel == Kernel::kTorch) return by_torch(request, facts.has_mask_and_causal);
+  Args args{aligned(request.operands, shape), std::move(mask), request.is_causal, request.scale, request.masking};
   const bool gained_heads = shape.size() == 2;
   if (gained_heads && !args.mask.index_map.empty()) args.mask.index_map.insert(args.mask.index_map.begin(), 0);
-  at::Tensor output = std::get<0>(call(args));
+  at::Tensor output = std::get<0>(kernel == Kernel::kMath ? by_definition(args) : call(args));
   // A compiled graph saves the output without our watch, yet after a keyed call the caller may edit it. It gets a copy,
   // from an op that the compiler cannot see through.
-  if (asks_for_our_mask && internals::is_tracing() && tiled_serves(args) && !python::is_distributed(output)) {
+  if (facts.asks_for_our_mask && internals::is_tracing() && kernel == Kernel::kFlash && !facts.is_distributed) {
     output = call(dropout::Args{output, {}});
   }
   return gained_heads ? output.squeeze(0) : output;
@@ -183,16 +190,18 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
                 "-> Tensor",
                 TORCH_FN(public_op));
-  define_random(library,
-                "_attention_for_convert(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? padding, "
-                "float dropout_p, bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, "
-                "SymInt[]? global_offset, bool enable_gqa=False) -> Tensor",
-                TORCH_FN(for_converted_models));
+  define_random(
+      library,
+      "_attention_for_convert(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? padding, "
+      "float dropout_p, bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, "
+      "SymInt[]? global_offset, bool enable_gqa=False, *, float? fill=None, bool is_decomposed=False) -> Tensor",
+      TORCH_FN(for_converted_models));
   define_random(library,
                 "_packed_attention(Tensor packed, int heads, Tensor? attn_mask, Tensor? padding, float dropout_p, "
                 "bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, SymInt[]? global_offset, "
                 "int? key_heads=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False, "
-                "Tensor? query_weight=None, Tensor? key_weight=None, float eps=0.0, float weight_offset=0.0) -> Tensor",
+                "Tensor? query_weight=None, Tensor? key_weight=None, float eps=0.0, float weight_offset=0.0, *, float? "
+                "fill=None, bool is_decomposed=False) -> Tensor",
                 TORCH_FN(packed_for_converted_models));
   define_composite(library, torch::schema("_attention_is_tiled(Tensor query, Tensor value) -> bool"),
                    TORCH_FN(is_tiled));

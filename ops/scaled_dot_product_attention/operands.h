@@ -13,6 +13,24 @@ struct Operands {
   OptionalTensor padding;  // a bool mask beside an additive one, so that neither need take on the shape of both
 };
 
+/// How masks act on the scores. By default they act as in torch's function.
+struct Masking {
+  /// The score, 0 or less, of a key that the bool mask hides, as by `masked_fill`. Without one it is -inf.
+  std::optional<double> fill;
+  /// As in attention that is written out by hand: the sum with a 16-bit bias is rounded to that dtype, and a query
+  /// whose scores are all -inf gets NaN.
+  bool is_decomposed = false;
+
+  bool rounds_sum_with(const OptionalTensor& attn_mask) const {
+    return is_decomposed && attn_mask && attn_mask->is_floating_point() && attn_mask->element_size() == 2;
+  }
+};
+
+/// The bool mask among the two, if there is one.
+inline const OptionalTensor& bool_mask_of(const Operands& operands) {
+  return operands.attn_mask && operands.attn_mask->is_floating_point() ? operands.padding : operands.attn_mask;
+}
+
 /// Checks the operands, and returns the shape of the weights: the broadcast [..., heads], then L and S.
 at::SymDimVector checked_weights_shape(const Operands& operands, bool enable_gqa);
 

@@ -5,7 +5,7 @@
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
-#include "ops/scaled_dot_product_attention/tiled.h"
+#include "ops/scaled_dot_product_attention/kernel_choice.h"
 #include "ops/scaled_dot_product_attention/turned_heads.h"
 
 namespace leanops::ops::attention {
@@ -35,9 +35,10 @@ bool runs_as_one_node(const Request& request, const at::Tensor& packed, const He
   const OptionalTensor& attn_mask = request.operands.attn_mask;
   if (!is_direct(packed) || (attn_mask && !is_direct(*attn_mask))) return false;
   if (!rotation.suits_a_node() || rotation.has_norms()) return false;
-  if (packed.is_cpu()) return request.dropout_p > 0;
-  return (request.dropout_p > 0 || request.prefers_tiled) &&
-         tiled_serves(packed.device(), packed.scalar_type(), packed.size(-1) / layout.heads_in(kParts));
+  const int64_t width = packed.size(-1) / layout.heads_in(kParts);
+  const Kernel kernel =
+      choose_kernel(DeviceFacts::of(packed.device()), request.facts({packed.scalar_type(), width, width}));
+  return kernel == Kernel::kCpu || kernel == Kernel::kFlash;
 }
 
 }  // namespace
@@ -106,7 +107,7 @@ void PackedBackwardArgs::check() const {
 
 BackwardArgs PackedBackwardArgs::split_args() const {
   const at::ScalarType dtype = packed.scalar_type();
-  BackwardArgs args{Args{{{}, {}, {}, attn_mask, padding}, mask, is_causal, scale},
+  BackwardArgs args{Args{{{}, {}, {}, attn_mask, padding}, mask, is_causal, scale, masking},
                     layout.split(grad, 1)[0],
                     statistics,
                     dtype,
@@ -151,7 +152,7 @@ at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& l
   const at::SymDimVector shape = checked_weights_shape(operands, request.enable_gqa);
   Mask mask = mask_for(kOp, packed, shape, request.dropout_p, /*training=*/true, request.dropout_key, request.generator,
                        request.window);
-  Args split{aligned(operands, shape), std::move(mask), request.is_causal, request.scale};
+  Args split{aligned(operands, shape), std::move(mask), request.is_causal, request.scale, request.masking};
   return as_one_node(PackedArgs{packed, layout, rotation, in_place, std::move(split)});
 }
 

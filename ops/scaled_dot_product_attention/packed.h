@@ -82,7 +82,8 @@ struct PackedBackwardArgs {
   static constexpr const char* kSchema =
       "_packed_attention_backward(Tensor grad, Tensor packed, Tensor? attn_mask, Tensor? padding, Tensor statistics, "
       "Tensor? output, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, int heads, "
-      "bool batch_first, int key_heads, ScalarType? mask_dtype) -> Tensor[]";
+      "bool batch_first, int key_heads, ScalarType? mask_dtype, float? fill=None, bool is_decomposed=False) -> "
+      "Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad, packed;
@@ -94,10 +95,12 @@ struct PackedBackwardArgs {
   std::optional<double> scale;
   HeadLayout layout;
   WantedAs mask_dtype;
+  Masking masking{};
 
   auto fields() {
     return std::tie(grad, packed, attn_mask, padding, statistics, output, mask.key, mask.p, mask.index_map, is_causal,
-                    scale, layout.heads, layout.batch_first, layout.key_heads, mask_dtype);
+                    scale, layout.heads, layout.batch_first, layout.key_heads, mask_dtype, masking.fill,
+                    masking.is_decomposed);
   }
   /// Only that the rows can be split. `split_args` checks the rest, so that the views are made once.
   void check() const;

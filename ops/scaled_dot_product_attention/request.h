@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/common/mask.h"
-#include "ops/scaled_dot_product_attention/operands.h"
+#include "ops/scaled_dot_product_attention/kernel_choice.h"
 
 namespace leanops::ops::attention {
 
@@ -15,9 +15,18 @@ struct Request {
   const OptionalTensor& dropout_key;
   const std::optional<at::Generator>& generator;
   Window window;
-  /// Whether the tiled GPU kernel is wanted even where nothing is dropped.
-  bool prefers_tiled = false;
-  bool avoids_torch = false;
+  /// Whether our flash kernels are wanted even where nothing is dropped.
+  bool prefers_flash = false;
+  Masking masking{};
+
+  bool asks_for_our_mask() const { return dropout_key || generator || window.global_size || window.global_offset; }
+
+  /// Those facts that do not need query, key and value.
+  CallFacts facts(const HeadFacts& heads) const {
+    CallFacts facts{heads, dropout_p, asks_for_our_mask(), masking.is_decomposed, prefers_flash};
+    facts.has_two_masks = operands.padding.has_value();
+    return facts;
+  }
 };
 
 /// Checks the call, and runs it on torch's function or on our private op.

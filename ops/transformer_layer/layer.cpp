@@ -73,7 +73,7 @@ class Pass {
                                no_key,
                                draw.generator(),
                                draw.window(),
-                               /*prefers_tiled=*/true};
+                               /*prefers_flash=*/true};
     if (!memory) return attention::answer(std::move(request), product(x, attention.in), layout);
 
     const auto [for_queries, for_keys] = queries_and_rest(attention.in);

@@ -1,11 +1,8 @@
 #include "ops/transformer_layer/masks.h"
 
-#include <cmath>
-
 #include "ops/common/checks.h"
 #include "ops/common/torch_internals.h"
 #include "ops/scaled_dot_product_attention/packed.h"
-#include "ops/scaled_dot_product_attention/tiled.h"
 
 namespace leanops::ops::transformer_layer {
 namespace {
@@ -52,8 +49,7 @@ Masks masks_of(const Layer& layer, const Attention& attention, const at::Tensor&
     return {mask->is_floating_point() ? mask->add(*padding) : mask->logical_and(*padding), {}, false};
   }
   const auto& [added, visible] = mask->is_floating_point() ? std::tie(*mask, *padding) : std::tie(*padding, *mask);
-  if (attention::tiled_serves(x.device(), dtype, x.sym_size(-1) / attention.heads)) return {added, visible, false};
-  return {added.where(visible, -INFINITY), {}, false};
+  return {added, visible, false};
 }
 
 }  // namespace leanops::ops::transformer_layer

@@ -26,19 +26,22 @@ using Arguments = std::map<std::string, c10::IValue>;
 constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
 
 const std::set<std::string> kLeftOut = {
-    "_draw_key",               // reads only the device of its one argument
-    "_value_from_json",        // takes only text
-    "_value_to_json",          // takes a tensor of any shape
-    "_attention_for_convert",  // a composite, with the checks of the public op
-    "_attention_is_tiled",     // a predicate, which reads no element
-    "_gated_halves",           // a composite, with the checks of `gated`
-    "_linear_then_norm",       // a composite, with the checks of `linear` and the fused norm
-    "_norm_beside_residual",   // a composite, with the checks of `norm`
-    "_normed_rotary",          // a composite, with the checks of `norm` and `rotary`
-    "_packed_attention",       // a composite, with the checks of attention
-    "_lora_added",             // a composite, with the checks of `lora_linear`
-    "_projections",            // a composite, with the checks of `linear`
-    "_transformer_layer",      // a composite, with the checks of the ops that it calls
+    "_draw_key",                   // reads only the device of its one argument
+    "_value_from_json",            // takes only text
+    "_value_to_json",              // takes a tensor of any shape
+    "_attention_for_convert",      // a composite, with the checks of the public op
+    "_attention_is_tiled",         // a predicate, which reads no element
+    "_attention_kernel",           // takes no tensor
+    "_has_flash_attention",        // takes no tensor
+    "_cross_entropy_for_convert",  // a composite, with the checks of the public op
+    "_gated_halves",               // a composite, with the checks of `gated`
+    "_linear_then_norm",           // a composite, with the checks of `linear` and the fused norm
+    "_norm_beside_residual",       // a composite, with the checks of `norm`
+    "_normed_rotary",              // a composite, with the checks of `norm` and `rotary`
+    "_packed_attention",           // a composite, with the checks of attention
+    "_lora_added",                 // a composite, with the checks of `lora_linear`
+    "_projections",                // a composite, with the checks of `linear`
+    "_transformer_layer",          // a composite, with the checks of the ops that it calls
 };
 
 c10::OperatorHandle find(const std::string& op) {

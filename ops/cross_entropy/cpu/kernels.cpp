@@ -52,15 +52,17 @@ class LogitRows {
   RowOffsets logits_at_, targets_at_;
 };
 
-/// The pieces are joined in double, so that the error does not grow with the number of classes.
-template <class T>
-math::RowSummary<double> summarise(const LogitRows& rows, int64_t row, bool smooths) {
+/// The pieces are joined in double, so that the error does not grow with the number of classes. Each goes to
+/// `keep(column, piece, length)` too.
+template <class T, class Keep>
+math::RowSummary<double> summarise(const LogitRows& rows, int64_t row, bool smooths, const Keep& keep) {
   using V = Vec<T>;
   math::RowSummary<double> summary{std::numeric_limits<T>::lowest()};
   alignas(64) T piece[kPiece];
   for (int64_t column = 0; column < rows.classes; column += kPiece) {
     const int64_t length = std::min(kPiece, rows.classes - column), padded = divide_up(length, V::size()) * V::size();
     rows.read(row, column, piece, length);
+    keep(column, piece, length);
     if (smooths) {
       std::fill(piece + length, piece + padded, 0);
       V total(0);
@@ -84,16 +86,27 @@ math::RowSummary<double> summarise(const LogitRows& rows, int64_t row, bool smoo
 }
 
 template <class T>
-void run_loss(const loss::Args& args, const loss::Args::Result& out) {
+void run_loss(const loss::Args& args, const loss::Outputs& out) {
   const LogitRows rows(args);
   const loss::Options& options = args.options;
-  const math::LossStatistics<T> statistics{std::get<1>(out).mutable_data_ptr<T>(), rows.count};
+  const math::LossStatistics<T> statistics{out.statistics.mutable_data_ptr<T>(), rows.count};
   std::vector<double> losses(rows.count);
+  const std::optional<Target> copy = out.copy.defined() ? std::optional(Target(out.copy)) : std::nullopt;
+  const int64_t pitch = copy ? loss::pitch_of(out.copy) : 0;
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       statistics.largest(row) = statistics.reciprocal(row) = 0;
-      if (rows.target(row) == options.ignore_index) continue;
-      const math::RowSummary<double> summary = summarise<T>(rows, row, options.label_smoothing != 0);
+      const auto keep = [&](int64_t column, const T* piece, int64_t length) {
+        if (copy) copy->write(row * pitch + column, piece, length);
+      };
+      if (rows.target(row) == options.ignore_index) {
+        alignas(64) static constexpr T kZeros[kPiece]{};
+        for (int64_t column = 0; column < rows.classes; column += kPiece) {
+          keep(column, kZeros, std::min(kPiece, rows.classes - column));
+        }
+        continue;
+      }
+      const math::RowSummary<double> summary = summarise<T>(rows, row, options.label_smoothing != 0, keep);
       T picked = 0;
       rows.read(row, rows.target(row), &picked, 1);
       summary.save(statistics, row);
@@ -110,7 +123,7 @@ void run_loss(const loss::Args& args, const loss::Args::Result& out) {
   if (options.reduction != loss::kNone) {
     losses = {std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(divisor)};
   }
-  std::copy(losses.begin(), losses.end(), std::get<0>(out).mutable_data_ptr<T>());
+  std::copy(losses.begin(), losses.end(), out.loss.mutable_data_ptr<T>());
 }
 
 template <class T>
@@ -155,7 +168,7 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
 namespace leanops::cpu {
 
 template <>
-void run_at<kLevel>(const ops::cross_entropy::Args& args, const ops::cross_entropy::Args::Result& out) {
+void run_at<kLevel>(const ops::cross_entropy::Args& args, const ops::cross_entropy::Outputs& out) {
   (is_double(args.logits) ? CPU_CAPABILITY::run_loss<double> : CPU_CAPABILITY::run_loss<float>)(args, out);
 }
 

@@ -28,9 +28,11 @@ constexpr int kPackedLossBlocks = 4;  // Turing has room for only 1024 threads.
 constexpr int kPackedLossBlocks = 5;
 #endif
 
-/// These leave a thread 48 and 72 registers.
-template <class A>
-constexpr int kLossBlocks = A::kPacked ? kPackedLossBlocks : 1;
+/// These leave a thread 48 registers, or 80 if it copies, and 72.
+template <class A, bool kCopies>
+constexpr int kLossBlocks = !A::kPacked ? 1
+                            : kCopies   ? 3
+                                        : kPackedLossBlocks;
 template <class A>
 constexpr int kLossGradientBlocks = A::kPacked ? 7 : 1;
 
@@ -63,11 +65,12 @@ LEANOPS_INLINE math::RowSummary<T> joined_over_warp(math::RowSummary<T> summary)
   return {top, warp_sum(summary.exponentials), warp_sum(summary.total)};
 }
 
-/// Of this thread's share of a row, which the threads along the block's x share.
-template <class A, class T = typename A::Compute>
-LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, int64_t classes, bool smooths) {
+/// Of this thread's share of a row, which the threads along the block's x share. The copy's stores are aligned.
+template <class A, bool kCopies, class T = typename A::Compute>
+LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, const Buffer& copy, int64_t classes, bool smooths) {
   constexpr int kPacks = kLossPacks<A>;
-  const RowCut cut(row, classes, /*margin=*/0);
+  const int skew = kCopies ? skew_between(row, copy) : 0;
+  const RowCut cut(kCopies ? copy : row, classes, skew != 0 ? kPack : 0);
   math::RowSummary<T> summary;
   const auto add_exponentials = [&](const Pack<T>& x) {
     summary.exponentials += math::exp_below<typename A::Math>(x, Pack<T>(summary.largest)).sum();
@@ -75,6 +78,7 @@ LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, int64_t classes,
 
   if (const RowCut::Edge edge = cut.edge_of(threadIdx.x); threadIdx.x < kWarp && edge.count > 0) {
     const Pack<T> given = read<Scattered<T>>(row, edge.column, edge.count);
+    if (kCopies) write<Scattered<T>>(copy, edge.column, edge.count, given);
     const auto x =
         Pack<T>::from([&](int j) { return j < edge.count ? given[j] : -std::numeric_limits<T>::infinity(); });
     summary.raise_to(largest_of(x, summary.largest));
@@ -90,7 +94,12 @@ LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, int64_t classes,
       }
     };
     typename A::Raw raw[kPacks]{};
-    for_each_pack([&](int k) { raw[k] = A::load(row, cut.column_of(first + k * blockDim.x), kPack); });
+    SkewedPack<A> packs[kPacks];
+    for_each_pack([&](int k) { packs[k].load(row, cut.column_of(first + k * blockDim.x), skew); });
+    for_each_pack([&](int k) {
+      raw[k] = packs[k].raw(skew);
+      if (kCopies) A::store(copy, cut.column_of(first + k * blockDim.x), kPack, raw[k]);
+    });
     T top = summary.largest;
     for_each_pack([&](int k) {
       top = largest_of(A::widen(row, raw[k]), top);
@@ -106,17 +115,31 @@ LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, int64_t classes,
   return summary;
 }
 
-/// A block is one warp for each of several rows, or all of its threads for one.
+/// This thread's share of a row.
 template <class A, class T = typename A::Compute>
-__global__ void __launch_bounds__(kLossThreads, kLossBlocks<A>)
-    loss_kernel(const __grid_constant__ LossArgs args, T* losses) {
+LEANOPS_INLINE void write_zeros(const Buffer& row, int64_t classes) {
+  const RowCut cut(row, classes, /*margin=*/0);
+  if (const RowCut::Edge edge = cut.edge_of(threadIdx.x); threadIdx.x < kWarp && edge.count > 0) {
+    write<Scattered<T>>(row, edge.column, edge.count, Pack<T>(0));
+  }
+  for (int64_t pack = threadIdx.x; pack < cut.packs(); pack += blockDim.x) {
+    write<A>(row, cut.column_of(pack), kPack, Pack<T>(0));
+  }
+}
+
+/// A block is one warp for each of several rows, or all of its threads for one.
+template <class A, bool kCopies, class T = typename A::Compute>
+__global__ void __launch_bounds__(kLossThreads, kLossBlocks<A, kCopies>)
+    loss_kernel(const __grid_constant__ LossArgs args, const __grid_constant__ LossCopy copies, T* losses) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= args.rows) return;
   const math::LossStatistics<T> statistics = statistics_of<T>(args);
   if (row == 0 && threadIdx.x == 0) statistics.divisor() = 1;
   const RowIndex index(row, args.inner);
   const int64_t target = args.target[index.offset(args.target_strides)];
+  const Buffer copy = from_element(copies.rows, row * copies.pitch);
   if (target == args.ignore_index) {
+    if (kCopies) write_zeros<A>(copy, args.classes);
     if (threadIdx.x == 0) losses[row] = statistics.largest(row) = statistics.reciprocal(row) = 0;
     return;
   }
@@ -127,7 +150,7 @@ __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A>)
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
   const T picked = read<Scattered<T>>(logits, target, 1)[0], smoothing = smoothing_of<T>(args);
-  math::RowSummary<T> summary = joined_over_warp(summarise<A>(logits, args.classes, smoothing != 0));
+  math::RowSummary<T> summary = joined_over_warp(summarise<A, kCopies>(logits, copy, args.classes, smoothing != 0));
   if (blockDim.x > kWarp) {
     __shared__ T of_warps[3][kLossThreads / kWarp];
     if (const unsigned warp = threadIdx.x / kWarp; threadIdx.x % kWarp == 0) {
@@ -195,7 +218,7 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
   const Buffer out = from_element(args.out, row * args.out_pitch);
-  const int skew = (reinterpret_cast<uintptr_t>(logits.data) - reinterpret_cast<uintptr_t>(out.data)) % 16;
+  const int skew = skew_between(logits, out);
   // The margin keeps the vectors that cover a skewed pack inside the row.
   const RowCut cut(out, args.classes, skew != 0 ? kPack : 0);
   const auto gradient_of = [&](const Pack<T>& x, int target_lane) {
@@ -257,14 +280,16 @@ void with_access_to(const Buffer& logits, const Body& body) {
 
 }  // namespace
 
-void launch_loss(const LossArgs& args, void* loss, bool reduces, bool averages, const Launch& launch) {
+void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool reduces, bool averages,
+                 const Launch& launch) {
   with_access_to(args.logits, [&](auto access) {
     using A = decltype(access);
     using T = typename A::Compute;
     T* losses = static_cast<T*>(reduces ? launch.scratch(args.rows * sizeof(T)) : loss);
     const int team = args.classes <= kMostClassesForAWarp ? kWarp : kLossThreads;
     const dim3 block(team, kLossThreads / team);
-    loss_kernel<A><<<divide_up(args.rows, block.y), block, 0, launch.stream>>>(args, losses);
+    const auto kernel = copy.rows.data ? loss_kernel<A, true> : loss_kernel<A, false>;
+    kernel<<<divide_up(args.rows, block.y), block, 0, launch.stream>>>(args, copy, losses);
     if (reduces)
       loss_sum_kernel<<<1, kLossSumThreads, 0, launch.stream>>>(args, losses, static_cast<T*>(loss), averages);
   });

@@ -22,8 +22,15 @@ struct LossArgs {
   float float_smoothing;
 };
 
+/// Rows of the logits' dtype, `pitch` apart, which get a copy of them if they have data.
+struct LossCopy {
+  Buffer rows;
+  int64_t pitch;
+};
+
 /// Writes the statistics, and to `loss` that of each row, or else one number.
-void launch_loss(const LossArgs& args, void* loss, bool reduces, bool averages, const Launch& launch);
+void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool reduces, bool averages,
+                 const Launch& launch);
 
 struct LossGradientArgs : LossArgs {
   const void* grad;

@@ -22,6 +22,11 @@ LEANOPS_INLINE Buffer from_element(const Buffer& buffer, int64_t offset) {
   return {address_of(buffer.data, buffer.dtype, offset), buffer.dtype};
 }
 
+/// By how many bytes `from` is past an aligned vector wherever `to` is on one.
+LEANOPS_INLINE int skew_between(const Buffer& from, const Buffer& to) {
+  return (reinterpret_cast<uintptr_t>(from.data) - reinterpret_cast<uintptr_t>(to.data)) % 16;
+}
+
 /// A row as whole packs from the start of a cache line on, and the edges before and after those.
 class RowCut {
  public:

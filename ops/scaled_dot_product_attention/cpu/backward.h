@@ -158,6 +158,8 @@ class AttentionBackward {
     }
     const Matrix<T> kept = of(weights_, tile), grad_scores = of(grad_weights_, tile);
     for (int64_t row = 0; row < tile.queries; ++row) softmax[row].finish(kept[row], grad_scores[row], kept.columns);
+    // A finite fill has a weight, but passes no gradient on.
+    if (tiling_.masking.fill && tiling_.seen.defined()) scorer_.fill_hidden(grad_scores, tile, 0);
   }
 
   void add_to_keys(const Tile& tile, const Heads& grad_mask) const {

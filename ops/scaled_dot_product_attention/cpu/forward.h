@@ -28,8 +28,8 @@ class RunningSoftmax {
     return correction;
   }
 
-  /// A query that sees no key has no weights, and so gets zeros.
-  T normaliser() const { return sum_ == 0 ? 0 : 1 / sum_; }
+  /// A query that sees no key has no weights, and gets `blind` times their sum of zero.
+  T normaliser(T blind) const { return sum_ == 0 ? blind : 1 / sum_; }
   T statistic() const { return sum_ == 0 ? 0 : largest_ + std::log(sum_); }
 
  private:
@@ -70,8 +70,9 @@ class AttentionForward {
       }
       multiply(Into::kAdd, sums, weights, value_(tile));
     });
+    const T blind = tiling_.masking.is_decomposed ? std::numeric_limits<T>::quiet_NaN() : 0;
     for (int64_t row = 0; row < block.queries; ++row) {
-      scale_row(sums[row], sums.columns, static_cast<T>(softmax[row].normaliser() * tiling_.dropout.scale));
+      scale_row(sums[row], sums.columns, static_cast<T>(softmax[row].normaliser(blind) * tiling_.dropout.scale));
       statistics[block.head * tiling_.queries + block.first_query + row] = softmax[row].statistic();
     }
     output.write(block.head, block.first_query, sums);

@@ -36,7 +36,9 @@ struct Tiling {
       : query(attention.query, attention.query),
         key(attention.key, attention.query),
         value(attention.value, attention.query),
-        attn_mask(or_undefined(attention.attn_mask), attention.query),
+        bias(attention.attn_mask && attention.attn_mask->is_floating_point() ? *attention.attn_mask : at::Tensor(),
+             attention.query),
+        seen(or_undefined(bool_mask_of(attention)), attention.query),
         queries(attention.query.size(-2)),
         keys(attention.key.size(-2)),
         width(attention.query.size(-1)),
@@ -44,6 +46,8 @@ struct Tiling {
         heads(attention.query.numel() / (queries * width)),
         is_causal(attention.is_causal),
         scale(attention.scale()),
+        masking(attention.masking),
+        rounds_sum(masking.rounds_sum_with(attention.attn_mask)),
         dropout(attention.mask, MemoryOrder(C10_AS_INTARRAYREF_SLOW(attention.weights_shape()))) {}
 
   int64_t query_blocks() const { return divide_up(queries, kTileQueries); }
@@ -76,10 +80,12 @@ struct Tiling {
     return numbers * keys <= kFew || numbers <= 2 * queries;
   }
 
-  Heads query, key, value, attn_mask;
+  Heads query, key, value, bias, seen;
   int64_t queries, keys, width, value_width, heads;
   bool is_causal;
   double scale;
+  ops::attention::Masking masking;
+  bool rounds_sum;
   MaskSource dropout;
 };
 
@@ -158,12 +164,28 @@ class Scorer {
   /// -inf for hidden and padding keys, and 0 in padding rows.
   void score(const Matrix<T>& scores, const Tile& tile) {
     multiply(Into::kOverwrite, scores, query_of(tile), key_(tile));
-    if (tiling_.attn_mask.defined()) add_attn_mask(scores, tile);
+    if (tiling_.bias.defined()) add_bias(scores, tile);
+    if (tiling_.seen.defined()) fill_hidden(scores, tile, tiling_.masking.fill.value_or(kHidden<T>));
     for (int64_t row = 0; row < tile.queries; ++row) {
       const int64_t seen = tiling_.is_causal ? tile.first_query + row + 1 - tile.first_key : tile.keys;
       std::fill(scores[row] + std::clamp<int64_t>(seen, 0, tile.keys), scores[row] + scores.columns, kHidden<T>);
     }
     scores.zero_from(tile.queries);
+  }
+
+  /// Overwrites whatever the bool mask hides, NaN too.
+  void fill_hidden(const Matrix<T>& matrix, const Tile& tile, T fill) const {
+    const int64_t stride = tiling_.seen.column_stride(), keys = tile.keys;
+    tiling_.seen.for_each_row<const uint8_t>(tile.head, tile.first_query, tile.first_key, tile.queries,
+                                             [&](int64_t row, const uint8_t* __restrict seen) {
+                                               T* __restrict to = matrix[row];
+                                               if (stride == 1) {  // so that the compiler vectorises it
+                                                 for (int64_t i = 0; i < keys; ++i) to[i] = seen[i] ? to[i] : fill;
+                                               } else {
+                                                 for (int64_t i = 0; i < keys; ++i)
+                                                   to[i] = seen[i * stride] ? to[i] : fill;
+                                               }
+                                             });
   }
 
   /// The dropout mask of a row of the tile, as MaskReader gives it.
@@ -182,31 +204,25 @@ class Scorer {
 
   Matrix<T> query_of(const Tile& tile) const { return query_.part(tile.rows(), tiling_.width); }
 
-  void add_attn_mask(const Matrix<T>& scores, const Tile& tile) const {
-    const Heads& mask = tiling_.attn_mask;
-    const int64_t stride = mask.column_stride(), keys = tile.keys;
-    const auto add_rows = [&](auto type) {
+  void add_bias(const Matrix<T>& scores, const Tile& tile) const {
+    const Heads& bias = tiling_.bias;
+    const int64_t stride = bias.column_stride(), keys = tile.keys;
+    with_dtype(bias.dtype(), [&](auto type) {
       using Element = decltype(type);
       alignas(64) T addends[kTileKeys];
       const Element* converted = nullptr;  // A padding mask has one row for all queries.
-      mask.for_each_row<const Element>(tile.head, tile.first_query, tile.first_key, tile.queries,
+      bias.for_each_row<const Element>(tile.head, tile.first_query, tile.first_key, tile.queries,
                                        [&](int64_t row, const Element* from) {
                                          if (from != std::exchange(converted, from))
-                                           as_addends(addends, from, stride, keys);
+                                           convert(addends, from, stride, keys);
                                          T* __restrict to = scores[row];
                                          for (int64_t i = 0; i < keys; ++i) to[i] += addends[i];
+                                         if (!tiling_.rounds_sum) return;
+                                         alignas(64) Element rounded[kTileKeys];
+                                         at::vec::convert(to, rounded, keys);
+                                         at::vec::convert(rounded, to, keys);
                                        });
-    };
-    mask.dtype() == at::kBool ? add_rows(uint8_t{}) : with_dtype(mask.dtype(), add_rows);
-  }
-
-  template <class Element>
-  static void as_addends(T* __restrict to, const Element* from, int64_t stride, int64_t count) {
-    if constexpr (std::is_same_v<Element, uint8_t>) {
-      for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride] ? T{0} : kHidden<T>;
-    } else {
-      convert(to, from, stride, count);
-    }
+    });
   }
 
   const Tiling& tiling_;

@@ -63,16 +63,16 @@ LEANOPS_INLINE void forward(const Problem& problem) {
   };
   sweep.run(head, operands.key(), operands.value(), [](int, int) {}, [] {}, absorb);
 
-  // A query that sees no key has no weights, and so gets zeros.
+  // A query that sees no key has no weights, so its sums are zeros.
   float normalisers[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float sum = row_sum(softmax.sum[half]);
-    normalisers[half] = sum == 0 ? 0 : __fdividef(problem.dropout.scale, sum);
+    normalisers[half] = sum == 0 ? problem.blind_output : __fdividef(problem.dropout.scale, sum);
     const int query = sweep.first_row() + own_row(half);
     if (lane() % 4 == 0 && query < problem.queries) {
       problem.statistics[int64_t{sweep.head_number()} * problem.queries + query] =
-          sum == 0 ? 0 : softmax.largest[half] + __fdividef(__log2f(sum), factor);
+          sum == 0 ? INFINITY : softmax.largest[half] + __fdividef(__log2f(sum), factor);
     }
   }
   store_tile<T>(operands.like_output(problem.output), sweep.first_row(), sums, normalisers, sweep.own(0));

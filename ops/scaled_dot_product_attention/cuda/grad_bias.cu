@@ -123,7 +123,9 @@ LEANOPS_INLINE void grad_bias(const BackwardProblem& problem, const BiasSums& ou
 
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) scores[i] = fmaf(scores[i], problem.scale, bias[i]);
-    if (is_partial) hide_unseen<Rows::kQueries>(scores, problem, head, tile);
+    round_biased<T>(scores, problem);
+    // The bias gets no gradient where it is hidden, whatever the fill.
+    if (is_partial) hide_unseen<Rows::kQueries>(scores, problem, head, tile, /*fills=*/false);
     const Kept<Rows::kQueries> kept(words[stage]);
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {

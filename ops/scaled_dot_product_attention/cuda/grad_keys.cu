@@ -53,6 +53,7 @@ LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P:
       weights[i / 2] = rounded_pair<T>(scores[i - 1], scores[i]);
       grad_scores[i / 2] = rounded_pair<T>(grads[i - 1], grads[i]);
     }
+    sweep.zero_filled(grad_scores, head, step);
     start_adding<T>(grad_value, weights, step.second);
     start_adding<T>(grad_key, grad_scores, step.first);
     finish_products(grad_value, grad_key);

@@ -46,6 +46,7 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
       const int query = sweep.first_row() + own_row(half);
       statistic[half] = query < problem.queries ? problem.statistics[head_number * problem.queries + query] : 0;
       mean[half] = row_product<P>(grad, operands.like_output(problem.output), query) * problem.dropout.inverse_scale;
+      if (statistic[half] == INFINITY) mean[half] = 0;  // The output may be NaN.
     }
   };
   const auto add = [&](const Step& step) {
@@ -63,6 +64,7 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
     HeldPairs grad_scores;
 #pragma unroll
     for (int i = 0; i < kHeld; i += 2) grad_scores[i / 2] = rounded_pair<T>(gradient(i), gradient(i + 1));
+    sweep.zero_filled(grad_scores, head, step);
     start_adding<T>(sums, grad_scores, step.first);
     finish_products(sums);
   };

@@ -37,12 +37,15 @@ struct Sight {
   Cover* covers;
   TileBits* bits;
   Strides strides;
+  bool fills;  // a hidden key's score is `fill`, and not -inf, so no tile is skipped
+  float fill;
 };
 
 /// An additive mask, if it has data.
 struct Bias : Matrices {
   DType dtype;
-  bool is_staged;  // it is laid out as the operands are, and goes through shared memory as they do
+  bool is_staged;   // it is laid out as the operands are, and goes through shared memory as they do
+  bool rounds_sum;  // to the operands' dtype
 };
 
 /// The dropout mask of a tile. Word i is for query i and the first 32 keys, and word 64 + i for the rest. Bit j of its
@@ -68,8 +71,10 @@ struct Problem {
   int heads_per_key;
   bool is_causal;
   float scale;
+  float blind_output;  // of a query that sees no key
   Matrices query, key, value, output;
-  /// For each query, the logarithm of the sum of the exponentials of its scores, in the units of `Scoring`.
+  /// For each query, the logarithm of the sum of the exponentials of its scores, in the units of `Scoring`. It is +inf
+  /// for one that sees no key.
   float* statistics;
   Bias bias;
   Sight sight;

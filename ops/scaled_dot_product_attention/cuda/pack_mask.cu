@@ -16,7 +16,7 @@ LEANOPS_INLINE uint64_t ballot(bool low, bool high) {
 /// A block takes a tile. Past its edge the mask repeats, which also serves a mask of one row or column.
 __global__ void __launch_bounds__(kWarps* kWarp)
     pack_mask_kernel(const __grid_constant__ Matrices mask, const __grid_constant__ MaskSizes sizes, Cover* covers,
-                     TileBits* bits) {
+                     TileBits* bits, bool skips_tiles) {
   const uint32_t across = tiles_in(sizes.columns), down = tiles_in(sizes.rows), band = blockIdx.x / across;
   const int first_row = band % down * kTile, first_column = blockIdx.x % across * kTile,
             first = threadIdx.x / kWarp * kRowsPerWarp;
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     if (lane() == 0) bits[blockIdx.x].by_key[key] = column;
   }
   const bool any = __any_sync(kAllLanes, (upper | lower) != 0), all = __all_sync(kAllLanes, ~(upper & lower) == 0);
-  if (threadIdx.x == 0) covers[blockIdx.x] = all ? Cover::kWhole : any ? Cover::kPartial : Cover::kHidden;
+  if (threadIdx.x == 0)
+    covers[blockIdx.x] = all ? Cover::kWhole : any || !skips_tiles ? Cover::kPartial : Cover::kHidden;
 }
 
 }  // namespace
@@ -55,7 +56,7 @@ void launch_pack_mask(const Matrices& mask, const int (&leading)[kLeading], int 
   const int64_t tiles =
       int64_t{leading[0]} * leading[1] * leading[2] * divide_up(rows, kTile) * divide_up(columns, kTile);
   pack_mask_kernel<<<tiles, kWarps * kWarp, 0, launch.stream>>>(
-      mask, {{leading[0], leading[1], leading[2]}, rows, columns}, packed.covers, packed.bits);
+      mask, {{leading[0], leading[1], leading[2]}, rows, columns}, packed.covers, packed.bits, !packed.fills);
 }
 
 }  // namespace leanops::cuda::attention

@@ -26,7 +26,8 @@ struct Plan : Scoring<Element, kIsBiased> {
 template <class Body>
 void with_plan(const Problem& problem, const Body& body) {
   const auto with_panels = [&](auto element, auto panels) {
-    if (problem.bias.data || !(problem.scale > 0)) return body(Plan<decltype(element), panels.value, true>{});
+    if (problem.bias.data || problem.sight.fills || !(problem.scale > 0))
+      return body(Plan<decltype(element), panels.value, true>{});
     body(Plan<decltype(element), panels.value, false>{});
   };
   const auto with_element = [&](auto element) {

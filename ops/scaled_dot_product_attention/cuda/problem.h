@@ -68,6 +68,7 @@ class ProblemMaker {
     problem.heads_per_key = static_cast<int>(query.size(-3) / key.size(-3));
     problem.is_causal = args_.is_causal;
     problem.scale = static_cast<float>(args_.scale());
+    problem.blind_output = args_.masking.is_decomposed ? NAN : 0;
     problem.query = input(query);
     problem.key = input(key);
     problem.value = input(args_.value);
@@ -89,7 +90,7 @@ class ProblemMaker {
   /// Gives `problem` its bool mask and its stored words, if it has them, and runs `launcher(Launch)`.
   template <class Launcher>
   void launch(Problem& problem, const Launcher& launcher) {
-    const OptionalTensor& mask = problem.bias.data ? args_.padding : args_.attn_mask;
+    const OptionalTensor& mask = bool_mask_of(args_);
     call_.launch([&](const Launch& launch) {
       if (mask) problem.sight = packed(without_repeats(*mask), launch);
       if (const int64_t bytes = bytes_of_stored_words(problem)) {
@@ -136,7 +137,8 @@ class ProblemMaker {
   Bias bias(const at::Tensor& mask) {
     // A float32 bias is read where it lies, more slowly, and loses no digit.
     const bool is_staged = mask.scalar_type() == args_.query.scalar_type() && mask.size(-1) > 1;
-    return {is_staged ? input(mask) : dims_.matrices_of(mask), dtype_of(mask), is_staged};
+    return {is_staged ? input(mask) : dims_.matrices_of(mask), dtype_of(mask), is_staged,
+            args_.masking.rounds_sum_with(mask)};
   }
 
   Sight packed(const at::Tensor& mask, const Launch& launch) const {
@@ -145,6 +147,8 @@ class ProblemMaker {
     int64_t tiles = 1;
     const auto step_over = [&](int64_t count) { return count == 1 ? 0 : std::exchange(tiles, tiles * count); };
     Sight sight{};
+    sight.fills = args_.masking.fill.has_value();
+    sight.fill = static_cast<float>(args_.masking.fill.value_or(0));
     sight.strides.column = step_over(divide_up(mask.size(-1), kTile));
     sight.strides.row = step_over(divide_up(mask.size(-2), kTile));
     for (int d = kLeading - 1; d >= 0; --d) sight.strides.leading[d] = step_over(leading[d]);

@@ -30,7 +30,19 @@ LEANOPS_INLINE void read_bias(const Problem& problem, const Head& head, Tile til
                                 : read_as(static_cast<const T*>(bias.data));
 }
 
-/// With no bias and a positive scale, a score is the bare product, and the scale joins the exponent's factor.
+template <class T>
+LEANOPS_INLINE void round_biased(Held& scores, const Problem& problem) {
+  if (!problem.bias.rounds_sum) return;
+#pragma unroll
+  for (int i = 0; i < kHeld; i += 2) {
+    const uint32_t pair = rounded_pair<T>(scores[i], scores[i + 1]);
+    scores[i] = half_of_pair<T>(pair, 0);
+    scores[i + 1] = half_of_pair<T>(pair, 1);
+  }
+}
+
+/// With no bias, no finite fill and a positive scale, a score is the bare product, and the scale joins the exponent's
+/// factor.
 template <class T, bool kBiased>
 struct Scoring {
   /// A weight is 2 to the power of this times its score, but for its row's sum.
@@ -74,6 +86,7 @@ struct Scoring {
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) add(i, 0);
     }
+    round_biased<T>(scores, problem);
   }
 };
 

@@ -65,30 +65,43 @@ class Line {
   int bound_;  // the last tile of keys that is not hidden, or the first of queries
 };
 
-/// A bit for each column that a row of the tile sees.
+/// A bit for each column that the bool mask shows to a row of the tile.
 template <Rows kRows>
-LEANOPS_INLINE uint64_t seen_in_row(const Problem& problem, const Head& head, Tile tile, int row) {
+LEANOPS_INLINE uint64_t unmasked_in_row(const Problem& problem, const Head& head, Tile tile, int row) {
+  if (!problem.sight.covers) return ~uint64_t{0};
+  const TileBits& bits = problem.sight.bits[place_in(problem.sight, head, tile)];
+  return kRows == Rows::kQueries ? bits.by_query[row] : bits.by_key[row];
+}
+
+/// The same for the causal mask and the end of the keys.
+template <Rows kRows>
+LEANOPS_INLINE uint64_t in_bounds_in_row(const Problem& problem, Tile tile, int row) {
   constexpr uint64_t kAll = ~uint64_t{0};
   constexpr bool kByQuery = kRows == Rows::kQueries;
   uint64_t seen = kAll;
-  if (problem.sight.covers) {
-    const TileBits& bits = problem.sight.bits[place_in(problem.sight, head, tile)];
-    seen = kByQuery ? bits.by_query[row] : bits.by_key[row];
-  }
-  if (problem.is_causal && tile.key == tile.query) seen &= kByQuery ? kAll >> (kTile - 1 - row) : kAll << row;
+  if (problem.is_causal && tile.key == tile.query) seen = kByQuery ? kAll >> (kTile - 1 - row) : kAll << row;
   return kByQuery ? seen & kAll >> max((tile.key + 1) * kTile - problem.keys, 0) : seen;
 }
 
-/// For a partial tile.
-template <Rows kRows>
-LEANOPS_INLINE void hide_unseen(Held& scores, const Problem& problem, const Head& head, Tile tile) {
-  const uint64_t seen[2] = {seen_in_row<kRows>(problem, head, tile, own_row(0)) >> lane() % 4 * 2,
-                            seen_in_row<kRows>(problem, head, tile, own_row(1)) >> lane() % 4 * 2};
+/// Calls `use(i, is_set)` for each of the thread's elements, with its bit of `bits_in_row(row)`.
+template <class BitsInRow, class Use>
+LEANOPS_INLINE void for_each_bit(const BitsInRow& bits_in_row, const Use& use) {
+  const uint64_t bits[2] = {bits_in_row(own_row(0)) >> lane() % 4 * 2, bits_in_row(own_row(1)) >> lane() % 4 * 2};
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    const auto word = static_cast<uint32_t>(seen[half_of(i)] >> column_of(i) / 32 * 32);
-    scores[i] = word & 1U << column_of(i) % 32 ? scores[i] : kHidden;
+    const auto word = static_cast<uint32_t>(bits[half_of(i)] >> column_of(i) / 32 * 32);
+    use(i, (word & 1U << column_of(i) % 32) != 0);
   }
+}
+
+/// For a partial tile. If `fills`, what the bool mask hides gets its finite score.
+template <Rows kRows>
+LEANOPS_INLINE void hide_unseen(Held& scores, const Problem& problem, const Head& head, Tile tile, bool fills) {
+  const auto unmasked = [&](int row) { return unmasked_in_row<kRows>(problem, head, tile, row); };
+  if (fills) for_each_bit(unmasked, [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : problem.sight.fill; });
+  for_each_bit(
+      [&](int row) { return (fills ? ~uint64_t{0} : unmasked(row)) & in_bounds_in_row<kRows>(problem, tile, row); },
+      [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : kHidden; });
 }
 
 }  // namespace leanops::cuda::attention

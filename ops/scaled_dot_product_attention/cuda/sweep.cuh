@@ -93,7 +93,14 @@ class Sweep {
   /// Turns the step's products into scores.
   LEANOPS_INLINE void score(Held& scores, const Head& head, const Step& step) const {
     P::template add_bias<kRows>(scores, bias_in(step.stage), problem_, head, step.tile);
-    if (step.is_partial) hide_unseen<kRows>(scores, problem_, head, step.tile);
+    if (step.is_partial) hide_unseen<kRows>(scores, problem_, head, step.tile, fills());
+  }
+
+  /// A finite fill has a weight, but passes no gradient on.
+  LEANOPS_INLINE void zero_filled(HeldPairs& grad_scores, const Head& head, const Step& step) const {
+    if (!fills() || !step.is_partial) return;
+    for_each_bit([&](int row) { return unmasked_in_row<kRows>(problem_, head, step.tile, row); },
+                 [&](int i, bool is_seen) { grad_scores[i / 2] &= is_seen ? ~0U : 0xFFFF0000U >> 16 * (i % 2); });
   }
 
   LEANOPS_INLINE Kept<kRows> kept(const Step& step) const { return Kept<kRows>(words_in(step.stage)); }
@@ -106,6 +113,7 @@ class Sweep {
   static LEANOPS_INLINE uint32_t at(int offset) { return address_of(shared_memory()) + offset; }
   static LEANOPS_INLINE Tile tile_at(int own, int position) { return attention::tile_at<kRows>(own, position); }
 
+  LEANOPS_INLINE bool fills() const { return P::kBiased && problem_.sight.fills; }
   LEANOPS_INLINE uint32_t bias_in(int stage) const { return at(layout().bias(stage, group_)); }
   LEANOPS_INLINE TileWords& words_in(int stage) const {
     return *reinterpret_cast<TileWords*>(shared_memory() + layout().words(stage, group_));
