@@ -3,7 +3,8 @@
 import torch
 
 from leanops._after_import import after_import
-from leanops._compat import causal_bias, flops, jagged, keys, onnx, services
+from leanops._compat import causal_bias, compile_cache, flops, jagged, keys, onnx, services
+from leanops._torch import INDUCTOR_CONFIG
 
 _library = torch.library.Library("leanops", "IMPL")
 
@@ -14,6 +15,7 @@ def register() -> None:
     jagged.register(_library)
     keys.register(_library)
     onnx.register(_library)
-    # Both are slow to import, and nothing can use them before that.
+    # These are slow to import, and nothing can use them before that.
+    after_import(INDUCTOR_CONFIG, compile_cache.register)
     after_import("torch.nn.attention.bias", causal_bias.register)
     after_import("torch.utils.flop_counter", flops.register)

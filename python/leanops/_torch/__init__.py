@@ -7,6 +7,8 @@ from leanops._torch.feature import Feature, MissingFromTorch, report
 
 __all__ = ["MissingFromTorch", "report"]
 
+INDUCTOR_CONFIG = "torch._inductor.config"
+
 baked_in_dropout = Feature("shard_batch on a TorchScript module", method_test_of="ScriptModule._c._has_method")
 
 capturing = Feature(
@@ -25,6 +27,12 @@ capturing = Feature(
     pop_dispatch_mode="torch._C:_pop_torch_dispatch_stack",
     push_dispatch_mode="torch._C:_push_on_torch_dispatch_stack",
     shape_config="torch.fx.experimental._config:",
+)
+
+compile_cache = Feature(
+    "keeping torch.compile's cache apart for each build of leanops",
+    config=f"{INDUCTOR_CONFIG}:",
+    settings=f"{INDUCTOR_CONFIG}:_config",
 )
 
 draw_order = Feature(

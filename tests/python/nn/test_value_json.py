@@ -96,7 +96,7 @@ BAD_TEXTS = [
     ('{"value": [1, 2,]}', "not valid JSON.*column 17"),
     ('{"value": 1} {"value": 2}', "not valid JSON"),
     ('{"value": 1}\0{"value": 2}', "NUL"),
-    ('{"value": [NaN]}', 'not valid JSON.*"nan"'),
+    *((json.dumps({"value": [1, float(name)]}), f'not valid JSON.*write.*"{name}"') for name in ("nan", "inf", "-inf")),
     ("{\u201cvalue\u201d: 1}", "not valid JSON.*double quotes"),
     ('{"value": 1}'.encode("utf-16"), "UTF-8"),
     ('{"value": 1e999}', "overflow.*1e999"),

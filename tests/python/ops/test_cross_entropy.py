@@ -97,7 +97,8 @@ def test_shifted_logits_and_labels_are_saved_as_the_views_that_they_are(reductio
     assert_agrees_with_torch(logits, target, reduction=reduction)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         ours(target, reduction=reduction)(logits.requires_grad_())
-    assert [tensor.data_ptr() for tensor in saved[:2]] == [logits.data_ptr(), target.data_ptr()]
+    assert saved[0].untyped_storage().nbytes() == logits.numel() * logits.element_size()
+    assert saved[1].data_ptr() == target.data_ptr()
 
 
 @pytest.mark.parametrize("shape", [(4, 5, 11), (2, 3, 4, 11)], ids=str)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from leanops._ops.cross_entropy import cross_entropy
+from leanops._ops.front import ops
 from leanops._torch.modules import fake_tensor_types
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -41,5 +41,5 @@ def routed_cross_entropy(input: Any, target: Any, *args: Any, **kwargs: Any) -> 
     options = options_of(input, target, *args, **kwargs)
     if options is None or input.size(0) != target.size(0) or input.size(1) == 0:
         return NotImplemented
-    loss = cross_entropy(input, target, **options)
+    loss = ops._cross_entropy_for_convert.default(input, target, **options)
     return loss if torch.is_autocast_enabled(input.device.type) else loss.to(input.dtype)

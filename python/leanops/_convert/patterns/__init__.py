@@ -7,6 +7,7 @@ from torch.fx import Graph
 from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
 from leanops._convert.patterns.backward import copy_edited_inputs, fence_grad_modes
+from leanops._convert.patterns.decomposed_attention import find_decomposed_attention
 from leanops._convert.patterns.epilogues import find_dropouts, join_epilogues
 from leanops._convert.patterns.fused_qkv import fuse_qkv
 from leanops._convert.patterns.gates import find_gates, join_gate_halves
@@ -21,7 +22,6 @@ from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
 from leanops._convert.patterns.norms import find_norms
 from leanops._convert.patterns.rope import find_rope
-from leanops._convert.patterns.spelled_attention import find_spelled_attention
 from leanops._convert.patterns.tidying import remove_round_trips, tidy
 
 # The only place that says which pass needs which before it.
@@ -37,7 +37,7 @@ _PASSES = (
     find_gates,
     find_rope,
     find_attention,
-    find_spelled_attention,
+    find_decomposed_attention,
     find_losses,
     # These simplify the operands of `Sdpa`, so that `join_gemms` can see where they come from.
     spare_copies,

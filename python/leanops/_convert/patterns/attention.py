@@ -1,6 +1,7 @@
 """Attention by `scaled_dot_product_attention`, torch's or ours."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,45 +23,64 @@ from leanops._convert.patterns.ir.nodes import (
     same,
     shape_of,
 )
-from leanops._convert.patterns.ir.steps import Sdpa
+from leanops._convert.patterns.ir.steps import Masking, Sdpa
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
 
-HIDDEN = -1e4
-"""A score of this or less is meant to hide its key."""
+_ABSORBING = -1e30
+"""Any score plus this or less is that number again, in float32."""
+
+
+class DeviceFacts(NamedTuple):
+    """All that the choice of attention's kernel knows of a device."""
+
+    is_cpu: bool
+    has_flash_kernels: bool
+
+
+def device_facts(device: torch.device) -> DeviceFacts:
+    """The patterns learn of a device only here, so a test can give a CPU the graphs of a GPU."""
+    return DeviceFacts(device.type == "cpu", ops._has_flash_attention(device))
+
+
+def kernel_for(sdpa: Sdpa, result: Node) -> str:
+    """What will run the step: "torch", or our "cpu", "flash", "blockwise" or "math" kernel."""
+    like = example_of(result)
+    # No kernel that is particular about a width can count on a symbol.
+    widths = [width if isinstance(width := shape_of(x)[-1], int) else 1 for x in (sdpa.query, sdpa.value)]
+    p = sdpa.dropout.p if sdpa.dropout else 0.0
+    kernel: str = ops._attention_kernel(*device_facts(like.device), like.dtype, *widths, p, sdpa.masking.is_decomposed)
+    return kernel
+
+
+def runs_own_kernel(sdpa: Sdpa, result: Node) -> bool:
+    """Whether one of our fast kernels runs the step. They read strided and shared heads as they lie."""
+    return kernel_for(sdpa, result) in ("cpu", "flash")
 
 
 def find_attention(graph: Graph) -> None:
-    """Without dropout, torch's own call stays unless our tensor-core kernels serve it."""
+    """Without dropout, torch's own call stays unless our flash kernels take it."""
     for node in named(graph, "scaled_dot_product_attention", "leanops.scaled_dot_product_attention"):
         query, key, value = (operand(node, index, name) for index, name in enumerate(("query", "key", "value")))
         p, scale = operand(node, 4, "dropout_p", 0.0), operand(node, 6, "scale")
         dropout = dropout_of(node, p, node.kwargs.get("dropout_key"))
         if dropout is None or not all(map(is_float, (query, key, value))) or not (scale is None or is_number(scale)):
             continue
-        if name_of(node) == "scaled_dot_product_attention" and (p != 0 or not is_tiled(query, value, node)):
-            continue
         mask, is_causal = operand(node, 3, "attn_mask"), operand(node, 5, "is_causal", False)
         enable_gqa = operand(node, 7, "enable_gqa", False)
-        Sdpa(query, key, value, mask, None, dropout if p else None, is_causal, scale, enable_gqa).replace(node)
-
-
-def is_tiled(query: Node, value: Node, result: Node) -> bool:
-    """Whether the tensor-core kernels serve a call with this result."""
-    widths, like = [shape_of(each)[-1] for each in (query, value)], example_of(result)
-    if not like.is_cuda or not all(isinstance(width, int) for width in widths):
-        return False
-    return bool(ops._attention_is_tiled(*(torch.empty(0, w, dtype=like.dtype, device=like.device) for w in widths)))
+        sdpa = Sdpa(query, key, value, mask, None, dropout if p else None, is_causal, scale, enable_gqa)
+        if name_of(node).startswith("leanops.") or (p == 0 and runs_own_kernel(sdpa, node)):
+            sdpa.replace(node)
 
 
 def spare_copies(graph: Graph) -> None:
-    """Our kernels need no repeated keys, and those on tensor cores no bias for each sample. Stock code makes both."""
+    """Our kernels need no repeated keys, and the flash kernels no bias for each sample. Stock code makes both."""
     for node, sdpa in Sdpa.all_in(graph):
-        if is_tiled(sdpa.query, sdpa.value, node) and effects.is_functional(graph):
+        if kernel_for(sdpa, node) == "flash" and effects.is_functional(graph):
             _part_bias_from_padding(node, sdpa)
     for node, sdpa in Sdpa.all_in(graph):
         query, key, value = sdpa.query, sdpa.key, sdpa.value
-        if not (is_tiled(query, value, node) or (example_of(node).is_cpu and sdpa.dropout)):
+        if not runs_own_kernel(sdpa, node):
             continue
         keys, values = _before_repeating(key), _before_repeating(value)
         if not (keys and values and same(shape_of(keys)[:2], shape_of(values)[:2]) and _has_same_heads(query, key)):
@@ -90,18 +110,31 @@ def spare_casts(graph: Graph) -> None:
 def _part_bias_from_padding(node: Node, sdpa: Sdpa) -> None:
     mask: Any = sdpa.mask
     padding: Any = sdpa.padding
-    if name_of(mask) == "where" and mask.op == "call_function" and len(mask.args) == 3:
+    masking = sdpa.masking
+    if not is_float(mask):
+        return
+    if name_of(mask) == "where" and mask.op == "call_function" and len(mask.args) == 3 and not masking.is_decomposed:
         seen, bias, fill = mask.args
-        if is_tensor(seen) and is_float(bias) and is_number(fill) and fill <= HIDDEN:
-            mask, padding = bias, seen
-    if is_float(mask) and not same(example_of(mask).stride()[-1:], [1]):
-        mask = call(node, _with_dense_rows, mask, dtype_of(node), like=mask)
-    sdpa.update(node, mask=mask, padding=padding)
+        if is_tensor(seen) and is_float(bias) and dtype_of(bias) == dtype_of(mask) and is_number(fill):
+            fill = rounded(fill, dtype_of(mask))
+            # Autocast rounds the mask to the result's dtype, so the fill must mean the same in both.
+            is_exact = fill <= _ABSORBING and rounded(fill, dtype_of(node)) == fill
+            if is_exact and example_of(seen).device == example_of(bias).device:
+                mask, padding, masking = bias, seen, Masking(None if fill == -math.inf else fill)
+    if not same(example_of(mask).stride()[-1:], [1]):
+        dtype = dtype_of(mask if masking.is_decomposed else node)
+        mask = call(node, _with_dense_rows, mask, dtype, like=mask)
+    sdpa.update(node, mask=mask, padding=padding, masking=masking)
 
 
-def _with_dense_rows(bias: Tensor, dtype: torch.dtype) -> Tensor:
-    dtype = dtype if torch.is_autocast_enabled(bias.device.type) else bias.dtype
+def _with_dense_rows(bias: Tensor, autocast_dtype: torch.dtype) -> Tensor:
+    dtype = autocast_dtype if torch.is_autocast_enabled(bias.device.type) else bias.dtype
     return bias.to(dtype, memory_format=torch.contiguous_format)
+
+
+def rounded(number: float, dtype: torch.dtype) -> float:
+    """The number as a tensor of this dtype holds it."""
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def _before_repeating(heads: Node) -> Node | None:

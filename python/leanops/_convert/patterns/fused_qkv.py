@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.attention import is_tiled
+from leanops._convert.patterns.attention import runs_own_kernel
 from leanops._convert.patterns.ir import effects, views
 from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, replace, same, shape_of
 from leanops._convert.patterns.ir.steps import FusedQkvSdpa, HeadNorms, Rope, Sdpa
@@ -17,7 +17,7 @@ def fuse_qkv(graph: Graph) -> None:
     """Spares the views' autograd nodes, and backward's joining of three gradients."""
     for node, sdpa in Sdpa.all_in(graph):
         operands = [sdpa.query, sdpa.key, sdpa.value]
-        if not (sdpa.dropout if example_of(node).is_cpu else is_tiled(operands[0], operands[2], node)):
+        if not runs_own_kernel(sdpa, node):
             continue
         origins = [views.origin_of(each) for each in operands]
         factor = origins[0].factor * origins[1].factor
@@ -95,7 +95,7 @@ def _pack(node: Node, sdpa: Sdpa, packed: Node, key_heads: int, factor: float, r
     _, heads, _, width = shape_of(node)
     scale = sdpa.scale if factor == 1 else factor * (1 / math.sqrt(width) if sdpa.scale is None else sdpa.scale)
     step = FusedQkvSdpa(
-        packed, heads, key_heads, sdpa.mask, sdpa.padding, sdpa.dropout, sdpa.is_causal, scale, *rotation
+        packed, heads, key_heads, sdpa.mask, sdpa.padding, sdpa.dropout, sdpa.is_causal, scale, sdpa.masking, *rotation
     )
     like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width))
     rows = step.insert(node, like=like)

@@ -17,6 +17,7 @@ from leanops._convert.patterns.ir.steps import (
     JoinedLinear,
     LinearEpilogue,
     Lora,
+    Masking,
     Norm,
     Rope,
     Sdpa,
@@ -160,16 +161,22 @@ def _attention_options(step: Sdpa | FusedQkvSdpa) -> tuple[Any, ...]:
     return step.mask, step.padding, p, step.is_causal, step.scale, *key_and_window
 
 
+def _masking_keywords(step: Sdpa | FusedQkvSdpa) -> dict[str, Any]:
+    return step.masking._asdict() if step.masking != Masking() else {}
+
+
 def _lower_sdpa(node: Node, step: Sdpa) -> str:
     operands = (step.query, step.key, step.value)
-    rewrite(node, ops._attention_for_convert.default, *operands, *_attention_options(step), step.enable_gqa)
+    options = (*_attention_options(step), step.enable_gqa)
+    rewrite(node, ops._attention_for_convert.default, *operands, *options, **_masking_keywords(step))
     return "attention"
 
 
 def _lower_fused_qkv_sdpa(node: Node, step: FusedQkvSdpa) -> str:
     rope = (step.cos, step.sin, step.interleaved, *(step.norms or ())) if step.cos else ()
     rest = (step.key_heads, *rope) if rope or step.key_heads != step.heads else ()
-    rewrite(node, ops._packed_attention.default, step.qkv, step.heads, *_attention_options(step), *rest)
+    options = (*_attention_options(step), *rest)
+    rewrite(node, ops._packed_attention.default, step.qkv, step.heads, *options, **_masking_keywords(step))
     return f"{_words_for_rope(step)} + attention" if rope else "attention"
 
 
@@ -225,7 +232,7 @@ def _lower_lora(node: Node, step: Lora) -> str:
 
 def _lower_cross_entropy(node: Node, step: CrossEntropy) -> str:
     keywords = {"ignore_index": step.ignore_index, "reduction": step.reduction, "label_smoothing": step.label_smoothing}
-    loss = call(node, ops.cross_entropy.default, step.logits, step.target, like=node, **keywords)
+    loss = call(node, ops._cross_entropy_for_convert.default, step.logits, step.target, like=node, **keywords)
     replace(node, call(node, "to", loss, dtype_of(node), like=node) if dtype_of(node).itemsize == 2 else loss)
     return "cross entropy"
 

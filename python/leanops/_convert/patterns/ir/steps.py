@@ -70,6 +70,15 @@ class Dropout(NamedTuple):
     global_offset: Any = None
 
 
+class Masking(NamedTuple):
+    """How attention's masks act on its scores. By default they act as in torch's function."""
+
+    fill: float | None = None
+    """The finite score of a key that the bool mask hides, as by `masked_fill`."""
+    is_decomposed: bool = False
+    """Whether the stock code writes attention out, so that its bias is not cast, and a row of -inf gives NaN."""
+
+
 class HeadNorms(NamedTuple):
     """The RMS norms of each head of query and key, in the order that the private ops take them."""
 
@@ -198,6 +207,7 @@ class Sdpa(Step):
     is_causal: Any = False
     scale: float | None = None
     enable_gqa: Any = False
+    masking: Masking = Masking()  # noqa: RUF009 (it is a tuple)
 
     def effects(self) -> Effects:
         saves = (self.query, self.key, self.value, self.mask, self.padding)
@@ -216,6 +226,7 @@ class FusedQkvSdpa(Step):
     dropout: Dropout | None
     is_causal: Any
     scale: float | None
+    masking: Masking
     cos: Node | None = None
     sin: Node | None = None
     interleaved: bool = False
@@ -237,7 +248,7 @@ class CrossEntropy(Step):
     label_smoothing: float
 
     def effects(self) -> Effects:
-        return Effects(draws=False, writes=(), saves=(self.logits, self.target))
+        return Effects(draws=False, writes=(), saves=(self.target,))
 
 
 def _saved_by_gemm(x: Node, weights: tuple[Node, ...], dtype: torch.dtype | None) -> tuple[Node, ...]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.attention import HIDDEN, is_tiled
+from leanops._convert.patterns.attention import rounded, runs_own_kernel
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import (
     call,
@@ -25,8 +25,10 @@ from leanops._convert.patterns.ir.nodes import (
     same,
     shape_of,
 )
-from leanops._convert.patterns.ir.steps import LinearEpilogue, Sdpa
+from leanops._convert.patterns.ir.steps import LinearEpilogue, Masking, Sdpa
 from leanops._torch.graphs import example_of
+
+_MASKS = ("bias", "hide")
 
 
 class _Step(NamedTuple):
@@ -37,7 +39,7 @@ class _Step(NamedTuple):
     argument: Any = None
 
 
-def find_spelled_attention(graph: Graph) -> None:
+def find_decomposed_attention(graph: Graph) -> None:
     """Its dropout draws the mask that it drew alone."""
     for result in named(graph, "matmul"):
         if len(result.args) == 2 and not result.kwargs and all(map(is_float, result.args)):
@@ -48,11 +50,11 @@ def find_spelled_attention(graph: Graph) -> None:
 
 
 def _path_to(node: Any, is_weights: bool) -> list[_Step] | None:
-    """The steps from the first product to this node."""
+    """The steps from the first matmul to this node."""
     if not is_float(node) or only_user(node) is None or len(shape_of(node)) < 3:
         return None
     if name_of(node) == "matmul":
-        return None if is_weights or node.kwargs or not all(map(is_float, node.args)) else [_Step("product", node)]
+        return None if is_weights or node.kwargs or not all(map(is_float, node.args)) else [_Step("matmul", node)]
     for source, step in _steps_into(node, is_weights):
         is_alike = is_tensor(source) and (step.kind == "regroup" or same(shape_of(source), shape_of(node)))
         if is_alike and (path := _path_to(source, is_weights and step.kind != "softmax")):
@@ -80,39 +82,62 @@ def _steps_into(node: Node, is_weights: bool) -> list[tuple[Any, _Step]]:
         return [(x, _Step(kind, node, other)) for x, other in (args, args[::-1]) if fits(other)]
     if name == "div" and is_number(args[1]) and args[1] != 0:
         return [(args[0], _Step("scale", node, 1 / args[1]))]
-    if name == "masked_fill" and is_number(args[2]) and args[2] <= HIDDEN:
-        return [(args[0], _Step("hide", node, args[1:]))]
+    if name == "masked_fill" and len(args) == 3 and (fill := _fill_in(node, args[2])) is not None:
+        return [(args[0], _Step("hide", node, (args[1], fill)))]
     return []
 
 
-def _operands(path: list[_Step], result: Node) -> list[Node]:
+def _fill_in(scores: Node, fill: Any) -> float | None:
+    """The fill as the scores hold it, if our kernels take it. Torch refuses one that overflows."""
+    if not is_number(fill) or not (fill == -math.inf or torch.finfo(dtype_of(scores)).min <= fill <= 0):
+        return None
+    return rounded(fill, dtype_of(scores))
+
+
+def _operands(path: list[_Step], result: Node) -> tuple[Node, Node, Node]:
     """Query, transposed key and value."""
     operands: list[Any] = [*path[0].node.args, result.args[1]]
     is_widened = dtype_of(path[0].node) != dtype_of(result)
-    return [effects.narrow_form(each, result) for each in operands] if is_widened else operands
+    query, keys, value = (effects.narrow_form(each, result) if is_widened else each for each in operands)
+    return query, keys, value
 
 
 def _can_fuse(path: list[_Step], result: Node) -> bool:
-    product, kinds = path[0].node, [step.kind for step in path]
-    query, _, value = operands = _operands(path, result)
-    if dtype_of(product) != dtype_of(result) and any(dtype_of(each) != dtype_of(result) for each in operands):
+    matmul, kinds = path[0].node, [step.kind for step in path]
+    operands = _operands(path, result)
+    if dtype_of(matmul) != dtype_of(result) and any(dtype_of(each) != dtype_of(result) for each in operands):
         return False
-    batches = (shape_of(product)[:-2], shape_of(product)[:-2], shape_of(first(result))[:-2])
+    batches = (shape_of(matmul)[:-2], shape_of(matmul)[:-2], shape_of(first(result))[:-2])
     if not all(same(shape_of(each)[:-2], batch) for each, batch in zip(operands, batches, strict=True)):
         return False
-    if any(example_of(step.argument).device != example_of(result).device for step in path if step.kind == "bias"):
+    masks = [step.argument if step.kind == "bias" else step.argument[0] for step in path if step.kind in _MASKS]
+    if any(not is_tensor(mask) or example_of(mask).device != example_of(result).device for mask in masks):
         return False
-    if kinds.count("drop") > 1 or kinds.count("hide") > 1 or not effects.is_undisturbed(product, result):
+    if kinds.count("drop") > 1 or kinds.count("hide") > 1 or not effects.is_undisturbed(matmul, result):
         return False
     # A row that is wholly hidden would show what is done to it afterwards.
     if "hide" in kinds and not {"bias", "scale"}.isdisjoint(kinds[kinds.index("hide") :]):
         return False
-    # On a GPU the other kernels are slower than this code, or torch's, which have another mask and mistake a row that a
-    # finite bias hides.
-    is_served = example_of(result).is_cpu or is_tiled(query, value, result)
-    if "drop" not in kinds:
-        return is_served or "bias" not in kinds
-    return is_served and effects.can_sink(path[kinds.index("drop")].node, result)
+    if not _rounds_as_kernels_do(path, dtype_of(result)):
+        return False
+    # The blockwise path is slower than this code.
+    if not runs_own_kernel(Sdpa(*operands, masking=Masking(is_decomposed=True)), result):
+        return False
+    return "drop" not in kinds or effects.can_sink(path[kinds.index("drop")].node, result)
+
+
+def _rounds_as_kernels_do(path: list[_Step], dtype: torch.dtype) -> bool:
+    """They round no more coarsely than to the result's dtype, and masked scores just once, as the bias is added.
+
+    Beside a bias of -1e4 or -1e9, that rounding decides the weights.
+    """
+    if any(dtype_of(step.node) not in (dtype, torch.promote_types(dtype, torch.float32)) for step in path):
+        return False
+    kinds = [step.kind for step in path]
+    masked = path[min(kinds.index(kind) for kind in (*_MASKS, "softmax") if kind in kinds) : kinds.index("softmax") + 1]
+    sizes = [dtype_of(step.node).itemsize for step in masked]
+    sums = {dtype_of(step.node) for step in masked if step.kind in ("bias", "scale")}
+    return sizes == sorted(sizes) and len(sums) <= 1
 
 
 def _fuse(path: list[_Step], result: Node) -> None:
@@ -126,6 +151,8 @@ def _fuse(path: list[_Step], result: Node) -> None:
             scale *= argument
             mask = mask and call(result, torch.mul, mask, argument, like=mask)
         elif kind == "bias":
+            if dtype_of(argument) != dtype_of(node):
+                argument = call(result, "to", argument, dtype_of(node), like=example_of(argument).to(dtype_of(node)))
             mask = call(result, torch.add, mask, argument, like=node) if mask else argument
         elif kind == "hide":
             hidden = argument
@@ -133,20 +160,18 @@ def _fuse(path: list[_Step], result: Node) -> None:
             drop = argument
         elif kind == "regroup" and not same(shape_of(scores), shape_of(node)):
             mask = mask and call(result, _regrouped_like_scores, mask, query, argument, like=node)
-            hidden = hidden and (call(result, _regrouped_like_scores, hidden[0], query, argument), hidden[1])
+            hidden = hidden and (
+                call(result, _regrouped_like_scores, hidden[0], query, argument, like=example_of(node).bool()),
+                hidden[1],
+            )
             query, key = (_regroup(each, argument, node, result) for each in (query, key))
         scores = node
     is_regrouped = not same(shape_of(scores)[:-2], shape_of(value)[:-2])
     own_value = _regroup(value, call(result, _batch_of, query), scores, result) if is_regrouped else value
-    if hidden and hidden[1] != -math.inf:
-        blind = call(result, "all", hidden[0], -1, True)
-        query = call(result, "masked_fill", query, blind, 0, like=query)
-        mask = call(result, _finitely_hidden, mask, hidden[0], blind, like=scores)
-    elif hidden:
-        mask = call(result, _hidden, mask, hidden[0], like=scores)
-    if mask:
-        mask = call(result, _as_mask, mask, dtype_of(result), like=scores)
-    output = Sdpa(query, key, own_value, mask, dropout=drop, scale=scale).insert(result, like=result)
+    seen = hidden and call(result, "logical_not", hidden[0], like=hidden[0])
+    masking = Masking(hidden[1] if hidden and hidden[1] != -math.inf else None, is_decomposed=True)
+    masks = (mask, seen) if mask else (seen, None)
+    output = Sdpa(query, key, own_value, *masks, drop, scale=scale, masking=masking).insert(result, like=result)
     if is_regrouped:
         output = _regroup(output, call(result, _batch_of, value), result, result)
     if not effects.is_functional(result.graph):
@@ -175,16 +200,3 @@ def _regrouped(x: Tensor, batch: tuple[int, ...]) -> Tensor:
 def _regrouped_like_scores(x: Tensor, query: Tensor, batch: tuple[int, ...]) -> Tensor:
     x = torch.atleast_2d(x)
     return _regrouped(x.expand(*query.shape[:-2], *x.shape[-2:]), batch)
-
-
-def _hidden(bias: Tensor | None, hidden: Tensor) -> Tensor:
-    return ~hidden if bias is None else torch.where(hidden, -math.inf, bias)
-
-
-def _finitely_hidden(bias: Tensor | None, hidden: Tensor, blind: Tensor) -> Tensor:
-    """A finite fill gives a query that sees no key the same weight for all, and no gradient. So do scores of zero."""
-    return _hidden(None if bias is None else torch.where(blind, 0, bias), hidden & ~blind)
-
-
-def _as_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    return mask if mask.dtype in (torch.bool, torch.float32, dtype) else mask.to(dtype)
