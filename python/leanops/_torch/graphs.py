@@ -1,5 +1,6 @@
 """What torch's compiler writes in the `meta` of a graph's nodes, and reads from it."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -43,10 +44,32 @@ def set_example(node: Node, value: object) -> None:
 
 
 def sample_of(value: Any) -> Any:
-    """A size, or a sequence of them, as it was in the call that is being captured. `int` would fix it for all calls."""
+    """A size, or a sequence of them, with large and distinct numbers for its symbols, so that no sizes coincide."""
     if isinstance(value, tuple | list):
         return tuple(map(sample_of, value))
-    return value.node.hint if isinstance(value, torch.SymInt) else value
+    if not isinstance(value, torch.SymInt):
+        return value
+    # A symbol's name is a letter and a number. Multiples of 16 meet most guards on divisibility.
+    formula = value.node.expr
+    return int(
+        formula.subs({each: 16 * (101 + 2 * int(each.name[1:]) + ord(each.name[0])) for each in formula.free_symbols})
+    )
+
+
+def saved_by(grad_fn: object) -> list[torch.Tensor]:
+    """The tensors that one of torch's own autograd nodes has saved, and that have not been edited since."""
+    saved: list[Any] = []
+    for name in vars(type(grad_fn)):
+        if name.startswith("_raw_saved_"):
+            with contextlib.suppress(RuntimeError):
+                value = getattr(grad_fn, name.removeprefix("_raw"))
+                saved += value if isinstance(value, tuple) else [value]
+    return [each for each in saved if each is not None and each.layout == torch.strided]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The count of the tensor's edits in place."""
+    return tensor._version
 
 
 def is_always(condition: Any) -> bool:

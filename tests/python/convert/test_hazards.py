@@ -140,7 +140,7 @@ def test_a_block_may_edit_what_the_stock_code_has_copied(function, device):
 
 
 def test_nothing_is_copied_for_an_edit_if_no_gradient_is_recorded():
-    block, x = leanops.convert(Formula(branch_added_to_the_input_of_its_norm)), torch.randn(BATCH, LENGTH, WIDTH)
+    block, x = leanops.convert(Formula(gate_edited_later)), torch.randn(BATCH, LENGTH, WIDTH)
     assert "aten::clone" in calls_of(lambda: block(x))
     with torch.no_grad():
         assert "aten::clone" not in calls_of(lambda: block(x))

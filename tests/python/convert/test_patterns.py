@@ -87,6 +87,10 @@ def parallel_branches(m, x):
     ),
     sum_is_read_too=(
         lambda m, x: (m.norm(total := x + m.drop(x.sin())), total),
+        ["dropout + residual", "layer norm"],
+    ),
+    sum_is_added_to_too=(
+        lambda m, x: m.norm(total := x + m.drop(x.sin())) * total,
         ["dropout + residual + layer norm"],
     ),
     added_in_place=(added_in_place, ["product + bias + dropout + residual + layer norm"]),

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch.fx import Graph
 
+from leanops._convert.patterns import escapes
 from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
-from leanops._convert.patterns.backward import copy_edited_inputs, fence_grad_modes
 from leanops._convert.patterns.decomposed_attention import find_decomposed_attention
 from leanops._convert.patterns.epilogues import find_dropouts, join_epilogues
 from leanops._convert.patterns.fused_qkv import fuse_qkv
@@ -14,7 +14,7 @@ from leanops._convert.patterns.gates import find_gates, join_gate_halves
 from leanops._convert.patterns.gemms import find_gemms
 from leanops._convert.patterns.head_norms import join_head_norms
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.views import allow_other_layouts
+from leanops._convert.patterns.ir.gradients import note_routed_attention
 from leanops._convert.patterns.joined_gemms import join_gemms
 from leanops._convert.patterns.leftovers import leftovers
 from leanops._convert.patterns.lora import find_lora
@@ -22,10 +22,11 @@ from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
 from leanops._convert.patterns.norms import find_norms
 from leanops._convert.patterns.rope import find_rope
-from leanops._convert.patterns.tidying import remove_round_trips, tidy
+from leanops._convert.patterns.tidying import einsums_as_matmuls, remove_round_trips, tidy
 
 # The only place that says which pass needs which before it.
 _PASSES = (
+    einsums_as_matmuls,
     # These turn torch's calls into steps of one stage, in any order.
     find_gemms,
     find_norms,
@@ -48,9 +49,6 @@ _PASSES = (
     # These read a joined GEMM's result whole.
     fuse_qkv,
     join_gate_halves,
-    # These make up for what all the others did.
-    allow_other_layouts,
-    copy_edited_inputs,
 )
 
 
@@ -63,12 +61,18 @@ class Summary(NamedTuple):
 
 def fuse(graph: Graph) -> Summary:
     """Edits the graph. Its results stay the same to rounding, with the same dtypes and the same masks."""
-    fence_grad_modes(graph)
+    note_routed_attention(graph)
+    escapes.fence_grad_modes(graph)
     tidy(graph)
+    escapes.fence_escapes(graph)
+    stock_operands = escapes.operands_in(graph)
     for each in _PASSES:
         each(graph)
         effects.remove_unused(graph)
+    escapes.restore_layouts(graph, stock_operands)
+    escapes.copy_before_saving(graph)
     fused = lower(graph)
+    escapes.remove_fences(graph)
     effects.remove_unused(graph)
     graph.lint()
     return Summary(tuple(fused), tuple(leftovers(graph)))

@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.nn import functional as F
 
 from leanops._convert.patterns.ir import effects, formulas
-from leanops._convert.patterns.ir.nodes import first, is_float, name_of, named, operand, shape_of
+from leanops._convert.patterns.ir.nodes import dtype_of, first, holds, is_float, name_of, named, operand, shape_of
 from leanops._convert.patterns.ir.steps import LinearEpilogue
 
 _SPELLED: dict[str, Callable[[Tensor], Tensor]] = {
@@ -37,13 +37,15 @@ def _has_rows(x: Node) -> bool:
 
 
 def _find_spelled(x: Node) -> None:
-    points = torch.linspace(-7.1, 7.3, 41, dtype=torch.float64, device="cpu")
+    # A term that is tiny shows only at points that are tiny, or huge.
+    points = [*(0.36 * index - 7.1 for index in range(41)), 0, 1e-20, -1e-20, 40, -40, 1e4]
+    inputs = torch.tensor(points, dtype=torch.float64, device="cpu")
     for calls in formulas.formulas_of(x, formulas.POINTWISE, lambda _: False):
-        if _CURVES.isdisjoint(map(name_of, calls)):
+        if _CURVES.isdisjoint(map(name_of, calls)) or not holds(dtype_of(calls[-1]), dtype_of(x)):
             continue
-        actual = formulas.evaluate(calls, {x: points})
+        actual = formulas.evaluate(calls, {x: inputs})
         for name, function in _SPELLED.items():
-            if formulas.agree(actual, function(points)):
+            if formulas.agree(actual, function(inputs), inputs.abs().clamp(max=1)):
                 LinearEpilogue(x, activation=name).replace(calls[-1])
                 effects.remove_unused(x.graph)
                 return

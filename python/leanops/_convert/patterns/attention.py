@@ -123,13 +123,13 @@ def _part_bias_from_padding(node: Node, sdpa: Sdpa) -> None:
                 mask, padding, masking = bias, seen, Masking(None if fill == -math.inf else fill)
     if not same(example_of(mask).stride()[-1:], [1]):
         dtype = dtype_of(mask if masking.is_decomposed else node)
-        mask = call(node, _with_dense_rows, mask, dtype, like=mask)
+        mask = call(node, _with_dense_rows, mask, dtype, like=example_of(mask).clone())
     sdpa.update(node, mask=mask, padding=padding, masking=masking)
 
 
 def _with_dense_rows(bias: Tensor, autocast_dtype: torch.dtype) -> Tensor:
     dtype = autocast_dtype if torch.is_autocast_enabled(bias.device.type) else bias.dtype
-    return bias.to(dtype, memory_format=torch.contiguous_format)
+    return bias.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def rounded(number: float, dtype: torch.dtype) -> float:

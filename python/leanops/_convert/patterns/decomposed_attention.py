@@ -159,31 +159,30 @@ def _fuse(path: list[_Step], result: Node) -> None:
         elif kind == "drop":
             drop = argument
         elif kind == "regroup" and not same(shape_of(scores), shape_of(node)):
-            mask = mask and call(result, _regrouped_like_scores, mask, query, argument, like=node)
-            hidden = hidden and (
-                call(result, _regrouped_like_scores, hidden[0], query, argument, like=example_of(node).bool()),
-                hidden[1],
-            )
+            mask = mask and _regroup_mask(mask, query, argument, node, result)
+            hidden = hidden and (_regroup_mask(hidden[0], query, argument, node, result), hidden[1])
             query, key = (_regroup(each, argument, node, result) for each in (query, key))
         scores = node
     is_regrouped = not same(shape_of(scores)[:-2], shape_of(value)[:-2])
     own_value = _regroup(value, call(result, _batch_of, query), scores, result) if is_regrouped else value
-    seen = hidden and call(result, "logical_not", hidden[0], like=hidden[0])
+    seen = hidden and call(result, "logical_not", hidden[0], like=~example_of(hidden[0]))
     masking = Masking(hidden[1] if hidden and hidden[1] != -math.inf else None, is_decomposed=True)
     masks = (mask, seen) if mask else (seen, None)
     output = Sdpa(query, key, own_value, *masks, drop, scale=scale, masking=masking).insert(result, like=result)
     if is_regrouped:
         output = _regroup(output, call(result, _batch_of, value), result, result)
-    if not effects.is_functional(result.graph):
-        output = call(result, "contiguous", output, like=result)
     replace(result, output)
     for step in reversed(path):
         result.graph.erase_node(step.node)
 
 
 def _regroup(x: Node, batch: Any, like: Node, before: Node) -> Node:
-    example = example_of(x).new_empty((*shape_of(like)[:-2], *shape_of(x)[-2:]))
-    return call(before, _regrouped, x, batch, like=example)
+    return call(before, _regrouped, x, batch, like=_regrouped(example_of(x), shape_of(like)[:-2]))
+
+
+def _regroup_mask(mask: Node, query: Node, batch: Any, like: Node, before: Node) -> Node:
+    example = _regrouped_like_scores(example_of(mask), example_of(query), shape_of(like)[:-2])
+    return call(before, _regrouped_like_scores, mask, query, batch, like=example)
 
 
 # The rest runs in the graph.

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import (
+    before_widening,
     dtype_of,
     first,
     is_cast,
@@ -43,29 +44,34 @@ def find_dropouts(graph: Graph) -> None:
 
 def join_epilogues(graph: Graph) -> None:
     """The joined call runs where its last stage did."""
-    is_functional = effects.is_functional(graph)
     for node in list(graph.nodes):
         if step := LinearEpilogue.at(node):
             _extend(step, node)
         elif name_of(node) == "add" and len(node.args) == 2 and not node.kwargs and all(map(is_float, node.args)):
-            _take_sum(node, is_functional)
+            _take_sum(node)
         elif is_cast(node):
             _take_cast(node)
 
 
 def _extend(tail: LinearEpilogue, node: Node) -> bool:
     """Computes the node by the step that gives the tail's input, with the tail's stages added."""
-    head = LinearEpilogue.at(tail.x)
+    source = _before_private_upcast(tail.x)
+    head = LinearEpilogue.at(source)
     if not head or only_user(tail.x) is not node or tail.x in (tail.bias, tail.residual):
         return False
-    if STAGES.index(head.stages[-1]) >= STAGES.index(tail.stages[0]) or not effects.can_sink(tail.x, node):
+    if STAGES.index(head.stages[-1]) >= STAGES.index(tail.stages[0]) or not effects.can_sink(source, node):
         return False
     head.update(head.replace(node), **{stage: getattr(tail, stage) for stage in tail.stages})
-    node.graph.erase_node(tail.x)
+    for each in dict.fromkeys((tail.x, source)):
+        node.graph.erase_node(each)
     return True
 
 
-def _take_sum(node: Node, is_functional: bool) -> None:
+def _before_private_upcast(x: Node) -> Node:
+    return before_widening(x) if only_user(before_widening(x)) is x else x
+
+
+def _take_sum(node: Node) -> None:
     operands: Any = node.args
     # The later operand is the likelier to have no other draw between it and the sum.
     orders = sorted((operands, operands[::-1]), key=lambda pair: pair[0], reverse=True)
@@ -81,11 +87,8 @@ def _take_sum(node: Node, is_functional: bool) -> None:
     left, right = map(example_of, operands)
     if left.dim() == 0 or not same(left.shape, right.shape) or left.device != right.device:
         return
-    # Our result is contiguous, and `+` may give another layout.
-    if not (is_functional or is_contiguous(node)):
-        return
     for x, residual in orders:
-        head = LinearEpilogue.at(x)
+        head = LinearEpilogue.at(_before_private_upcast(x))
         if head and (head.weight or is_contiguous(head.x)) and _extend(LinearEpilogue(x, residual=residual), node):
             return
     x, residual = sorted(orders[0], key=lambda each: dtype_of(each).itemsize)
@@ -99,10 +102,10 @@ def _feeds_an_epilogue(node: Node) -> bool:
 
 
 def _take_cast(cast: Node) -> None:
-    """`lowering` casts the step's result if the op's dtype is not the stock one."""
+    """Drops a cast back to the dtype that the op gives anyway. Any other rounds, and so stays."""
     node = first(cast)
     if not (step := LinearEpilogue.at(node)) or only_user(node) is not cast or step.residual:
         return
-    if max(dtype_of(node).itemsize, dtype_of(cast).itemsize) <= 4 and effects.is_undisturbed(node, cast):
+    if dtype_of(cast) == step.own_dtype and effects.is_undisturbed(node, cast):
         set_example(node, example_of(cast))
         replace(cast, node)

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.attention import runs_own_kernel
 from leanops._convert.patterns.ir import effects, views
-from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, replace, same, shape_of
+from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, replace, requires_grad, same, shape_of
 from leanops._convert.patterns.ir.steps import FusedQkvSdpa, HeadNorms, Rope, Sdpa
 from leanops._convert.patterns.joined_gemms import is_projection
 from leanops._torch.graphs import example_of
@@ -97,7 +97,7 @@ def _pack(node: Node, sdpa: Sdpa, packed: Node, key_heads: int, factor: float, r
     step = FusedQkvSdpa(
         packed, heads, key_heads, sdpa.mask, sdpa.padding, sdpa.dropout, sdpa.is_causal, scale, sdpa.masking, *rotation
     )
-    like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width))
+    like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width)).requires_grad_(requires_grad(node))
     rows = step.insert(node, like=like)
     by_row = call(node, "unflatten", rows, -1, (heads, width), like=like.unflatten(-1, (heads, width)))
     by_head = call(node, "transpose", by_row, 1, 2, like=node)

@@ -2,13 +2,15 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.backward import may_get_a_gradient
-from leanops._convert.patterns.ir import effects, views
+from leanops._convert.patterns.ir import effects, memory, views
+from leanops._convert.patterns.ir.gradients import StockGradients
 from leanops._convert.patterns.ir.nodes import call, dtype_of, first, replace, requires_grad, shape_of
 from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Norm, Sdpa
 from leanops._torch.graphs import example_of
@@ -17,14 +19,16 @@ _SMALL_WEIGHT = 2**21
 
 
 def join_gemms(graph: Graph) -> None:
-    """The parts of the joined result have other strides, so none may be written."""
+    """Joins those that the same backward passes reach. Their one node runs for all of them, or for none."""
+    gradients = StockGradients(graph)
     groups: dict[object, list[Node]] = defaultdict(list)
     for node, gemm in LinearEpilogue.all_in(graph):
         if not (gemm.weight and is_projection(node) and _is_worth_joining(node, gemm.weight, gemm.bias)):
             continue
-        if not _feeds_a_norm(node) and effects.is_unwritten(node):
+        reached = gradients.reached_but_for_cache(node)
+        if bool(reached) == requires_grad(node) and not _needs_own_rows(node) and effects.is_unwritten(node):
             dtypes = dtype_of(gemm.weight), dtype_of(gemm.bias or gemm.weight), dtype_of(node)
-            groups[gemm.x, requires_grad(gemm.weight), dtypes].append(node)
+            groups[gemm.x, reached, requires_grad(gemm.weight), dtypes].append(node)
     for attention, sdpa in Sdpa.all_in(graph):
         sources = [views.origin_of(each).source for each in (sdpa.query, sdpa.key, sdpa.value)]
         for group in list(groups.values()):
@@ -34,7 +38,7 @@ def join_gemms(graph: Graph) -> None:
                 break
     for group in groups.values():
         if len(group) > 1 and effects.is_undisturbed(min(group), max(group)):
-            _join(group)
+            _join(group, feeds_a_cache=len(set(map(gradients.reached_by, group))) > 1)
 
 
 def is_projection(node: Node) -> bool:
@@ -50,22 +54,49 @@ def _is_worth_joining(node: Node, *parameters: Any) -> bool:
         return False
     weight = example_of(parameters[0])
     is_cheap = weight.is_cuda and (weight.dtype != dtype_of(node) or weight.numel() <= _SMALL_WEIGHT)
-    # Joined, a weight that backward never reaches would get zeros in place of None.
-    return may_get_a_gradient(node) if example_of(node).requires_grad else bool(is_cheap)
+    return requires_grad(node) or bool(is_cheap)
 
 
-def _feeds_a_norm(node: Node) -> bool:
-    """The norm kernels would copy a part of a wider tensor, in both directions."""
-    return any(Norm.at(user) or (views.is_view(user) and _feeds_a_norm(user)) for user in node.users)
+def _needs_own_rows(node: Node) -> bool:
+    """A part of a wider tensor would be copied if it left the block, and by the norm kernels."""
+    return any(
+        memory.is_fence(user) or Norm.at(user) or (views.is_view(user) and _needs_own_rows(user)) for user in node.users
+    )
 
 
-def _join(group: list[Node]) -> None:
+def _join(group: list[Node], feeds_a_cache: bool) -> None:
     start, widths = min(group), [shape_of(node)[-1] for node in group]
     gemms: list[Any] = [LinearEpilogue.at(node) for node in group]
     weights, biases = tuple(gemm.weight for gemm in gemms), tuple(gemm.bias for gemm in gemms)
-    like = example_of(start).new_empty((*shape_of(start)[:-1], sum(widths)))
+    like = example_of(start).new_empty((*shape_of(start)[:-1], sum(widths))).requires_grad_(requires_grad(start))
     whole = JoinedLinear(first(start), weights, biases, like.dtype).insert(start, like=like)
-    # Unlike those of `split`, these parts may be edited in place.
-    parts = call(start, torch.unsafe_split_with_sizes, whole, widths, -1, like=[example_of(node) for node in group])
+    # Unlike those of `split`, these parts have version counters of their own.
+    split: Any = (torch.unsafe_split_with_sizes, whole, widths, -1)
+    if feeds_a_cache:
+        inputs = [(None, first(start)), *enumerate(weights), *enumerate(biases)]
+        split = (_split_keeping_none, whole, widths, tuple(index for index, each in inputs if requires_grad(each)))
+    parts = call(start, *split, like=[example_of(node) for node in group])
     for node, part in [(node, call(start, operator.getitem, parts, i, like=node)) for i, node in enumerate(group)]:
         replace(node, part)
+
+
+def _split_keeping_none(whole: Tensor, widths: list[int], owners: tuple[int | None, ...]) -> Sequence[Tensor]:
+    """A loss on a cache's keys alone must give the other weights `None`, where their joined node gives zeros.
+
+    `owners` has an entry for each input of that node: the part that it is a parameter of, if any.
+    """
+    unused: list[int | None] = []
+
+    def note(of_parts: tuple[Tensor | None, ...]) -> None:
+        unused[:] = [index for index, each in enumerate(of_parts) if each is None]
+
+    def withhold(of_inputs: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
+        if not unused or len(of_inputs) != len(owners):
+            return None
+        return tuple(None if owner in unused else each for owner, each in zip(owners, of_inputs, strict=True))
+
+    parts = torch.unsafe_split_with_sizes(whole, widths, -1)
+    if parts[0].grad_fn and whole.grad_fn:
+        parts[0].grad_fn.register_prehook(note)
+        whole.grad_fn.register_hook(withhold)
+    return parts

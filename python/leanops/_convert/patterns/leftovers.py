@@ -5,6 +5,8 @@ from torch.fx import Graph
 from leanops._convert.patterns.ir.nodes import name_of
 
 _OTHER_ACTIVATIONS = "tanh sigmoid erf mish elu selu celu leaky_relu prelu relu6 hardswish hardsigmoid softplus glu"
+_MATMULS = "matmul baddbmm einsum tensordot bilinear"
+_CONVOLUTIONS = "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
 _REASONS = {
     **dict.fromkeys(["linear", "addmm"], "linear layer, because `linear` does not take such operands"),
     **dict.fromkeys(["layer_norm", "rms_norm"], "norm, because it is not over the last dimension alone"),
@@ -18,10 +20,17 @@ _REASONS = {
     "softmax": "softmax, because it is no attention that leanops computes here, or its weights are used again",
     "scaled_dot_product_attention": "attention, because without dropout torch's kernel is the faster one here",
     "cross_entropy": "loss, because it has class weights or probabilities, or logits that are no matrix",
+    "log_softmax": "softmax, because leanops has no op for its logarithm alone",
+    **dict.fromkeys(_MATMULS.split(), "matmul, because it is neither a linear layer nor attention"),
+    **dict.fromkeys(_CONVOLUTIONS.split(), "convolution, because leanops has no op for it"),
+    **dict.fromkeys(["lstm", "gru", "rnn_tanh", "rnn_relu"], "recurrent layer, because leanops has no op for it"),
+    "grouped_mm": "grouped matmul, because leanops has no op for it",
     "_native_multi_head_attention": "attention, because torch has a path of its own for inference",
 }
 
 
 def leftovers(graph: Graph) -> list[str]:
     """A line for each call."""
-    return [_REASONS[name] for name in map(name_of, graph.nodes) if name in _REASONS]
+    # A grouped matmul has several names, among them that of transformers' own op.
+    names = ("grouped_mm" if "grouped_mm" in str(node.target) else name_of(node) for node in graph.nodes)
+    return [_REASONS[name] for name in names if name in _REASONS]

@@ -11,8 +11,9 @@ from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
     dtype_of,
+    first,
+    holds,
     is_cast,
-    is_contiguous,
     is_float,
     is_number,
     name_of,
@@ -42,11 +43,12 @@ def _private(node: Node, *stages: str) -> LinearEpilogue | None:
 
 
 def _take(result: Node, base: Node, branch: Any) -> bool:
-    scale = 1.0
+    scale, casts = 1.0, []
     while only_user(branch) and (is_cast(branch) or (name_of(branch) == "mul" and len(branch.all_input_nodes) == 1)):
         numbers = [] if is_cast(branch) else [each for each in branch.args if is_number(each)]
         if not is_cast(branch) and len(numbers) != 1:
             return False
+        casts += [branch] if is_cast(branch) else []
         scale, branch = scale * (numbers[0] if numbers else 1), branch.all_input_nodes[0]
     up = _private(branch, "weight")
     down = _private(up.x, "weight") if up else None
@@ -62,7 +64,10 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
     is_low_rank = isinstance(rank := shape_of(low)[-1], int) and rank <= min(shape_of(x)[-1], shape_of(base)[-1])
     if not is_low_rank or (dtype == torch.float64) != (dtype_of(result) == torch.float64):
         return False
-    if not (effects.is_functional(result.graph) or is_contiguous(result)):  # Ours is, and an edit would show that.
+    # Ours rounds to the base's dtype, and to no other.
+    rounded_to = {dtype_of(each) for each in casts if not holds(dtype_of(each), dtype_of(first(each)))}
+    is_downcast = all(is_cast(user) and dtype_of(user) == dtype for user in result.users)
+    if rounded_to - {dtype} or not (dtype == dtype_of(result) or is_downcast):
         return False
     # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
     if dtype == torch.float16 and dtype_of(low) != dtype:

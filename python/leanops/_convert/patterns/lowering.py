@@ -5,10 +5,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import call, dtype_of, is_cast, replace, requires_grad, rewrite
+from leanops._convert.patterns.ir.gradients import StockGradients
+from leanops._convert.patterns.ir.nodes import (
+    call,
+    dtype_of,
+    first,
+    is_cast,
+    name_of,
+    only_user,
+    replace,
+    requires_grad,
+    rewrite,
+)
 from leanops._convert.patterns.ir.steps import (
     CrossEntropy,
     Dropout,
@@ -31,12 +43,26 @@ _NO_DROPOUT = Dropout(0.0)
 
 def lower(graph: Graph) -> list[str]:
     """Replaces every step by an op, and returns what each computes, in words."""
-    for node, gate in GatedActivation.all_in(graph):
-        if _needs_more_range(node):
-            gate.update(node, gate=call(node, "float", gate.gate, like=example_of(gate.gate).float()))
-    fused = [_lower_norm(node, norm) for node, norm in Norm.all_in(graph)]
+    for node, step in Step.all_in(graph):
+        _keep_stock_precision(node, step)
+    gradients = StockGradients(graph)
+    fused = [_lower_norm(node, norm, gradients) for node, norm in Norm.all_in(graph)]
     fused += [_LOWERINGS[type(step)](node, step) for node, step in Step.all_in(graph)]
     return [words for words in fused if words]
+
+
+def _keep_stock_precision(node: Node, step: Step) -> None:
+    """Upcasts the operand of a step whose op would round a result that the stock code keeps in float32."""
+    if not (isinstance(step, GatedActivation) or (isinstance(step, LinearEpilogue) and not step.residual)):
+        return
+    downcasts = _downcasting_gemms(node) | {user: dtype_of(user) for user in node.users if is_cast(user)}
+    if step.own_dtype == dtype_of(node) or all(downcasts.get(user) == step.own_dtype for user in node.users):
+        return
+    x = first(node)
+    if isinstance(step, LinearEpilogue) and step.weight:
+        x = LinearEpilogue(x, step.weight, dtype=step.dtype).insert(node, like=example_of(node).to(step.dtype))
+        step.update(node, weight=None, dtype=None)
+    node.update_arg(0, call(node, "to", x, dtype_of(node), like=example_of(x).to(dtype_of(node))))
 
 
 def _words_for(step: LinearEpilogue) -> str:
@@ -51,7 +77,7 @@ def _keywords(dropout: Dropout) -> dict[str, Any]:
 
 def _own_dtype(node: Node, step: LinearEpilogue) -> torch.dtype:
     """The dtype of the op's result. `+` gives the wider one, but the ops give the residual's, so that is cast."""
-    return dtype_of(node) if step.residual else step.dtype or dtype_of(step.x)
+    return dtype_of(node) if step.residual else step.own_dtype
 
 
 def _residual_of(node: Node, step: LinearEpilogue) -> Node | None:
@@ -99,14 +125,14 @@ def _downcasting_gemms(node: Node) -> dict[Node, torch.dtype]:
     }
 
 
-def _lower_norm(node: Node, norm: Norm) -> str:
+def _lower_norm(node: Node, norm: Norm, gradients: StockGradients) -> str:
     gemms = _downcasting_gemms(node) if dtype_of(node) == torch.float32 else {}
     wanted = set(gemms.values())
     # Under autocast the norm writes what the GEMMs want: alone, or beside its float32 result.
     dtype = next(iter(wanted)) if len(wanted) == 1 and len(gemms) == len(node.users) else dtype_of(node)
     total, step, words = norm.x, LinearEpilogue.at(norm.x), f"{norm.kind} norm"
-    if not step or not _can_join(step, norm, node):
-        _lower_lone_norm(node, norm, dtype)
+    if not step or not _can_join(step, norm, node) or not _goes_with(total, node, gradients):
+        _lower_lone_norm(node, norm, dtype, gradients)
         return words
     dropout = step.dropout or _NO_DROPOUT
     operands = (step.bias, _residual_of(total, step), norm.weight, norm.bias)
@@ -126,21 +152,33 @@ def _lower_norm(node: Node, norm: Norm) -> str:
     return f"{_words_for(step)} + {words}"
 
 
-def _lower_lone_norm(node: Node, norm: Norm, dtype: torch.dtype) -> None:
-    """The norm's backward adds the gradient of the later sums that have its input as their residual."""
+def _goes_with(total: Node, norm: Node, gradients: StockGradients) -> bool:
+    """Whether backward reaches the sum only where it reaches the norm too, so that one node can serve both."""
+    is_alike = requires_grad(total) == requires_grad(norm) or only_user(total) is norm
+    return is_alike and gradients.reached_by(total) <= gradients.reached_by(norm)
+
+
+def _lower_lone_norm(node: Node, norm: Norm, dtype: torch.dtype, gradients: StockGradients) -> None:
+    """The norm's kernel writes any copy that it is to save, and its backward adds the gradient of later residuals."""
+    is_copy = name_of(norm.x) == "clone" and only_user(norm.x) is node and effects.is_undisturbed(norm.x, node)
+    x = first(norm.x) if is_copy else norm.x
     sums = {
         user: step
-        for user in norm.x.users
-        if (step := LinearEpilogue.at(user)) and step.residual is norm.x and user > node
-        if effects.is_undisturbed(node, user)
+        for user in x.users
+        if (step := LinearEpilogue.at(user)) and step.residual is x and user > node and requires_grad(x)
+        if effects.is_undisturbed(node, user) and _goes_with(user, node, gradients)
     }
-    if not sums or not requires_grad(norm.x) or norm.weight is None or norm.weight_offset:
-        keywords = {"norm": norm.kind, "eps": norm.eps, "weight_offset": norm.weight_offset, "out_dtype": dtype}
-        rewrite(node, ops.norm.default, norm.x, norm.weight, norm.bias, **keywords)
+    keywords = {"norm": norm.kind, "eps": norm.eps, "out_dtype": dtype}
+    if not (sums or is_copy) or norm.weight is None or norm.weight_offset:
+        rewrite(node, ops.norm.default, norm.x, norm.weight, norm.bias, weight_offset=norm.weight_offset, **keywords)
         return
-    arguments = (norm.x, norm.weight, norm.bias, norm.kind == "layer", norm.eps, dtype)
-    results = call(node, ops._norm_beside_residual.default, *arguments, like=())
-    residual = call(node, operator.getitem, results, 1, like=norm.x)
+    if is_copy:
+        operands = (x, None, None, norm.weight, norm.bias, 0.0)
+        results = call(node, ops.bias_dropout_add_norm.default, *operands, like=(), **keywords)
+    else:
+        arguments = (x, norm.weight, norm.bias, norm.kind == "layer", norm.eps, dtype)
+        results = call(node, ops._norm_beside_residual.default, *arguments, like=())
+    residual = call(node, operator.getitem, results, 1, like=x)
     for user, each in sums.items():
         each.update(user, residual=residual)
     replace(node, call(node, operator.getitem, results, 0, like=node))
@@ -187,28 +225,30 @@ def _lower_joined_linear(node: Node, step: JoinedLinear) -> str:
 
 def _lower_gate(node: Node, step: GatedActivation) -> str:
     dropout = step.dropout or _NO_DROPOUT
-    op, up = (ops._gated_halves, step.gate) if isinstance(step.up, bool) else (ops.gated, step.up)
+    op = ops._gated_halves if isinstance(step.up, bool) else ops.gated
     result = call(node, op.default, step.gate, step.up, dropout.p, activation=step.activation, **_keywords(dropout))
-    _replace_in_stock_dtype(node, result, torch.promote_types(dtype_of(step.gate), dtype_of(up)))
+    _replace_in_stock_dtype(node, result, step.own_dtype)
     return f"{step.activation} gate{' + dropout' if dropout.p else ''}"
-
-
-def _needs_more_range(gate: Node) -> bool:
-    """Whether the stock code keeps in float32 a product that could overflow the float16 of its factors."""
-    factors = [x for x in gate.args[:2] if isinstance(x, Node)]
-    if dtype_of(gate) == torch.float16 or any(dtype_of(x) != torch.float16 for x in factors):
-        return False
-    downcasts = _downcasting_gemms(gate) | {user: dtype_of(user) for user in gate.users if is_cast(user)}
-    return any(downcasts.get(user) != torch.float16 for user in gate.users)
 
 
 def _lower_rope(node: Node, step: Rope) -> str:
     operands = (step.query, step.key, step.cos, step.sin)
-    if step.norms:
+    if step.is_apart:
+        rewrite(node, _rotated_apart, *operands, step.interleaved, step.norms and tuple(step.norms))
+    elif step.norms:
         rewrite(node, ops._normed_rotary.default, *operands, step.interleaved, *step.norms)
     else:
         rewrite(node, ops.rotary.default, *operands, **({"interleaved": True} if step.interleaved else {}))
     return _words_for_rope(step)
+
+
+def _rotated_apart(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norms: Any) -> list[Tensor]:
+    """The op takes two tensors, and one with no heads costs nothing."""
+    both = [query, key]
+    if norms:
+        options = {"norm": "rms", "eps": norms[2], "weight_offset": norms[3]}
+        both = [ops.norm.default(x, weight, **options) for x, weight in zip(both, norms, strict=False)]
+    return [ops.rotary.default(x, x.detach()[:, :0], cos, sin, interleaved=interleaved)[0] for x in both]
 
 
 def _words_for_rope(step: Rope | FusedQkvSdpa) -> str:

@@ -30,11 +30,12 @@ from leanops._convert.patterns.ir.steps import Norm
 from leanops._torch.graphs import example_of, set_example
 
 _SUMS = {"mean", "sum", "var", "norm"}
+_KINDS: dict[str, Any] = {"layer": F.layer_norm, "rms": F.rms_norm}
 _MOST_DIMENSIONS = 6
 
 
 def find_norms(graph: Graph) -> None:
-    """Makes one step of each norm, with the casts on both its sides."""
+    """Makes one step of each norm, with an upcast before it and a downcast after it."""
     for node in named(graph, "layer_norm", "rms_norm"):
         _take_call(node)
     if any(named(graph, *_SUMS)):
@@ -42,8 +43,8 @@ def find_norms(graph: Graph) -> None:
             if x.users and is_float(x) and 1 < len(shape_of(x)) <= _MOST_DIMENSIONS:
                 _find_spelled(x)
     for node, _ in Norm.all_in(graph):
-        while (user := only_user(node)) and is_cast(user) and first(user) is node and dtype_of(user).itemsize <= 4:
-            if not effects.is_undisturbed(node, user):
+        while (user := only_user(node)) and is_cast(user) and first(user) is node:
+            if dtype_of(user).itemsize >= dtype_of(node).itemsize or not effects.is_undisturbed(node, user):
                 break
             set_example(node, example_of(user))
             replace(user, node)
@@ -89,7 +90,7 @@ def _without_offset(weight: Node) -> tuple[Node, float]:
 
 
 def _find_spelled(x: Node) -> None:
-    if not isinstance(shape_of(x)[-1], int):
+    if not isinstance(width := shape_of(x)[-1], int) or width < 2:
         return
     names = formulas.POINTWISE | _SUMS | {"unsqueeze"}
     for calls in formulas.formulas_of(x, names, lambda node: runs_along(node, x)):
@@ -101,22 +102,23 @@ def _find_spelled(x: Node) -> None:
 def _take_formula(x: Node, calls: list[Node]) -> bool:
     inputs = [each for node in calls if not is_cast(node) for each in node.all_input_nodes]
     vectors = list(dict.fromkeys(each for each in inputs if each is not x and each not in calls))
-    addends = [each for node in calls if name_of(node) == "add" for each in node.args if is_number(each)]
+    addends = [each for node in calls if name_of(node) == "add" for each in (*node.args, node.kwargs.get("other"))]
+    addends = list(filter(is_number, addends))
     eps: Any = addends[0] if addends else 0.0
     if len(vectors) > 2 or len(addends) > 1 or not _is_eps(eps):
         return False
     width, batch = shape_of(x)[-1], [2] * (len(shape_of(x)) - 1)
-    rows = formulas.irregular(*batch, width) + 0.3
-    rows[0] *= math.sqrt(eps) or 0.01  # where eps shows
     given = {vector: formulas.irregular(width, phase=index + 1) for index, vector in enumerate(vectors)}
+    # A term that is tiny shows only in rows that are tiny, or huge.
+    trials = [(formulas.irregular(*batch, width) + 0.3) * scale for scale in (1, math.sqrt(eps) or 1, 1e-100, 1e6)]
     try:
-        actual = formulas.evaluate(calls, {x: rows, **given})
-    except RuntimeError:  # A formula for other dimensions need not fit these rows.
+        results = [formulas.evaluate(calls, {x: rows, **given}) for rows in trials]
+    except (RuntimeError, IndexError):  # A formula for other dimensions need not fit these rows.
         return False
-    units = {"layer": F.layer_norm(rows, [width], eps=eps), "rms": F.rms_norm(rows, [width], eps=eps)}
     roles: list[Any] = [*vectors, None, None][:2]
-    for (kind, unit), (weight, bias) in itertools.product(units.items(), (roles, roles[::-1])):
-        if formulas.agree(actual, unit * given.get(weight, 1) + given.get(bias, 0)):
+    for (kind, norm), (weight, bias) in itertools.product(_KINDS.items(), (roles, roles[::-1])):
+        expected = (norm(rows, [width], eps=eps) * given.get(weight, 1) + given.get(bias, 0) for rows in trials)
+        if all(formulas.agree(ours, each, each.abs().max()) for ours, each in zip(results, expected, strict=True)):
             _normalise(calls[-1], x, kind, eps, weight, bias)
             return True
     return False

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
-from leanops._convert.patterns.ir import effects, formulas, views
+from leanops._convert.patterns.ir import effects, formulas, memory, views
+from leanops._convert.patterns.ir.gradients import StockGradients
 from leanops._convert.patterns.ir.nodes import (
     call,
     dtype_of,
@@ -25,6 +26,7 @@ from leanops._convert.patterns.ir.nodes import (
     name_of,
     named,
     replace,
+    requires_grad,
     same,
     shape_of,
 )
@@ -63,9 +65,11 @@ def find_rope(graph: Graph) -> None:
                 found[tables].append((x, calls[-1]))
                 taken.update(calls)
                 break
+    gradients = StockGradients(graph)
     for tables, rotations in found.items():
-        for pair in zip(rotations[::2], rotations[1::2], strict=False):
-            _fuse(tables, *pair)
+        for query, key in zip(rotations[::2], rotations[1::2], strict=False):
+            of_query, of_key = ((requires_grad(y), gradients.reached_but_for_cache(y)) for _, y in (query, key))
+            _fuse(tables, query, key, is_apart=of_query != of_key)
 
 
 def _first_twin(table: Node, twins: dict[str, Node], depth: int = 5) -> Node:
@@ -106,7 +110,7 @@ def _tables_of(x: Node, calls: list[Node], twins: dict[str, Node]) -> _Tables | 
     heads_dim, width = _heads_dim(tables[0], x), shape_of(tables[0])[-1]
     if heads_dim is None or not same(shape_of(tables[0]), shape_of(tables[-1])):
         return None
-    if not all(map(_keeps_to_channels, calls)):
+    if not all(_keeps_to_channels(node, x) for node in calls):
         return None
     heads = formulas.irregular(*_BATCH, shape_of(x)[-1])
     sizes = [1 if dim == heads_dim else size for dim, size in enumerate(_BATCH)]
@@ -128,23 +132,21 @@ def _tables_of(x: Node, calls: list[Node], twins: dict[str, Node]) -> _Tables | 
     return None
 
 
-def _keeps_to_channels(node: Node) -> bool:
+def _keeps_to_channels(node: Node, x: Node) -> bool:
     """A slice of another dimension might leave the trial's small tensor whole, but not a real one."""
-    value, source = example_of(node), node.all_input_nodes[0]
-    if name_of(node) not in ("getitem", "reshape", "view") or not (is_tensor(source) and isinstance(value, Tensor)):
-        return True
-    is_plain = value.dtype == dtype_of(source) and all(isinstance(size, int) for size in value.shape[3:])
-    return is_plain and same(value.shape[:3], shape_of(source)[:3])
+    shape = shape_of(node) if is_tensor(node) else shape_of(x)
+    return all(isinstance(size, int) for size in shape[3:]) and same(shape[:3], shape_of(x)[:3])
 
 
-def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node]) -> None:
+def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node], is_apart: bool) -> None:
     """Each is an input and its result."""
     inputs, results = zip(query, key, strict=True)
-    first_reader = min(user for result in results for user in result.users)
+    fences = [user for result in results for user in result.users if memory.is_fence(user)]
+    first_reader = min(user for result in (*results, *fences) for user in result.users if user not in fences)
     other_sizes = [[size for dim, size in enumerate(shape_of(x)) if dim != tables.heads_dim] for x in inputs]
     if max(*inputs, tables.cos, tables.sin) >= first_reader or not same(*other_sizes):
         return
-    place = min(first_reader, max(*results, tables.cos, tables.sin).next)
+    place = min(first_reader, max(*results, *fences, tables.cos, tables.sin).next)
     if not effects.is_undisturbed(min(results), place):
         return
     cos, sin = tables[:2]
@@ -154,11 +156,15 @@ def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node]) -> 
         index = (None,) * (4 - len(shape_of(cos)))
         cos, sin = (call(place, operator.getitem, each, index, like=example_of(each)[index]) for each in (cos, sin))
     if tables.is_per_pair:
-        cos, sin = (call(place, _for_each_channel, each, tables.interleaved, like=each) for each in (cos, sin))
+        cos, sin = (
+            call(place, _for_each_channel, each, tables.interleaved, like=example_of(each).clone())
+            for each in (cos, sin)
+        )
     operands = [*inputs, cos, sin]
     if tables.heads_dim == 2:
         operands = [call(place, "transpose", each, 1, 2, like=example_of(each).transpose(1, 2)) for each in operands]
-    both = Rope(operands[0], operands[1], operands[2], operands[3], tables.interleaved).insert(place, like=())
+    rope = Rope(operands[0], operands[1], operands[2], operands[3], tables.interleaved, is_apart=is_apart)
+    both = rope.insert(place, like=())
     turned = []
     for side, (x, result) in enumerate((query, key)):
         new = call(place, operator.getitem, both, side, like=example_of(operands[side]).clone())
@@ -168,6 +174,8 @@ def _fuse(tables: _Tables, query: tuple[Node, Node], key: tuple[Node, Node]) -> 
     for result, new in zip(results, turned, strict=True):
         set_example(new, example_of(result))
         replace(result, new)
+    for fence in fences:
+        place.prepend(fence)
 
 
 def _for_each_channel(table: Tensor, interleaved: bool) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
-from leanops._convert.patterns.ir import effects
+from leanops._convert.patterns.ir import effects, memory
 from leanops._convert.patterns.ir.nodes import (
     before_widening,
     call,
@@ -32,8 +32,6 @@ from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
 
 _DROPOUTS = ("dropout", "leanops.dropout", "leanops.dropout_")
-_FRESH = {"linear", "addmm", "matmul", "add", "sub", "mul", "div", "masked_fill", "leanops.dropout", "gelu", "silu"}
-"""Calls whose result shares memory with nothing, and is not saved for backward."""
 _OUT_OF_PLACE: dict[str, Any] = {
     "add_": torch.add,
     "sub_": torch.sub,
@@ -54,9 +52,13 @@ def tidy(graph: Graph) -> None:
     for node in list(graph.nodes):
         _make_functional(node)
     _read_sizes_from_inputs(graph)
+    effects.remove_unused(graph)
+
+
+def einsums_as_matmuls(graph: Graph) -> None:
+    """Respells those that multiply two stacks of matrices."""
     for node in named(graph, "einsum"):
         _as_matmul(node)
-    effects.remove_unused(graph)
 
 
 def remove_round_trips(graph: Graph) -> None:
@@ -84,10 +86,15 @@ def _as_method(node: Node) -> None:
         node.target, node.args = getattr, (node.args[0], "T")
     if node.target is torch.ops.aten.mT or (name_of(node) == "getattr" and node.args[1] == "mT"):
         node.op, node.target, node.args = "call_method", "transpose", (node.args[0], -1, -2)
-    if node.op == "call_method" and len(node.args) == 2 and not node.kwargs and name_of(node).startswith("__"):
-        if function := getattr(operator, name_of(node), None):
+    if (
+        node.op == "call_method"
+        and len(node.args) == 2
+        and not node.kwargs
+        and (name := str(node.target)).startswith("__")
+    ):
+        if function := getattr(operator, name, None):
             node.op, node.target = "call_function", function
-        elif name_of(node).startswith("__r") and (function := getattr(operator, f"__{name_of(node)[3:]}", None)):
+        elif name.startswith("__r") and (function := getattr(operator, f"__{name[3:]}", None)):
             node.op, node.target, node.args = "call_function", function, node.args[::-1]
 
 
@@ -104,7 +111,7 @@ def _make_functional(node: Node) -> None:
     if name not in _OUT_OF_PLACE and not (name in ("relu", "silu") and effects.is_in_place(node)):
         return
     x = first(node)
-    if name_of(x) not in _FRESH or effects.writes(x) or only_user(x) is not node or not is_float(x):
+    if name_of(x) not in memory.ALLOCATING or effects.writes(x) or only_user(x) is not node or not is_float(x):
         return
     others = [each for each in node.all_input_nodes if is_float(each)]
     if any(torch.promote_types(dtype_of(x), dtype_of(each)) != dtype_of(x) for each in others):

@@ -3,53 +3,55 @@
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.dropout.functions import ROUTED
-from leanops._convert.patterns.ir.nodes import before_widening, name_of, operand
+from leanops._convert.patterns.ir import known_calls
+from leanops._convert.patterns.ir.nodes import before_widening, dtype_of, first, is_helper, is_tensor, name_of, operand
 from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Lora, Step
 from leanops._torch.graphs import example_of
 
-_RANDOM = {getattr(function, "__name__", "") for function in ROUTED} | {"lstm", "gru", "rnn_tanh", "rnn_relu"}
-_KEEP_STATISTICS = {"batch_norm", "instance_norm"}
-_CHECKS = {"_check", "_assert", "_assert_async", "_check_is_size"}
-_INPLACE_POSITION = {
-    **dict.fromkeys(["relu", "relu6", "silu", "mish", "selu", "hardswish", "hardsigmoid"], 1),
-    **dict.fromkeys(["elu", "celu", "leaky_relu"], 2),
-    **dict.fromkeys(["hardtanh", "threshold", *(name for name in _RANDOM if "dropout" in name)], 3),
-    "rrelu": 4,
-}
-
 
 def writes(node: Node) -> bool:
-    """Whether it may change a tensor, or a state such as autocast's. A function that is not known may."""
-    if node.op in ("placeholder", "get_attr", "output"):
-        return False
+    """Whether it may change a tensor, or a state such as autocast's. A call that is not known may."""
     if step := Step.at(node):  # Nobody can tell, unless another node reads what it overwrites.
         return any(user is not node and name_of(user) != "size" for x in step.effects().writes for user in x.users)
-    name = name_of(node)
-    if name in _CHECKS:
+    if node.op in ("placeholder", "get_attr", "output") or is_helper(node):
         return False
-    if not name or name.endswith("_") or "setitem" in name or node.kwargs.get("out") is not None:
+    name = name_of(node)
+    if node.kwargs.get("out") is not None or is_in_place(node):
         return True
-    renormalises = name.startswith("embedding") and operand(node, 3, "max_norm") is not None
-    return renormalises or is_in_place(node) or not _has_value(node)
+    if name.startswith("leanops."):
+        return name.endswith("_") or "cudnn" in name
+    if name == "embedding":
+        return operand(node, 3, "max_norm") is not None
+    if name == "getattr":
+        return is_tensor(node) and node.args[1] not in known_calls.PURE_ATTRIBUTES
+    if name == "view":  # With a dtype, it reads the bytes.
+        return dtype_of(node) != dtype_of(first(node)) or any(isinstance(each, torch.dtype) for each in node.args)
+    is_known = name in known_calls.PURE or name in known_calls.RANDOM or name in known_calls.CHECKS
+    return not (is_known or _is_on_sizes(node))
+
+
+def _is_on_sizes(node: Node) -> bool:
+    gives_size = isinstance(example_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
+    return node.target is torch.Size or (
+        gives_size and name_of(node) != "" and not any(map(is_tensor, node.all_input_nodes))
+    )
 
 
 def is_in_place(node: Node) -> bool:
-    """For a function that takes `inplace`."""
-    return operand(node, _INPLACE_POSITION.get(name_of(node)), "inplace", False) is True
+    """Whether it is given `inplace=True`."""
+    return bool(operand(node, known_calls.INPLACE_POSITION.get(name_of(node)), "inplace", False))
 
 
 def draws(node: Node) -> bool:
-    """Whether it may take numbers from a generator."""
+    """Whether it may take numbers from a generator. So may any call that `writes`."""
     if step := Step.at(node):
         return step.effects().draws
     name = name_of(node)
     if name == "scaled_dot_product_attention":
         return bool(operand(node, 4, "dropout_p", 0) != 0)
-    return name in _RANDOM or name.startswith("leanops.")
+    return name in known_calls.RANDOM or name.startswith("leanops.")
 
 
 def can_sink(node: Node, later: Node) -> bool:
@@ -114,7 +116,7 @@ def remove_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.users or node.op not in ("call_function", "call_method"):
             continue
-        if not (writes(node) or draws(node) or name_of(node) in _CHECKS | _KEEP_STATISTICS):
+        if not (writes(node) or draws(node) or name_of(node) in known_calls.CHECKS):
             graph.erase_node(node)
 
 
@@ -125,8 +127,3 @@ def switches_gradients(node: Node) -> bool:
 
 def _only_switches(node: Node) -> bool:
     return switches_gradients(node) or getattr(node.target, "__name__", "") in ("_enter_autocast", "_exit_autocast")
-
-
-def _has_value(node: Node) -> bool:
-    kinds = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, int, float, tuple, list)
-    return isinstance(example_of(node), kinds) or name_of(node) in ("getitem", "getattr", "size") or bool(node.users)

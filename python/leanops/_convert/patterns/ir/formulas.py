@@ -1,7 +1,8 @@
 """Tells what a run of arithmetic computes by evaluating it, so that its spelling does not matter.
 
 Only analytic functions are followed. Two formulas made of those that agree at many points agree everywhere, which a
-clamp or a comparison would spoil. Casts are passed over.
+clamp or a comparison would spoil. Casts are passed over, unless they round to a dtype that neither the input nor the
+result has.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import dtype_of, first, is_cast, is_complex, is_float, name_of, shape_of
+from leanops._convert.patterns.ir.nodes import dtype_of, first, holds, is_cast, is_complex, is_float, name_of, shape_of
 from leanops._torch.graphs import example_of
 
 POINTWISE = {
@@ -40,15 +41,21 @@ def formulas_of(x: Node, names: set[str], is_parameter: Callable[[Node], object]
     for end in reversed(found):
         calls = _needed_for(end, found)
         is_closed = all(user in calls for each in calls[:-1] for user in each.users)
-        is_as_precise = len({dtype_of(each) == torch.float64 for each in (x, *calls) if is_float(each)}) == 1
-        # Stock code may norm float64 in float32, and then gains by our doing it in float64.
-        if (
-            is_closed
-            and (is_as_precise or dtype_of(x) == torch.float64)
-            and is_float(end)
-            and effects.is_undisturbed(calls[0], end)
-        ):
+        if is_closed and is_float(end) and _rounds_as_usual(x, calls) and effects.is_undisturbed(calls[0], end):
             yield calls
+
+
+def _rounds_as_usual(x: Node, calls: list[Node]) -> bool:
+    """Whether an op from x's dtype to the result's, which works in float32 or x's dtype, is as good as the calls."""
+    end, floats = calls[-1], [each for each in calls if is_float(each)]
+    if is_cast(end) and holds(dtype_of(end), dtype_of(first(end))):
+        return False
+    exact = {dtype_of(x), torch.promote_types(dtype_of(x), torch.float32)}
+    may_round = dtype_of(end).itemsize < dtype_of(x).itemsize
+    return all(
+        dtype_of(each) in exact or (may_round and dtype_of(each) == dtype_of(end) and first(each) is not x)
+        for each in floats
+    )
 
 
 def operands_of(node: Node) -> list[Node]:
@@ -86,9 +93,11 @@ def evaluate(calls: list[Node], given: dict[Node, Tensor], batch_rank: int = 0) 
     return values[calls[-1]]
 
 
-def agree(actual: Tensor, expected: Tensor) -> bool:
-    """To within the digits that people write."""
-    return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+def agree(actual: Tensor, expected: Tensor, scale: Tensor | float = 1) -> bool:
+    """Whether they are equal to the digits that people write. `scale` is the size of the terms that may cancel."""
+    if actual.shape != expected.shape:
+        return False
+    return bool(((actual - expected).abs() <= _TOLERANCE * (expected.abs() + scale)).all())
 
 
 def irregular(*shape: int, phase: float = 0) -> Tensor:

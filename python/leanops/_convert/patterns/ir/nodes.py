@@ -16,7 +16,6 @@ from leanops._torch.graphs import example_of, is_always, leanops_name, set_examp
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 RESHAPES = {"view", "reshape", "flatten", "unflatten"}
 
-_PATTERNS = "leanops._convert.patterns."
 _HOMES = (torch, F, torch.special, torch.linalg, operator, math)
 _ALIASES = {
     "truediv": "div",
@@ -51,7 +50,7 @@ def name_of(node: object) -> str:
         return ""
     target = node.target
     if isinstance(target, str):
-        return _ALIASES.get(target, target)
+        return _plain(target)
     if name := leanops_name(target):
         return f"leanops.{name}"
     name = getattr(target, "__name__", "")
@@ -59,11 +58,22 @@ def name_of(node: object) -> str:
     is_builtin = isinstance(target, BuiltinFunctionType) and str(target.__module__).startswith("torch")
     if (
         is_builtin
+        or getattr(Tensor, name, None) is target
         or target is getattr
         or any(vars(home).get(each) is target for home in _HOMES for each in (name, short))
     ):
-        return _ALIASES.get(name, name)
-    return name if str(getattr(target, "__module__", "")).startswith(_PATTERNS) else ""
+        return _plain(name)
+    return ""
+
+
+def _plain(name: str) -> str:
+    name = name[2:-2] if name.startswith("__") else name
+    return _ALIASES.get(name, name)
+
+
+def is_helper(node: Node) -> bool:
+    """Whether it calls a function that a pattern put in the graph. Those have no effects."""
+    return str(getattr(node.target, "__module__", "")).startswith("leanops._convert.patterns.")
 
 
 def operand(node: Node, position: int | None, name: str, default: Any = None) -> Any:
@@ -147,6 +157,11 @@ def is_cast(node: object) -> bool:
     return is_plain and example_of(node).device == example_of(first(node)).device
 
 
+def holds(dtype: torch.dtype, other: torch.dtype) -> bool:
+    """Whether a cast to this floating dtype from the other rounds nothing."""
+    return torch.promote_types(dtype, other) == dtype
+
+
 def before_widening(node: Node) -> Node:
     """The tensor that it is an exact float32 copy of, or else itself."""
     is_exact = is_cast(node) and dtype_of(node) == torch.float32 and dtype_of(first(node)).itemsize == 2
@@ -170,7 +185,10 @@ def named(graph: Graph, *names: str) -> Iterator[Node]:
 
 
 def call(before: Node, target: Callable[..., Any] | str, /, *args: Any, like: Any = None, **kwargs: Any) -> Node:
-    """Inserts a call of a function or a method, whose result is `like` that of a node, or like a tensor."""
+    """Inserts a call of a function or a method, whose result is `like` that of a node, or like a tensor.
+
+    That example must share memory with an operand's if the result may, and only then.
+    """
     graph = before.graph
     with graph.inserting_before(before):
         node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)

@@ -26,6 +26,7 @@ class Effects(NamedTuple):
     """The operands that it may overwrite."""
     saves: tuple[Node | None, ...]
     """The operands that it may keep for backward, themselves and not as copies."""
+    saves_result: bool = False
 
 
 class Step(ABC):
@@ -109,10 +110,17 @@ class LinearEpilogue(Step):
         """The names of the stages that it has."""
         return tuple(stage for stage in STAGES if getattr(self, stage) is not None)
 
+    @property
+    def own_dtype(self) -> torch.dtype:
+        """The dtype of the op's result if it has no residual. The stock code's may be wider."""
+        return self.dtype or dtype_of(self.x)
+
     def effects(self) -> Effects:
-        of_epilogue = (None if self.weight else self.x, self.bias) if self.activation else ()
+        ends_in_relu = self.activation == "relu" and self.stages[-1] == "activation"
+        needs_input = self.activation and not (ends_in_relu and (self.weight or not self.bias))
+        of_epilogue = (None if self.weight else self.x, self.bias) if needs_input else ()
         of_gemm = _saved_by_gemm(self.x, (self.weight,), self.dtype) if self.weight else ()
-        return Effects(draws=bool(self.dropout), writes=(), saves=of_gemm + of_epilogue)
+        return Effects(draws=bool(self.dropout), writes=(), saves=of_gemm + of_epilogue, saves_result=ends_in_relu)
 
 
 @dataclass(frozen=True)
@@ -172,6 +180,11 @@ class GatedActivation(Step):
     activation: str
     dropout: Dropout | None = None
 
+    @property
+    def own_dtype(self) -> torch.dtype:
+        """The dtype of the op's result. The stock code's may be wider."""
+        return torch.promote_types(dtype_of(self.gate), dtype_of(self.gate if isinstance(self.up, bool) else self.up))
+
     def effects(self) -> Effects:
         saves = (self.gate,) if isinstance(self.up, bool) else (self.gate, self.up)
         return Effects(draws=bool(self.dropout), writes=(), saves=saves)
@@ -187,6 +200,8 @@ class Rope(Step):
     sin: Node
     interleaved: bool
     norms: HeadNorms | None = None
+    is_apart: bool = False
+    """Whether query and key need an autograd node each."""
 
     def effects(self) -> Effects:
         heads = (self.query, self.key) if self.norms or requires_grad(self.cos) or requires_grad(self.sin) else ()
@@ -211,7 +226,7 @@ class Sdpa(Step):
 
     def effects(self) -> Effects:
         saves = (self.query, self.key, self.value, self.mask, self.padding)
-        return Effects(draws=bool(self.dropout), writes=(), saves=saves)
+        return Effects(draws=bool(self.dropout), writes=(), saves=saves, saves_result=True)
 
 
 @dataclass(frozen=True)
@@ -234,7 +249,8 @@ class FusedQkvSdpa(Step):
 
     def effects(self) -> Effects:
         saves = (self.qkv, self.mask, self.padding, self.cos, self.sin, *(self.norms[:2] if self.norms else ()))
-        return Effects(draws=bool(self.dropout), writes=(self.qkv,) if self.cos and not self.norms else (), saves=saves)
+        writes = (self.qkv,) if self.cos and not self.norms else ()
+        return Effects(draws=bool(self.dropout), writes=writes, saves=saves, saves_result=True)
 
 
 @dataclass(frozen=True)
