@@ -81,7 +81,7 @@ def test_t5_small_translates_as_the_stock_model_does():
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "examples")
-    return importlib.import_module("finetune_gpt2")
+    return importlib.import_module("finetune_lm")
 
 
 @pytest.mark.usefixtures("_online")

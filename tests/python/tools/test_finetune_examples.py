@@ -67,9 +67,10 @@ def assert_both_learn(stock, converted, tolerance):
     assert converted[1] == pytest.approx(stock[1], abs=tolerance)
 
 
-@pytest.mark.parametrize(("example", "build"), [("finetune_lm.py", llama), ("finetune_gpt2.py", bloom)])
-def test_a_language_model_without_dropout_reaches_the_stock_loss(run, example, build, device, caplog):
-    assert_both_learn(*run(example, build(), "--device", device), tolerance=2e-3 if device == "cpu" else 0.1)
+@pytest.mark.parametrize("build", [llama, bloom])
+def test_a_language_model_without_dropout_reaches_the_stock_loss(run, build, device, caplog):
+    losses = run("finetune_lm.py", build(), "--device", device)
+    assert_both_learn(*losses, tolerance=2e-3 if device == "cpu" else 0.1)
     assert re.search(r"fused (LlamaDecoderLayer|BloomMLP|BloomBlock)", caplog.text)
 
 
