@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import leanops
-from benchmarks.model_measure import saved_bytes
+from benchmarks.harness.memory import saved_bytes
 from model_table import (
     BATCH,
     HEADS,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import leanops
-from benchmarks import bare_vendor
+from benchmarks.ops import bare_vendor
 from gpu_profile import kernels_of
 
 pytestmark = pytest.mark.cuda

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import leanops
-from benchmarks import bare_vendor
+from benchmarks.ops import bare_vendor
 from cudnn_calls import SEED, assert_dropped, masks, sample, saved_form
 from gpu_profile import kernels_of
 from leanops import CudnnDropoutState, cudnn_dropout

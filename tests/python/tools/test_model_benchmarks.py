@@ -2,56 +2,45 @@
 
 import copy
 import gc
-import itertools
-import json
-import multiprocessing
-import os
-import signal
-import subprocess
-import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks import model_measure, model_schedule
-from benchmarks.model_measure import Options, Runner, autograd_nodes, build_no_mask, saved_bytes, unseen_lengths
-from benchmarks.model_results import COMPILE, StepResult, StepTarget
-from benchmarks.model_schedule import Schedule, measure_steps
-from benchmarks.model_workers import Worker, quick_start
-from benchmarks.models import CPU_STEPS, FEW_NODES, MAIN_STEPS, STEP_JOBS
-from benchmarks.networks import blocks, padding_mask
-from benchmarks.report import report
-from benchmarks.results import Run
-from benchmarks.tables import markdown
+from benchmarks.harness.plot import plot
+from benchmarks.harness.process import start_method
+from benchmarks.harness.results import Result, by_row
+from benchmarks.harness.runner import Limits, Runner
+from benchmarks.harness.tables import markdown
+from benchmarks.models import batches, jobs
+from benchmarks.models.batches import IGNORED, bucket, bucketed, even_batch, padding_mask
+from benchmarks.models.contender import StepContender, autograd_nodes, row, stock_steps
+from benchmarks.models.hand_tuned import Unpadded, flattened
+from benchmarks.models.loops import Loop
+from benchmarks.models.networks import blocks
+from benchmarks.models.peers import build_no_mask
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
 
-JOBS = {job.name: job for job in STEP_JOBS}
-OPTIONS = Options({"eager", "compile"}, torch.get_num_threads(), workers=4, repeats=1, backend="eager")
-TINY = {
-    **dict.fromkeys(["hidden_size", "n_embd", "d_model", "intermediate_size", "d_ff"], 16),
-    **dict.fromkeys(["num_attention_heads", "n_head", "num_heads"], 2),
-    "num_key_value_heads": 1,
-}
-
-
-def tiny(name, device="cpu"):
-    job = JOBS[name]
-    sizes = {setting: size for setting, size in TINY.items() if setting in job.network.config}
-    sizes |= {"image_size": 16} if name == "model/vit" else {"vocab_size": 64, "pad_token_id": 1}
-    return replace(job, network=job.network.with_layers(1).changed(**sizes), device=device, batch=2, length=16)
+JOBS = {job.name.removeprefix("model/"): job for job in jobs.JOBS}
+RAGGED = ["glue", "embed", "reviews", "sft", "lora"]
 
 
 @pytest.fixture
-def runner(monkeypatch):
-    """Makes a contender in this process."""
+def contender(monkeypatch):
+    """Makes a tiny contender in this process, without the process-wide settings."""
     monkeypatch.setattr(gc, "freeze", lambda: None)
     monkeypatch.setattr(gc, "collect", lambda: None)
-    return lambda job, name, wait_for_room=lambda alone: None: Runner(job, name, OPTIONS, wait_for_room)
+    return lambda job, name, device="cpu": StepContender(JOBS[job].tiny(device), name)
+
+
+def measured(contender, turns=4):
+    contender.warm_up()
+    for _ in range(turns):
+        contender.turn()
+    return contender.finish(Result(row(contender.job).label, contender.name))
 
 
 @pytest.mark.parametrize(
@@ -68,39 +57,163 @@ def runner(monkeypatch):
     ],
 )
 def test_a_model_has_its_published_size(name, millions):
-    model = JOBS[f"model/{name}"].network.build("meta", torch.float32)
+    model = JOBS[name].network.build("meta", torch.float32)
     assert round(sum(parameter.numel() for parameter in model.parameters()) / 1e6) == millions
 
 
-@pytest.mark.parametrize("name", [job.name for job in (*MAIN_STEPS, *CPU_STEPS[::2])])
-def test_a_step_trains_the_model_even_after_a_rest(runner, name, device):
-    contender = runner(tiny(name, device), "ours")
-    contender.rest()
-    contender.rest()
-    matrices = [parameter for parameter in contender.model.parameters() if parameter.dim() > 1]
-    assert not any(matrix.untyped_storage().nbytes() for matrix in matrices)
-    contender.turn()
+@pytest.mark.parametrize(
+    ("name", "size", "statistics", "real_share"),
+    [
+        ("glue", 32, [(39, 19, 128)], 0.43),
+        ("embed", 128, [(9, 3, 32), (77, 32, 256)], 0.38),
+        ("reviews", 16, [(300, 225, 1024)], 0.36),
+        ("sft", 8, [(500, 400, 2048)], 0.45),
+        ("lora", 2, [(180, 136, 1024)], 0.75),
+    ],
+)
+def test_seeded_lengths_have_their_jobs_statistics(name, size, statistics, real_share):
+    steps = stock_steps(JOBS[name], transformers.BertConfig())
+    torch.manual_seed(1)
+    again = stock_steps(JOBS[name], transformers.BertConfig())
+    torch.testing.assert_close(steps, again)
+    for passes, (mean, sd, most) in zip(zip(*steps, strict=True), statistics, strict=True):
+        masks = [batch["attention_mask"] for batch in passes]
+        lengths = torch.stack([mask.sum(1) for mask in masks]).double()
+        assert lengths.size(1) == size
+        assert lengths.mean() == pytest.approx(mean, rel=0.03)
+        assert 0.85 * sd < lengths.std() < 1.02 * sd  # The cut-off takes the longest texts.
+        assert lengths.median() <= lengths.mean() < lengths.max() <= most
+        assert all(mask.size(1) % 8 == 0 and mask.size(1) - mask.sum(1).max() < 8 for mask in masks)
+    masks = [batch["attention_mask"] for step in steps for batch in step]
+    assert len({mask.size(1) for mask in masks}) > 8
+    assert sum(map(torch.sum, masks)) / sum(map(torch.numel, masks)) == pytest.approx(real_share, abs=0.03)
+
+
+def test_a_language_model_learns_from_the_last_three_fifths_of_each_text():
+    ((batch,), *_) = stock_steps(JOBS["sft"], transformers.BertConfig())
+    for tokens, labels, length in zip(batch["input_ids"], batch["labels"], batch["attention_mask"].sum(1), strict=True):
+        (labelled,) = (labels != IGNORED).nonzero(as_tuple=True)
+        assert 0 <= labelled[0] - 0.4 * length <= 1
+        assert torch.equal(labels[labelled], tokens[labelled[0] : length])
+
+
+def test_buckets_are_few_and_waste_little():
+    assert all(length <= bucket(length) < max(length + 8, 1.125 * length) for length in range(1, 20000))
+    assert len({bucket(length) for length in range(1025, 2049)}) == 8
+
+
+@pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.parametrize("form", ["bucketed", "flattened", "flattened_in_buckets"])
+def test_a_peers_batches_give_the_padded_loss_and_gradients(name, form, device, monkeypatch):
+    job = JOBS[name].tiny(device)
+    # The flash kernel takes no float32. Large weights make attention matter.
+    job = replace(job, autocast=device == "cuda", network=job.network.changed(initializer_range=0.1))
+    stock = job.network.build(device, torch.float32).eval()
+    step, model = stock_steps(job, stock.config)[0], copy.deepcopy(stock)
+    if form == "bucketed":
+        monkeypatch.setattr(batches, "bucket", lambda length: length + 8)  # A short length is its own bucket.
+        changed = [bucketed(batch) for batch in step]
+    else:
+        model = Unpadded(model, job.network.head, job.batch, job.length)
+        changed = [flattened(batch, in_buckets=form != "flattened") for batch in step]
+
+    def loss_and_gradient(model, step):
+        loss = Loop(model, job, graphs=False).forward([{key: x.to(device) for key, x in b.items()} for b in step])
+        gradients = torch.autograd.grad(loss, [p for p in model.parameters() if p.requires_grad])
+        return loss.item(), torch.cat([gradient.flatten() for gradient in gradients])
+
+    (loss, gradient), (expected_loss, expected) = loss_and_gradient(model, changed), loss_and_gradient(stock, step)
+    tolerance = 0.05 if job.autocast else 1e-4
+    assert loss == pytest.approx(expected_loss, rel=tolerance)
+    assert (gradient - expected).norm() < tolerance * expected.norm()
+
+
+@pytest.mark.parametrize("name", RAGGED)
+def test_flattened_batches_in_buckets_differ_only_in_their_count_of_tokens(name):
+    job = JOBS[name]
+    flat = [flattened(step[-1], in_buckets=True) for step in stock_steps(job, transformers.BertConfig())]
+    assert len({len(batch["offsets"]) for batch in flat}) == 1
+    for batch in flat:
+        lengths, tokens = batch["offsets"].diff(), batch["input_ids"].size(1)
+        assert 0 < lengths.min() <= lengths.max() <= job.length
+        assert lengths.sum() == tokens == bucket(tokens)
+
+
+def test_every_gpu_row_has_every_one_line_peer_and_a_ragged_one_the_hand_tuned():
+    for job in (job for job in jobs.JOBS if job.device == "cuda"):
+        assert {"eager", "liger", "compile", "compile_blocks", "compile_graphs", "compile_blocks_graphs"} < {
+            *job.contenders
+        }
+        assert ("hand_tuned" in job.contenders) == bool(job.lengths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [job.name.removeprefix("model/") for job in (*jobs.FINE_TUNING, *jobs.MAIN)])
+def test_steps_train_the_model_in_flat_memory(contender, name, device):
+    eager = contender(name, "eager", device)
+    model = eager.loop.model
+    matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
     before = [matrix.detach().clone() for matrix in matrices]
-    contender.optimizer.param_groups[0]["lr"] = 0.01  # Large enough to move bfloat16 weights.
-    _, peak = contender.turn()
-    assert [not torch.equal(*pair) for pair in zip(before, matrices, strict=True)] == [
-        m.requires_grad for m in matrices
-    ]
-    assert all(matrix.isfinite().all() for matrix in matrices)
-    assert peak > sum(matrix.nbytes * (4 if matrix.requires_grad else 1) for matrix in matrices)
-    fresh = contender.job.network.build("meta", getattr(torch, contender.job.weights_dtype))
-    assert contender.model.config.to_dict() == fresh.config.to_dict(), "a compiled model would be compiled twice"
-    assert len(blocks(contender.model)) == (2 if name == "model/t5" else 1)
+    eager.loop.optimizer.param_groups[0] |= {"lr": 0.01, "initial_lr": 0.01}  # Large enough to move bfloat16 weights.
+    result = measured(eager)
+    moved = [not torch.equal(*pair) for pair in zip(before, matrices, strict=True)]
+    assert moved == [matrix.requires_grad for matrix in matrices]
+    assert result.figures["peak"] > sum(matrix.nbytes * (4 if matrix.requires_grad else 1) for matrix in matrices)
+    assert not result.grows
+    fresh = eager.job.network.build("meta", getattr(torch, eager.job.weights_dtype))
+    if name != "glue/trainer":  # It turns the config's cache off, before the first step.
+        assert model.config.to_dict() == fresh.config.to_dict(), "a compiled model would be compiled twice"
+    assert len(blocks(model)) == (4 if name == "t5" else 2)
 
 
-def test_each_variant_differs_as_its_name_says(runner):
+def test_a_contender_that_keeps_a_tensor_from_each_step_grows(contender, device):
+    leaky, kept = contender("glue", "eager", device), []
+    leaky.loop.model.register_forward_hook(lambda *_: kept.append(torch.empty(1024, device=device)))
+    assert measured(leaky).figures["growth"] == 4096
+
+
+def test_a_contender_that_keeps_only_its_last_tensor_does_not_grow(contender, device):
+    steady, kept = contender("glue", "eager", device), {}
+    steady.loop.model.register_forward_hook(lambda *_: kept.update(last=torch.empty(1024, device=device)))
+    assert not measured(steady).grows
+
+
+def test_the_rounds_time_each_ragged_step_once_and_count_its_real_tokens(contender):
+    eager, tokens = contender("embed", "eager"), []
+    eager.warm_up()
+    eager.loop.model.register_forward_pre_hook(
+        lambda _, __, inputs: tokens.append(int(inputs["attention_mask"].sum())), with_kwargs=True
+    )
+    for _ in range(4):
+        eager.turn()
+    assert tokens == [batch["attention_mask"].sum() for step in eager.steps for batch in step]
+    real_tokens, figures = sum(tokens), eager.finish(Result(None, "eager")).figures
+    assert figures["tokens a second"] * figures["wall"] * figures["steps"] == pytest.approx(real_tokens)
+
+
+def test_the_trainer_accumulates_and_clips(contender):
+    loop, events = contender("glue/trainer", "eager").loop, []
+    with torch.no_grad():
+        loop.model.classifier.weight.mul_(100)  # So that the gradient needs clipping.
+    loop.model.register_forward_hook(lambda *_: events.append("forward"))
+    loop.optimizer.register_step_pre_hook(
+        lambda *_: events.append(torch.nn.utils.get_total_norm([p.grad for p in loop.model.parameters()]).item())
+    )
+    loop.run(stock_steps(loop.job, loop.model.config)[:1])
+    assert events == ["forward", "forward", pytest.approx(1, abs=1e-3)] * 2
+
+
+@pytest.mark.slow
+def test_each_variant_differs_as_its_name_says(contender):
     def kinds(job, name):
-        return {type(module).__name__ for module in runner(tiny(job), name).model.modules()}
+        return {type(module).__name__ for module in contender(job, name).loop.model.modules()}
 
-    assert kinds("model/gpt2", "eager") - kinds("model/gpt2", "eager_tanh") == {"NewGELUActivation"}
-    assert kinds("model/llama/lora", "ours") - kinds("model/llama/lora", "ours_p0") == {"Dropout"}
-    assert runner(tiny("model/gpt2"), "portable").model.transformer.drop.portable
-    assert not runner(tiny("model/gpt2/small_eval"), "ours").optimizer.state
+    assert kinds("gpt2", "eager") - kinds("gpt2", "eager_tanh") == {"NewGELUActivation"}
+    assert kinds("llama/lora", "ours") - kinds("llama/lora", "ours_p0") == {"Dropout"}
+    assert contender("gpt2", "portable").loop.model.transformer.drop.portable
+    assert not contender("minilm/embed_eval", "eager").loop.optimizer.state
+    assert contender("lora", "eager").loop.model.is_gradient_checkpointing
+    assert not contender("lora/saved", "eager").loop.model.is_gradient_checkpointing
 
 
 def test_padding_leaves_from_half_to_all():
@@ -108,39 +221,26 @@ def test_padding_leaves_from_half_to_all():
     assert (lengths[0], set(lengths.tolist())) == (16, set(range(8, 17)))
 
 
-def test_no_length_comes_twice(runner, monkeypatch):
+@pytest.mark.parametrize(("name", "all_new"), [("ours", True), ("known_lengths", False)])
+def test_no_timed_length_was_seen_before(contender, monkeypatch, name, all_new):
     seen = []
-    monkeypatch.setattr(model_measure, "MOST_STEPS_A_TURN", 2)
-    monkeypatch.setattr(Runner, "step", lambda _, batch: seen.append(batch["input_ids"].clone().size(1)))
-    for name, all_new in (("ours", True), ("known_lengths", False)):
-        seen.clear()
-        contender = runner(tiny("model/bert/new_lengths"), name)
-        contender.rest()
-        contender.turn()
-        contender.turn()
-        assert len(seen) > 5
-        assert (len(set(seen)), sum(seen)) == (len(seen) if all_new else 1, 16 * len(seen))
-    with pytest.raises(RuntimeError, match="every length around 16 has been seen"):
-        list(unseen_lengths(16))
+    monkeypatch.setattr(Loop, "run", lambda _, steps: seen.extend(x["input_ids"].size(1) for (x,) in steps) or 1.0)
+    subject = contender("bert/new_lengths", name)
+    subject.warm_up()
+    warm, seen[:] = set(seen), []
+    subject.turn()
+    subject.turn()
+    assert (len(set(seen) - warm), sum(seen)) == (len(seen) * all_new, 128 * len(seen))
+    if all_new:
+        with pytest.raises(RuntimeError, match="every length around 128 has been seen"):
+            measured(subject, turns=200)
 
 
-def test_a_first_step_that_runs_out_of_memory_is_taken_again_alone(runner, monkeypatch):
-    waits, step = [], Runner.step
-
-    def step_if_alone(self, batch):
-        if waits != [False, True]:
-            raise torch.OutOfMemoryError
-        step(self, batch)
-
-    monkeypatch.setattr(Runner, "step", step_if_alone)
-    assert runner(tiny("model/bert"), "eager", waits.append).optimizer.state
-
-
-@pytest.mark.parametrize(("name", "is_causal"), [("model/vit", False), ("model/gpt2", True), ("model/llama", True)])
+@pytest.mark.parametrize(("name", "is_causal"), [("vit", False), ("gpt2", True), ("llama", True)])
 def test_a_traced_model_without_padding_gets_no_mask(name, is_causal, monkeypatch):
-    job = tiny(name)
+    job = JOBS[name].tiny("cpu")
     stock = job.network.build("cpu", torch.float32).eval()
-    model, batch = copy.deepcopy(stock), job.network.batch(stock.config, 2, 16, padded=False)
+    model, batch = copy.deepcopy(stock), even_batch(job.network.head, stock.config, 2, job.length, padded=False)
     expected = stock(**batch).logits
     build_no_mask(model)
     calls, attend = [], F.scaled_dot_product_attention
@@ -149,7 +249,7 @@ def test_a_traced_model_without_padding_gets_no_mask(name, is_causal, monkeypatc
         F, "scaled_dot_product_attention", lambda *qkv, **rest: calls.append(rest) or attend(*qkv, **rest)
     )
     assert torch.equal(model(**batch).logits, expected)
-    assert [(call["attn_mask"], call["is_causal"]) for call in calls] == [(None, is_causal)]
+    assert [(call["attn_mask"], call["is_causal"]) for call in calls] == [(None, is_causal)] * 2
 
 
 def test_autograd_nodes_count_a_shared_node_once_and_leaves_never():
@@ -158,179 +258,27 @@ def test_autograd_nodes_count_a_shared_node_once_and_leaves_never():
     assert [autograd_nodes(y) for y in (x, shared, shared * shared + x)] == [0, 1, 3]
 
 
-@pytest.mark.parametrize(("nodes", "met"), [({"ours": 8, "eager": 40}, True), ({"ours": 9}, False), ({}, None)])
-def test_a_target_without_a_peer_is_a_plain_limit(nodes, met):
-    result = StepResult("model/any", "cpu", "float32", "1x1", 1, {"nodes": nodes}, [FEW_NODES])
-    assert result.outcomes() == [("at most 8 nodes", met)]
-
-
-def test_torchs_layers_are_timed_and_their_nodes_counted(device):
-    (result,) = measure_steps([tiny("model/layers/short", device)], OPTIONS)
-    assert result.unavailable == {}
-    assert list(result.figures["wall"]) == ["ours", "eager", *COMPILE]
-    assert 0 < result.figures["nodes"]["ours"] < result.figures["nodes"]["eager"]
-    assert "Autograd nodes in a layer" in markdown(Run({}, [], True, [result]))
-
-
-def test_saved_bytes_count_shared_memory_once_and_parameters_never():
-    linear, x = torch.nn.Linear(8, 8), torch.randn(5, 8, requires_grad=True)
-    assert saved_bytes(linear, lambda: (linear(x) + x[0].sin()).exp()) == 2 * x.nbytes
-
-
-@pytest.mark.parametrize(
-    ("wall", "met"),
-    [
-        ({"ours": 10, "compile": 13, "compile_blocks": 14}, True),
-        ({"ours": 10, "compile": 13, "compile_blocks": 11}, False),
-        ({"ours": 10, "compile": 11}, False),
-        ({"ours": 10, "compile": 13}, None),
-        ({"compile": 13, "compile_blocks": 14}, None),
-    ],
-)
-def test_a_target_is_met_only_against_every_form_of_its_peer(wall, met):
-    result = StepResult("model/any", "cpu", "float32", "1x1", 1, {"wall": wall}, [StepTarget("wall", COMPILE, 1 / 1.2)])
-    assert result.outcomes() == [("1.2x as fast as compile", met)]
-    assert f"| {min(wall.keys() - {'ours'}, key=wall.get)} " in markdown(Run({}, [], True, [result])).splitlines()[-3]
-
-
-def test_results_in_format_1_still_render(tmp_path):
-    step = {
-        "case": "model/bert",
-        "device": "cuda",
-        "dtype": "bfloat16",
-        "shape": "32x512",
-        "threads": 16,
-        "seconds": {"ours": 0.0229, "eager": 0.0285},
-        "wall_seconds": {"ours": 0.03, "eager": 0.032},
-        "first_step_seconds": {"ours": 0.2, "eager": 0.1},
-        "saved_bytes": {"ours": 4644 << 20, "eager": 4944 << 20},
-        "speedup_targets": {"eager": 1.2, "compile": 1.0},
-        "saving_target": 0.1,
-        "unavailable": {},
-        "profiles": {},
-    }
-    op = {
-        "case": "dropout",
-        "section": "Base ops",
-        "device": "cuda",
-        "dtype": "float32",
-        "shape": "1x1",
-        "threads": 1,
-        "moved_bytes": {},
-        "times": {"ours": {"forward": 1e-5}},
-        "saved_bytes": {},
-        "saved_limit": 16,
-        "verdicts": [{"against": "floor", "direction": "forward", "limit": 1.05, "ratio": 1.0, "met": True}],
-        "unavailable": {},
-    }
-    path = tmp_path / "results.json"
-    path.write_text(
-        json.dumps({"format": 1, "machine": {"GPU": "any"}, "results": [op], "complete": True, "steps": [step]})
-    )
-    report(Run.load(path), path)
-    text = (tmp_path / "results.md").read_text(encoding="utf-8")
-    for part in ("32.0 (1.07x)", "22.9", "4644", "MISSED saved within 0.9x eager", "2 met, 1 missed, 2 not measured"):
-        assert part in text
-    assert (tmp_path / "results_models.png").read_bytes().startswith(b"\x89PNG")
-
-
+@pytest.mark.slow
 def test_contenders_are_timed_in_their_own_processes_and_reported(device, tmp_path):
-    earlier_children = set(multiprocessing.active_children())
-    (result,) = measure_steps([tiny("model/bert", device)], replace(OPTIONS, profiled=["ours"]))
-    assert result.unavailable == {}
-    for measure in ("wall", "peak", "first step"):
-        assert list(result.figures[measure]) == ["ours", "eager", *COMPILE, "portable"]
-        assert min(result.figures[measure].values()) > 0
-    assert any("leanops" in kernel for kernel, _, _ in result.profiles["ours"])
-    run, path = Run({"CPU": "any", "GPU": "any"}, [], True, [result]), tmp_path / "results.json"
-    run.save(path)
-    report(Run.load(path), path)
-    assert (tmp_path / "results.md").read_text(encoding="utf-8") == markdown(run)
-    assert (tmp_path / "results_models.png").read_bytes().startswith(b"\x89PNG")
-    assert set(multiprocessing.active_children()) <= earlier_children
-
-
-class Scripted:
-    """Stands for a contender on a GPU. It logs what it does, beside the path that is its job's name."""
-
-    def __init__(self, job, name, options, wait_for_room):
-        self.log, self.name = Path(job.name), name
-        if name == "liger":
-            os.kill(os.getpid(), signal.SIGKILL)
-        if name == "liger_logits":
-            raise ValueError("no such kernel")
-        if name == "compile":
-            self.note(f"child {subprocess.Popen(['sleep', '600']).pid}")
-            while True:
-                self.note("tick")
-                time.sleep(0.002)
-        wait_for_room(False)
-        self.note("enter")
-        time.sleep(0.05)
-        self.note("leave")
-        self.first_step = []
-
-    def note(self, event):
-        with self.log.with_name("log").open("a") as log:
-            print(event, file=log)
-
-    def turn(self):
-        time.sleep(0.05)  # A signal takes a moment to arrive.
-        self.note("turn")
-        time.sleep(0.05)
-        self.note("turned")
-        return 1.0, 1
-
-    def rest(self):
-        self.note("rest")
-
-
-def scripted_run(tmp_path, rows, timeout=180):
-    """Steps of 30 GiB on a GPU of 50."""
-    jobs = [
-        replace(JOBS["model/bert"], name=str(tmp_path / str(index)), targets=[], beside=names, peak_gib=30)
-        for index, names in enumerate(rows)
-    ]
-    options = replace(OPTIONS, peers={"eager", "compile", "liger"}, timeout=timeout)
-    return Schedule(jobs, options, 50, Scripted).run(quick_start([tiny("model/bert")]))
-
-
-def events(tmp_path, *kinds):
-    log = tmp_path / "log"
-    return [line for line in (log.read_text().splitlines() if log.exists() else []) if line.split()[0] in kinds]
-
-
-def test_steps_that_do_not_fit_together_wait_and_rest(tmp_path):
-    results = list(scripted_run(tmp_path, [["eager"], ["eager"]]))
-    assert [result.figures["wall"] for result in results] == [{"ours": 1, "eager": 1}] * 2
-    assert events(tmp_path, "enter", "leave") == ["enter", "leave"] * 4
-    assert events(tmp_path, "turn", "rest") == ["turn", "rest"] * 4
-
-
-def test_a_peer_that_raises_dies_or_hangs_is_unavailable(tmp_path, monkeypatch):
-    def worker(job, name, options):
-        """Only the one that hangs is held to the short timeout, since a busy machine starts the others slowly."""
-        return Worker(job, name, options if name == "compile" else replace(options, timeout=180))
-
-    monkeypatch.setattr(model_schedule, "Worker", worker)
-    (result,) = scripted_run(tmp_path, [["liger", "liger_logits", "compile"]], timeout=5)
-    assert list(result.figures["wall"]) == ["ours"]
-    assert result.unavailable == {
-        "compile": "no first step within 5 s",
-        "liger": "its process died with status -9",
-        "liger_logits": "ValueError: no such kernel",
+    rows, results = [row(JOBS[name].tiny(device), ["ours"], "eager") for name in ("glue", "layers/short")], []
+    rows[1] = replace(rows[1], contenders=["ours", "eager"])
+    context = start_method(JOBS["glue"].network.imports, for_gpu=device == "cuda")
+    Runner(context, Limits(workers=2), results.append).run(rows)
+    glue, layers = by_row(results)
+    assert {result.contender: result.failure for result in results if result.failure} == {
+        "liger": "Liger has no patch for this model"
     }
-
-
-def test_other_jobs_stop_during_a_turn_and_end_with_the_run(tmp_path):
-    earlier_children = set(multiprocessing.active_children())
-    run = scripted_run(tmp_path, [["compile"], ["eager"], ["eager"], ["eager"]])
-    assert len(list(itertools.islice(run, 3))) == 3
-    run.close()
-    order = events(tmp_path, "tick", "turn", "turned")
-    assert {after for before, after in itertools.pairwise(order) if before == "turn"} == {"turned"}
-    assert "tick" in order[order.index("turned") :]
-    assert set(multiprocessing.active_children()) <= earlier_children
-    (child,) = events(tmp_path, "child")
-    command = Path(f"/proc/{child.split()[1]}/cmdline")
-    assert not command.exists() or not command.read_bytes()
+    assert glue.figures("tokens a second").keys() == {"ours", "eager", *jobs.COMPILED}
+    assert len({round(each.figures["tokens a second"] * each.figures["wall"], 6) for each in results[1:8]}) == 1
+    assert any("leanops" in kernel for kernel, _, _ in glue.results["ours"].profile)
+    assert 0 < layers.figures("nodes")["ours"] < layers.figures("nodes")["eager"]
+    text = markdown([glue, layers])
+    for part in (
+        "Real tokens a second",
+        "Autograd nodes",
+        "Profile of model/glue",
+        "`hand_tuned` needs",
+    ):
+        assert part in text
+    plot([glue, layers], tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,5 @@
 """Turns a job and a contender's name into calls that are warm and ready to time."""
 
-import itertools
 import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -8,14 +7,13 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from benchmarks import bare_vendor, timing
-from benchmarks.cases import TWINS, Job
-from benchmarks.inputs import Setting
-from benchmarks.targets import DIRECTIONS
-from benchmarks.timing import Calls
-from benchmarks.workloads import Function, P, Tensors, Workload
+from benchmarks.harness.memory import cpu_bytes
+from benchmarks.ops import bare_vendor, timing
+from benchmarks.ops.cases import DIRECTIONS, TWINS, Job
+from benchmarks.ops.inputs import Setting
+from benchmarks.ops.timing import Calls
+from benchmarks.ops.workloads import Function, P, Tensors, Workload
 
-COMPILED = ("script", "compile", "liger")
 # TorchScript profiles a call before it fuses, and compiles on the call after.
 WARM_UP_CALLS = 3
 
@@ -41,13 +39,12 @@ _compiled: dict[tuple[str, Setting, str], Function] = {}
 
 
 class Arena:
-    """A workload's tensors, which all its contenders share."""
+    """A workload's tensors, and any contender's calls on them."""
 
     def __init__(self, job: Job, workload: Workload, *, rotate: bool = True) -> None:
         self.job, self.workload = job, workload
         self.moved_bytes = {"forward": workload.forward_bytes, "backward": workload.backward_bytes}
-        self.times_kernels = job.setting.device == "cuda" and not job.plan.wall_clock
-        count = timing.sets_to_outsize_l2(min(self.moved_bytes.values())) if rotate and self.times_kernels else 1
+        count = timing.sets_to_outsize_l2(min(self.moved_bytes.values())) if rotate and job.times_kernels else 1
         self.inputs = [tuple(t.detach().requires_grad_(job.plan.grad) for t in workload.inputs()) for _ in range(count)]
 
     @cached_property
@@ -87,7 +84,7 @@ class Arena:
     def peak_bytes(self, contender: str) -> int:
         """The most CPU memory that one forward and backward hold at once, besides their inputs."""
         function, inputs, upstream = self._function(contender), self.inputs[0], self.upstream[0]
-        return cpu_peak_bytes(lambda: torch.autograd.grad(function(*inputs), inputs, upstream))
+        return cpu_bytes(lambda: torch.autograd.grad(function(*inputs), inputs, upstream))[0]
 
     def _function(self, contender: str) -> Function:
         stock, key = self.workload.stock, (self.job.name, self.job.setting, contender)
@@ -113,15 +110,6 @@ class Arena:
         """A copy reads half of the bytes and writes the other half."""
         count = moved_bytes // 2 // torch.float32.itemsize
         return warmed([torch.randn(count, device=self.job.setting.device).clone for _ in self.inputs])
-
-
-def cpu_peak_bytes(call: Callable[[], object]) -> int:
-    """The most memory that the CPU tensors made by a call hold at once."""
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-        call()
-    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    changes.sort(key=lambda event: event.start_ns())
-    return int(max(itertools.accumulate(event.nbytes() for event in changes)))
 
 
 def as_tuple(outputs: Tensor | Tensors) -> Tensors:

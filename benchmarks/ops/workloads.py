@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leanops
-from benchmarks.inputs import Layout, Setting, dense
-from benchmarks.networks import LORA_RANK, padding_mask
+from benchmarks.models.batches import padding_mask
+from benchmarks.models.networks import LORA_RANK
+from benchmarks.ops.inputs import Layout, Setting, dense
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensor | Tensors]
@@ -47,7 +48,7 @@ class Workload:
     """The most bytes, parameters apart, that ours may save for backward."""
     others: Mapping[str, Function] = field(default_factory=dict)
     """Further contenders that take the same inputs."""
-    peak_limit: int | None = None
+    peak_limit: int = 0
     """The most bytes that ours may hold at once over forward and backward, inputs apart."""
 
 
@@ -205,7 +206,7 @@ def lone_norm(setting: Setting, name: str) -> Workload:
 
 
 def linear(setting: Setting, in_width: int, bias: bool = True) -> Workload:
-    """A product of float32 tensors under autocast. The setting has the result's shape and dtype."""
+    """A GEMM of float32 tensors under autocast. The setting has the result's shape and dtype."""
     wide = replace(setting, dtype="float32")
     autocast = torch.autocast(setting.device, setting.torch_dtype)
     factors, padding = (setting.rows + setting.width) * in_width, MOST_PADDED_ROWS * in_width
@@ -263,8 +264,8 @@ def gated(setting: Setting, name: str) -> Workload:
 
     def liger(gate: Tensor, up: Tensor) -> Tensor:
         ops = importlib.import_module("liger_kernel.ops")
-        product: Tensor = (ops.LigerSiLUMulFunction if name == "silu" else ops.LigerGELUMulFunction).apply(gate, up)
-        return product
+        output: Tensor = (ops.LigerSiLUMulFunction if name == "silu" else ops.LigerGELUMulFunction).apply(gate, up)
+        return output
 
     return Workload(
         inputs=lambda: (dense(setting), dense(setting)),
@@ -278,7 +279,7 @@ def gated(setting: Setting, name: str) -> Workload:
 
 
 def gated_halves(setting: Setting) -> Workload:
-    """SwiGLU on the halves of one product, as a converted model calls it. The setting has the result's shape."""
+    """SwiGLU on the halves of one GEMM, as a converted model calls it. The setting has the result's shape."""
     apart = gated(setting, "silu")
     return replace(
         apart,
@@ -292,7 +293,7 @@ def gated_halves(setting: Setting) -> Workload:
 
 
 def rotary(setting: Setting, group: int, packed: bool = False) -> Workload:
-    """Query and key as a model's products leave them, apart or `packed` with the value. A `group` shares a key head."""
+    """Query and key as a model's GEMMs leave them, apart or `packed` with the value. A `group` shares a key head."""
     batch, heads = setting.batch
     key_heads = math.ceil(heads / group)
     angles = torch.randn(1, setting.rows, setting.width // 2, device=setting.device).repeat(1, 1, 2)
@@ -300,14 +301,14 @@ def rotary(setting: Setting, group: int, packed: bool = False) -> Workload:
     tables = cos[:, None], sin[:, None]
 
     def inputs() -> Tensors:
-        def product(count: int) -> Tensor:
+        def projected(count: int) -> Tensor:
             return setting.random(batch, setting.rows, count, setting.width).transpose(1, 2)
 
         if packed:
-            return tuple(product(heads + 2 * key_heads).split([heads, key_heads, key_heads], 1)[:2])
-        return product(heads), product(key_heads)
+            return tuple(projected(heads + 2 * key_heads).split([heads, key_heads, key_heads], 1)[:2])
+        return projected(heads), projected(key_heads)
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
         return x * tables[0] + torch.cat([-second, first], -1) * tables[1]
 
@@ -318,7 +319,7 @@ def rotary(setting: Setting, group: int, packed: bool = False) -> Workload:
     return Workload(
         inputs=inputs,
         ours=lambda query, key: leanops.rotary(query, key, *tables),
-        stock=lambda query, key: (turned(query), turned(key)),
+        stock=lambda query, key: (rotated(query), rotated(key)),
         forward_bytes=moved_bytes,
         backward_bytes=moved_bytes,
         saved_limit=cos.nbytes + sin.nbytes,
@@ -381,36 +382,36 @@ def tiled_attention(setting: Setting, is_causal: bool = False) -> Workload:
 
 def padded_attention(setting: Setting) -> Workload:
     """A bool mask hides the keys beyond each sequence's length, which is from half to full."""
-    plain = tiled_attention(setting)
+    unmasked = tiled_attention(setting)
     mask = padding_mask(setting.batch[0], setting.rows)[:, None, None].to(setting.device)
     return replace(
-        plain,
-        ours=partial(plain.ours, attn_mask=mask),
-        stock=partial(plain.stock, attn_mask=mask),
-        saved_limit=plain.saved_limit + mask.numel() * torch.float32.itemsize,
+        unmasked,
+        ours=partial(unmasked.ours, attn_mask=mask),
+        stock=partial(unmasked.stock, attn_mask=mask),
+        saved_limit=unmasked.saved_limit + mask.numel() * torch.float32.itemsize,
         others={},
     )
 
 
 def biased_attention(setting: Setting) -> Workload:
     """A learned bias on the scores, shared by the batch, with its gradient."""
-    plain = tiled_attention(setting)
+    unmasked = tiled_attention(setting)
     size = 1, setting.batch[1], setting.rows, setting.rows
     return replace(
-        plain,
-        inputs=lambda: (*plain.inputs(), setting.random(*size)),
-        saved_limit=plain.saved_limit + math.prod(size) * setting.torch_dtype.itemsize,
+        unmasked,
+        inputs=lambda: (*unmasked.inputs(), setting.random(*size)),
+        saved_limit=unmasked.saved_limit + math.prod(size) * setting.torch_dtype.itemsize,
         others={},
     )
 
 
 def attention_shard(setting: Setting) -> Workload:
     """The second half of a larger attention's batch, of its heads and of its queries."""
-    plain = tiled_attention(setting)
+    unmasked = tiled_attention(setting)
     halves = [*setting.batch, setting.rows]
     size, offset = [*(2 * half for half in halves), setting.rows], [*halves, 0]
     return replace(
-        plain, ours=partial(plain.ours, global_size=size, global_offset=offset), others={"whole": plain.ours}
+        unmasked, ours=partial(unmasked.ours, global_size=size, global_offset=offset), others={"whole": unmasked.ours}
     )
 
 
@@ -425,7 +426,7 @@ def _own_gradient_bytes(setting: Setting, stream: Setting, p: float) -> int:
 
 
 class _FoldedBias(torch.autograd.Function):
-    """What a bias costs in `nn.Linear`: nothing forward, where the product adds it, and a sum of the rows backward."""
+    """What a bias costs in `nn.Linear`: nothing forward, where the GEMM adds it, and a sum of the rows backward."""
 
     @staticmethod
     def forward(_context: object, x: Tensor, _bias: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def unaligned_view(setting: Setting) -> Tensor:
 
 
 def padded_rows(setting: Setting) -> Tensor:
-    """Rows that each start a multiple of 64 elements after the last, as those of a padded product do."""
+    """Rows that each start a multiple of 64 elements after the last, as those of a padded GEMM do."""
     return setting.random(setting.rows, 64 * math.ceil(setting.width / 64))[:, : setting.width]
 
 

@@ -7,11 +7,13 @@ from functools import partial
 
 import torch
 
-from benchmarks import inputs, workloads
-from benchmarks.inputs import Setting
-from benchmarks.targets import DIRECTIONS, TOTAL, Target, ahead_of, within
-from benchmarks.workloads import Workload, activation, bias_add, dropout, dropout_shard, norm, residual, tiled_attention
+from benchmarks.harness.results import Target
+from benchmarks.ops import inputs, workloads
+from benchmarks.ops.inputs import Setting
+from benchmarks.ops.workloads import Workload, activation, bias_add, dropout, norm, residual, tiled_attention
 
+DIRECTIONS = ("forward", "backward")
+TOTAL = "total"
 Build = Callable[[Setting], Workload]
 
 
@@ -38,7 +40,7 @@ class Plan:
     def contenders(self) -> list[str]:
         """Everything that is timed, ours first."""
         floor = ["floor"] if self.floor and not self.wall_clock and not self.slow else []
-        return list(dict.fromkeys(["ours", *floor, *(target.against for target in self.targets), *self.beside]))
+        return list(dict.fromkeys(["ours", *floor, *(target.against[0] for target in self.targets), *self.beside]))
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,17 @@ class Case:
     name: str
     build: Build
     plans: Sequence[Plan]
+
+
+def within(against: str, forward: float, backward: float | None = None) -> list[Target]:
+    """A limit on our time as a multiple of another contender's, for each direction that has one."""
+    limits = zip(DIRECTIONS, (forward, backward), strict=True)
+    return [Target([against], direction, limit) for direction, limit in limits if limit is not None]
+
+
+def ahead_of(*peers: str, directions: tuple[str, ...] = DIRECTIONS) -> list[Target]:
+    """We take less time than each peer. A tie is a miss."""
+    return [Target([peer], direction, 1.0, strict=True) for peer in peers for direction in directions]
 
 
 def on_gpu(shapes: Sequence[tuple[int, int]], dtypes: Sequence[str] = ("bfloat16", "float32")) -> list[Setting]:
@@ -134,7 +147,7 @@ LONE_NORM = [
     Plan("Norm", ONE_THREAD, beside=["eager"]),
 ]
 GPT2_HEAD = [
-    Plan("Products", on_gpu([(16384, 50257)], ["bfloat16"]), [Target("aligned", TOTAL, 1.4)], ["eager"], floor=False)
+    Plan("GEMMs", on_gpu([(16384, 50257)], ["bfloat16"]), [Target(["aligned"], TOTAL, 1.4)], ["eager"], floor=False)
 ]
 SMALL_PRODUCT = [
     Plan(
@@ -176,7 +189,7 @@ VOCABULARIES = on_gpu([(8192, 128256), (16384, 50257)], ["bfloat16"])
 LOSS = [
     Plan(LANGUAGE, VOCABULARIES, near_floor(LANGUAGE_LIMIT)),
     # Liger's loss waits for the GPU, so only the host's clock can time it. It does both directions in forward.
-    Plan("Loss by the wall clock", VOCABULARIES, [Target("liger", TOTAL, 1)], ["eager"], wall_clock=True),
+    Plan("Loss by the wall clock", VOCABULARIES, [Target(["liger"], TOTAL, 1)], ["eager"], wall_clock=True),
     Plan(LANGUAGE, [Setting("cpu", dtype, 128, 50257) for dtype in ("float32", "bfloat16")], ahead_of("eager")),
 ]
 
@@ -192,7 +205,7 @@ def attention_on(device: str, threads: int = 1) -> list[Setting]:
     ]
 
 
-ATTENTION_TARGETS = [Target("eager_p0", TOTAL, 1.25), Target("eager", TOTAL, 1.0)]
+ATTENTION_TARGETS = [Target(["eager_p0"], TOTAL, 1.25), Target(["eager"], TOTAL, 1.0)]
 ATTENTION = [
     Plan("Attention", attention_on("cpu"), ATTENTION_TARGETS, slow=True),
     Plan("Attention", attention_on("cpu", torch.get_num_threads())[: len(ALL_THREADS)], ATTENTION_TARGETS, slow=True),
@@ -208,7 +221,7 @@ def heads(batch: int, count: int, length: int, width: int = 64) -> Setting:
 
 def tiled(against: str, limit: float, *settings: Setting, beside: Sequence[str] = ()) -> list[Plan]:
     """Kernel time, forward plus backward, at BERT's shape unless others are given."""
-    targets = [Target(against, TOTAL, limit)]
+    targets = [Target([against], TOTAL, limit)]
     return [Plan("Tiled attention", settings or [heads(32, 12, 512)], targets, beside, floor=False)]
 
 
@@ -253,8 +266,8 @@ CASES = [
         [replace(LOSS[0], settings=VOCABULARIES[1:])],
     ),
     *(Case(f"dropout/{layout.__name__}", partial(dropout, layout=layout), LAYOUT) for layout in LAYOUTS),
-    Case("dropout/aligned_shard", dropout_shard, SHARD),
-    Case("dropout/unaligned_shard", partial(dropout_shard, misalignment=3), SHARD),
+    Case("dropout/aligned_shard", workloads.dropout_shard, SHARD),
+    Case("dropout/unaligned_shard", partial(workloads.dropout_shard, misalignment=3), SHARD),
     *(Case(f"bias_add/{layout.__name__}", partial(bias_add, layout=layout), LAYOUT) for layout in LAYOUTS),
     Case("bias_add/nchw", partial(bias_add, layout=inputs.nchw), LAYOUT),
     Case("attention", workloads.attention, ATTENTION),
@@ -281,7 +294,7 @@ CASES = [
     Case(
         "attention/tiled/small",
         tiled_attention,
-        [Plan("Small calls", [heads(1, 2, 64)], [Target("flash", TOTAL, 1)], ["eager"], wall_clock=True)],
+        [Plan("Small calls", [heads(1, 2, 64)], [Target(["flash"], TOTAL, 1)], ["eager"], wall_clock=True)],
     ),
     Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),
     Case("bias_add/cublas", partial(bias_add, backend="cublas"), CUBLAS),
@@ -306,6 +319,11 @@ class Job:
     def directions(self) -> tuple[str, ...]:
         """The directions that are timed."""
         return DIRECTIONS if self.plan.grad else DIRECTIONS[:1]
+
+    @property
+    def times_kernels(self) -> bool:
+        """Whether the GPU's clock times it, without the host's work."""
+        return self.setting.device == "cuda" and not self.plan.wall_clock
 
 
 JOBS = [Job(case.name, case.build, plan, setting) for case in CASES for plan in case.plans for setting in plan.settings]

@@ -32,7 +32,7 @@ class Library:
         """Calls the function `name`."""
         status = getattr(self._library, name)(*arguments)
         if status != 0:
-            raise RuntimeError(f"{name} returned status {status}")
+            raise RuntimeError(f"{name} rerotated status {status}")
 
     def create(self, create: str, destroy: str) -> c_void_p:
         """Makes a handle or descriptor that lives as long as this object."""
@@ -97,7 +97,7 @@ class CudnnDropout:
 
 
 class CublasBias:
-    """A bias along the last dimension of contiguous tensors like `like`, as products with a vector of ones."""
+    """A bias along the last dimension of contiguous tensors like `like`, as GEMMs with a vector of ones."""
 
     def __init__(self, like: Tensor) -> None:
         cublas = self._cublas = load_cublas()

@@ -1,21 +1,24 @@
-"""Models with random weights, nearly all from Hugging Face, and batches for them. Nothing is downloaded."""
+"""Models with random weights, nearly all from Hugging Face. Nothing is downloaded."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Batch = dict[str, Tensor]
-
 CLASSIFIER, IMAGE_CLASSIFIER, CAUSAL, SEQ2SEQ = "SequenceClassification", "ImageClassification", "CausalLM", "Seq2SeqLM"
-DEPTH_SETTINGS = ("num_hidden_layers", "n_layer", "num_layers")
+ENCODER, LAYERS = "encoder", "layers"
+"""Not heads of transformers: a `MeanPooled`, and an `EncoderStack`."""
 LORA_RANK = 16
-SOURCE_TOKENS_A_TARGET_TOKEN = 4
-SPECIAL_TOKENS = 5
+TINY = {
+    **dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "num_attention_heads", "n_head", "num_heads"], 2),
+    **dict.fromkeys(["hidden_size", "n_embd", "d_model", "intermediate_size", "d_ff"], 64),
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
 
 
 @dataclass(frozen=True)
@@ -27,24 +30,30 @@ class Network:
     config: Mapping[str, object]
     lora_dropout: float | None = None
     """If given, the model is frozen, and every linear layer in its blocks gets an adapter."""
+    checkpointing: bool = False
 
     @property
     def imports(self) -> list[str]:
         """The slow imports that building it needs."""
         package = self.model_type.replace("-", "_")
         modules = ["transformers.models.auto.modeling_auto", f"transformers.models.{package}.modeling_{package}"]
-        return modules + ["peft"] * (self.lora_dropout is not None)
+        return [] if self.head == LAYERS else modules + ["peft"] * (self.lora_dropout is not None)
 
     def changed(self, **settings: object) -> "Network":
         """The same with other settings."""
         return replace(self, config={**self.config, **settings})
 
-    def with_layers(self, layers: int) -> "Network":
-        """The same with another depth."""
-        return self.changed(**{name: layers for name in DEPTH_SETTINGS if name in self.config})
+    def tiny(self) -> "Network":
+        """The same with two narrow layers, and few tokens or pixels."""
+        sizes = {name: size for name, size in TINY.items() if name in self.config}
+        inputs = {"image_size": 28} if self.head == IMAGE_CLASSIFIER else {"vocab_size": 128, "pad_token_id": 1}
+        return self.changed(**sizes, **inputs)
 
     def build(self, device: str, dtype: torch.dtype) -> Any:
-        """Made on its device."""
+        """The model, made on its device."""
+        if self.head == LAYERS:
+            with torch.device(device):
+                return EncoderStack(SimpleNamespace(**self.config)).to(dtype)
         import transformers  # It takes seconds to load, and the ops' benchmarks do without it.
 
         config = transformers.AutoConfig.for_model(self.model_type, **self.config)
@@ -52,9 +61,13 @@ class Network:
             # Otherwise the first step writes it there, and a compiled model is compiled again for the second.
             config.problem_type = "single_label_classification"
         with torch.device(device):
+            if self.head == ENCODER:
+                return MeanPooled(transformers.AutoModel.from_config(config, dtype=dtype, add_pooling_layer=False))
             model = getattr(transformers, f"AutoModelFor{self.head}").from_config(config, dtype=dtype)
             if self.head == CAUSAL:
                 model.loss_type = "ForCausalLM"  # GPT-2 otherwise logs that it assumes so, which breaks a traced graph.
+            if self.checkpointing:
+                model.gradient_checkpointing_enable()
             if self.lora_dropout is None:
                 return model
             import peft
@@ -64,22 +77,18 @@ class Network:
             )
             return peft.get_peft_model(model, lora)
 
-    def batch(self, config: Any, size: int, length: int, *, padded: bool) -> Batch:
-        """Random inputs and labels, on the CPU. The first sequence is whole, and the others may be as short as half."""
-        random = torch.Generator().manual_seed(length)
-        classes = torch.randint(config.num_labels, (size,), generator=random)
-        if self.head == IMAGE_CLASSIFIER:
-            images = torch.randn(size, config.num_channels, length, length, generator=random)
-            return {"pixel_values": images, "labels": classes}
-        tokens = torch.randint(SPECIAL_TOKENS, config.vocab_size, (size, length), generator=random)
-        labels = {
-            CLASSIFIER: classes,
-            CAUSAL: tokens,
-            SEQ2SEQ: tokens[:, : length // SOURCE_TOKENS_A_TARGET_TOKEN].contiguous(),
-        }[self.head]
-        mask = padding_mask(size, length) if padded else torch.ones(size, length, dtype=torch.bool)
-        inputs = tokens.masked_fill(~mask, config.pad_token_id) if padded else tokens
-        return {"input_ids": inputs, "attention_mask": mask.long(), "labels": labels}
+
+class MeanPooled(nn.Module):
+    """Embeds each text as the mean over its tokens, as sentence-transformers does."""
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder, self.config = encoder, encoder.config
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """One embedding for each row."""
+        hidden: Tensor = self.encoder(input_ids, attention_mask=attention_mask)[0]
+        return (hidden * attention_mask[..., None]).sum(1) / attention_mask.sum(1, keepdim=True)
 
 
 class EncoderStack(nn.Module):
@@ -94,43 +103,11 @@ class EncoderStack(nn.Module):
             for _ in range(config.num_hidden_layers)
         )
 
-    def forward(self, x: Tensor, labels: Tensor) -> "Loss":
+    def forward(self, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
         """The loss, where a model of transformers has it."""
         for layer in self.layers:
             x = layer(x)
-        return Loss(F.mse_loss(x, labels))
-
-
-class Loss(NamedTuple):
-    """What a step needs of a model's outputs."""
-
-    loss: Tensor
-
-
-class TorchLayers(Network):
-    """An `EncoderStack`, which needs no transformers."""
-
-    @property
-    def imports(self) -> list[str]:
-        """There are none."""
-        return []
-
-    def build(self, device: str, dtype: torch.dtype) -> Any:
-        """Made on its device."""
-        with torch.device(device):
-            return EncoderStack(SimpleNamespace(**self.config)).to(dtype)
-
-    def batch(self, config: Any, size: int, length: int, *, padded: bool) -> Batch:
-        """Random inputs and targets, on the CPU, with no padding."""
-        x, labels = torch.randn(2, size, length, config.hidden_size, generator=torch.Generator().manual_seed(length))
-        return {"x": x, "labels": labels}
-
-
-def padding_mask(size: int, length: int) -> Tensor:
-    """True at the tokens of sequences from half of `length` to all of it, the first being whole. Always the same."""
-    lengths = torch.randint(length // 2, length + 1, (size, 1), generator=torch.Generator().manual_seed(0))
-    lengths[0] = length
-    return torch.arange(length) < lengths
+        return {"loss": F.mse_loss(x, labels)}
 
 
 def blocks(module: nn.Module) -> list[nn.Module]:
@@ -149,7 +126,7 @@ _NO_CACHE = {"use_cache": False}
 _TIED_AND_GROUPED = {"tie_word_embeddings": True, "num_key_value_heads": 8, **_NO_CACHE}
 
 BERT = Network("bert", CLASSIFIER, _sizes(12, 768, 12, 3072))
-ENCODER_LAYERS = TorchLayers("encoder_layers", "", BERT.config)
+ENCODER_LAYERS = Network("encoder_layers", LAYERS, BERT.config)
 GPT2 = Network("gpt2", CAUSAL, {"n_layer": 12, "n_embd": 768, "n_head": 12, **_NO_CACHE})
 VIT = Network("vit", IMAGE_CLASSIFIER, {**_sizes(12, 768, 12, 3072), "num_labels": 1000})
 RESNET = Network("resnet", IMAGE_CLASSIFIER, {"num_labels": 1000})

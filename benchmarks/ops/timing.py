@@ -1,13 +1,9 @@
 """The clocks: the GPU's time for a call's kernels, and the host's time for the whole call."""
 
 import collections
-import ctypes
-import gc
 import math
-import platform
 import time
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import torch
 
@@ -20,13 +16,6 @@ CYCLES_PER_SECOND = 2e9
 MAX_HEAD_START = 0.02
 ATTEMPTS = 6
 WALL_SAMPLE_SECONDS = 2e-3
-
-
-class Timer(Protocol):
-    """Times one contender in one direction."""
-
-    def sample(self) -> float:
-        """Seconds a call, from one batch of calls."""
 
 
 def sets_to_outsize_l2(moved_bytes: int) -> int:
@@ -98,16 +87,3 @@ class SlowCallTimer:
         began = time.perf_counter()
         self._call()
         return time.perf_counter() - began
-
-
-def steady_the_process() -> None:
-    """Keeps page faults and long garbage collections out of every contender's time.
-
-    glibc maps each large block afresh and returns it when freed, so the kernel would zero every output's pages.
-    """
-    gc.freeze()
-    if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(m_mmap_max, 0)
-        mallopt(m_trim_threshold, 2**31 - 1)

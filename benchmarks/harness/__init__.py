@@ -1,0 +1,1 @@
+"""What every benchmark shares: the runner, the results, their tables and their plot."""

@@ -1,0 +1,1 @@
+"""Whole steps of models, beside their peers."""

@@ -1,0 +1,1 @@
+"""Single ops, beside a device copy and their peers."""
