@@ -30,8 +30,12 @@ def install(model: Any, job: Job, name: str, backend: str) -> Any:
     if form := job.compiled_as(name):
         _configure_compiler(job.device, backend, job.has_graphs(name))
         mode = "reduce-overhead" if job.has_graphs(name) else None
+        options: dict[str, Any] = {"backend": backend, "mode": mode, "dynamic": None if job.varies else False}
         for module in blocks(model) if "blocks" in form else [model]:
-            module.compile(backend=backend, mode=mode, dynamic=None if job.varies else False)
+            if type(module).__module__.startswith("torch.nn"):  # `Module.compile` silently skips torch's own classes.
+                module.forward = torch.compile(module.forward, **options)
+            else:
+                module.compile(**options)
     return model
 
 

@@ -19,7 +19,7 @@ from benchmarks.models.contender import StepContender, autograd_nodes, row, stoc
 from benchmarks.models.hand_tuned import Unpadded, flattened
 from benchmarks.models.loops import Loop
 from benchmarks.models.networks import blocks
-from benchmarks.models.peers import build_no_mask
+from benchmarks.models.peers import build_no_mask, install
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("peft")
@@ -250,6 +250,17 @@ def test_a_traced_model_without_padding_gets_no_mask(name, is_causal, monkeypatc
     )
     assert torch.equal(model(**batch).logits, expected)
     assert [(call["attn_mask"], call["is_causal"]) for call in calls] == [(None, is_causal)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["layers", "bert"])
+def test_compiling_by_block_reaches_the_compiler(name, monkeypatch):
+    monkeypatch.setattr("benchmarks.models.peers._configure_compiler", lambda *_: None)
+    job, calls = JOBS[name].tiny("cpu"), []
+    model = job.network.build("cpu", torch.float32)
+    model = install(model, job, "compile_blocks", lambda graph, _: lambda *x: calls.append(graph) or graph(*x))
+    model(**stock_steps(job, model.config)[0][0])
+    assert len(calls) == len(blocks(model))
 
 
 def test_autograd_nodes_count_a_shared_node_once_and_leaves_never():
