@@ -24,7 +24,7 @@ from leanops._torch import MissingFromTorch, modules, routing
 
 FOR_EVERY_MODULE: dict[str, Callable[..., Any]] = {}
 """The methods by which a module is copied. Without them a shallow copy would run the original."""
-_OWN_COPYING = {"__copy__", "__deepcopy__", "__reduce__", "__reduce_ex__"}
+_OWN_COPYING = {"__copy__": "copies", "__deepcopy__": "copies", "__reduce__": "pickles", "__reduce_ex__": "pickles"}
 
 
 class ModuleRef:
@@ -203,8 +203,9 @@ def obstacle(module: Module, names: Collection[str]) -> str | None:
             return f"its {name} has been replaced"
     if isinstance(module, torch.fx.GraphModule):
         return "it is a torch.fx graph, whose calls of dropout functions stay torch's"
-    if any(not _OWN_COPYING.isdisjoint(vars(base)) for base in cls.__mro__[:-1]):
-        return "it is copied or pickled in its own way"
+    for special, verb in _OWN_COPYING.items():  # Such a copy could keep methods that are bound to the original.
+        if any(special in vars(base) for base in cls.__mro__[:-1]):
+            return f"it {verb} in its own way"
     for name in names:
         if name != "loss_function" and not inspect.isfunction(inspect.getattr_static(cls, name, None)):
             return f"its {name} is not a plain method"

@@ -72,6 +72,18 @@ def is_dynamo_running() -> bool:
         return True
 
 
+def keep_exported_path(module: nn.Module) -> None:
+    """Strict export names a module's children by the way in which it last reached the module: here, by a weakref."""
+    if torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+        torch._dynamo.comptime.comptime(_use_first_path)
+
+
+def _use_first_path(context: Any) -> None:
+    with suppress(AttributeError):
+        module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+        module.set_nn_module_stack_source(module.source)
+
+
 def never_compiled(code: CodeType) -> CodeType:
     """Has Dynamo, when eager code calls this code, compile its callees in its place."""
     with suppress(AttributeError, TypeError):

@@ -38,13 +38,13 @@ def test_any_model_gets_its_dropouts_swapped_in_place(report):
     model = nn.Sequential(nn.Linear(3, 3), shared, nn.Sequential(shared, nn.Dropout(0).eval(), nn.Dropout2d(0.5)))
     assert leanops.convert(model, portable=True) is model
     assert model[1] is model[2][0] is shared
-    assert [type(module) for module in model[2][:2]] == [leanops.nn.Dropout, leanops.nn.Dropout]
-    assert isinstance(model[2][2], nn.Dropout2d)
+    assert [type(module) for module in model[2]] == [nn.Dropout, nn.Dropout, nn.Dropout2d]
+    assert "leanops::_dropout" in ops_of(shared, {"input": torch.ones(3)})
     assert "INFO leanops.convert: routed the dropout of Dropout2d (model.2.2)" in report()
     assert (shared.p, shared.inplace, shared.portable, shared.training) == (0.25, True, True, True)
     assert not model[2][1].training
     assert "INFO leanops.convert: swapped Dropout (model.1 and 1 more)" in report()
-    assert type(leanops.convert(nn.Dropout())) is leanops.nn.Dropout
+    assert "leanops::_dropout" in ops_of(leanops.convert(nn.Dropout()), {"input": torch.ones(3)})
     assert report().count("found no block to fuse") == 1
 
 
@@ -201,7 +201,7 @@ CHANGES = {
     "backward_hook": (lambda linear: linear.register_full_backward_hook(lambda _, x, __: (x[0] * 2,)), "it has hooks"),
     "forward": (replace_forward, "it has hooks"),
     "quantised": (quantise, "its weight is a Rounded"),
-    "subclass": (lambda linear: setattr(linear, "__class__", Doubling), "it is a test_convert_contract.Doubling"),
+    "subclass": (lambda linear: setattr(linear, "__class__", Doubling), "it is a test_contract.Doubling"),
     "parametrised": (nn.utils.parametrizations.weight_norm, "it is a torch.nn.utils.parametrize"),
 }
 
@@ -263,9 +263,8 @@ class Light(nn.Dropout):
 def test_a_subclass_that_only_builds_itself_differently_is_converted(duplicate):
     stock, arguments = Narrow().eval(), {"src": torch.randn(3, 2, 8).double()}
     converted = duplicate(leanops.convert(copy.deepcopy(stock)))
-    assert isinstance(converted, Narrow)
-    assert isinstance(converted.dropout2, Light)
-    assert isinstance(converted.dropout2, leanops.nn.Dropout)
+    assert (type(converted), type(converted.dropout2)) == (Narrow, Light)
+    assert "leanops::_bias_dropout_add_norm" in ops_of(converted, arguments)
     assert_same(results_of(converted, arguments), results_of(stock, arguments))
     converted.dropout2 = leanops.nn.Dropout(0.05).eval()
     assert "leanops::_bias_dropout_add_norm" in ops_of(converted, arguments)

@@ -1,4 +1,4 @@
-"""Routing changes a module's class. A module that cannot bear that is left working, and is named."""
+"""Unusual modules are routed too. One that cannot bear a method on its instance is left working, and is named."""
 
 import abc
 import copy
@@ -78,35 +78,45 @@ class Lazy(nn.modules.lazy.LazyModuleMixin, Drops):
         pass
 
 
+class Copies(Drops):
+    def __copy__(self):
+        other = Copies()
+        vars(other).update(vars(self))
+        return other
+
+
 LEFT = {
     Static: "its forward is not a plain method",
-    SuperByType: "exact class",
-    SuperByClass: "exact class",
-    Dispatches: "exact class",
-    LooksUp: "exact class",
-    WithMetaclass: "its metaclass, Registered",
     Reduces: "it pickles in its own way",
-    Lazy: "it is lazy",
+    Copies: "it copies in its own way",
 }
 
 
 @pytest.mark.parametrize("cls", LEFT, ids=lambda cls: cls.__name__)
-def test_a_module_that_a_subclass_would_break_runs_as_stock_and_is_named(cls, caplog):
+def test_a_module_that_cannot_be_wrapped_runs_as_stock_and_is_named(cls, caplog):
     model = leanops.convert(cls())
     assert [LEFT[cls] in each for each in warnings_in(caplog)] == [True]
     assert_close(results(model, batch()), results(cls(), batch()))
 
 
-@pytest.mark.parametrize("cls", [Static, SuperByType, WithMetaclass])
-def test_the_first_sharded_pass_leaves_such_a_modules_class_too(cls):
+@pytest.mark.parametrize("cls", LEFT, ids=lambda cls: cls.__name__)
+def test_the_first_sharded_pass_leaves_such_a_module_too(cls):
     model = cls()
     model.drop = nn.Dropout()
     shard_batch(leanops.convert(model), 0, 2)
-    assert type(model) is cls
+    assert "forward" not in vars(model)
     assert_close(results(model, batch()), results(cls(), batch()))
 
 
-def test_init_subclass_does_not_see_a_routed_class():
+@pytest.mark.parametrize("cls", [SuperByType, SuperByClass, Dispatches, LooksUp, WithMetaclass, Lazy])
+def test_a_module_that_a_subclass_would_break_is_routed(cls, caplog):
+    model, sign = leanops.convert(cls()), -1 if cls is LooksUp else 1
+    for _ in range(2):
+        assert_close(results(model, batch()), results(model, batch(), lambda x: sign * leanops.dropout(x, 0.25)))
+    assert not warnings_in(caplog)
+
+
+def test_init_subclass_sees_no_new_class():
     registry = {}
 
     class Base(Drops):
@@ -138,7 +148,7 @@ def test_a_generator_is_routed_by_its_caller_or_else_named(caplog):
     assert "Streams may call dropout" in warnings_in(caplog)[-1]
 
 
-def test_a_module_that_was_built_from_a_routed_class_can_be_converted():
+def test_a_module_that_was_built_from_a_converted_ones_class_can_be_converted():
     assert_routed(leanops.convert(type(leanops.convert(Drops()))()))
 
 
@@ -188,7 +198,7 @@ def test_a_sharded_call_without_a_batch_is_torchs_and_is_named(function, caplog)
     stock, model = pair(Calls(function))
     shard_batch(model, 0, 2, dim=1)
     assert_close(results(model, batch()), results(stock, batch()))
-    assert "with arguments that leanops does not serve" in warnings_in(caplog)[0]
+    assert "with arguments that leanops does not support" in warnings_in(caplog)[0]
 
 
 def test_attention_with_heads_folded_into_the_batch_is_contiguous_as_torchs_is(device):
@@ -201,7 +211,7 @@ def test_a_device_that_the_ops_do_not_run_on_keeps_torchs_dropout(caplog):
     model = leanops.convert(Drops(), portable=True)
     with FakeTensorMode():
         assert model(torch.empty(2, 3, device="xla")).shape == (2, 3)
-    assert "with arguments that leanops does not serve" in warnings_in(caplog)[0]
+    assert "with arguments that leanops does not support" in warnings_in(caplog)[0]
 
 
 @pytest.mark.filterwarnings("ignore")

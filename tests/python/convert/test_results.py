@@ -231,15 +231,15 @@ def test_any_rate_that_torch_takes_goes_on_working(p):
     stock, x = nn.Dropout(p), torch.randn(4, 8)
     expected = stock(x)
     assert torch.equal(leanops.convert(stock)(x), expected)
-    assert isinstance(stock, leanops.nn.Dropout) != torch.is_tensor(p)
+    assert hasattr(stock, "portable") != torch.is_tensor(p)
 
 
-def test_a_parametrised_block_is_left_so_that_it_can_be_made_plain_again(caplog):
+def test_a_parametrised_attention_runs_its_stock_code_until_it_is_made_plain_again(caplog):
     layer, x = nn.TransformerEncoderLayer(8, 2, 8, 0.0), torch.randn(3, 2, 8)
     nn.utils.parametrizations.weight_norm(layer.self_attn, "in_proj_weight")
     expected = layer(x)
     assert_same(leanops.convert(layer)(x), expected)
-    assert "because it is parametrised" in caplog.text
+    assert "because of self_attn: it is parametrised" in caplog.text
     nn.utils.parametrize.remove_parametrizations(layer.self_attn, "in_proj_weight")
-    assert "leanops::_bias_dropout_add_norm" in ops_of(leanops.convert(layer), {"src": x})
+    assert "leanops::_bias_dropout_add_norm" in ops_of(layer, {"src": x})
     assert_same(layer(x), expected)

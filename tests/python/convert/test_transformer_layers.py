@@ -301,3 +301,93 @@ def test_an_empty_batch_gives_an_empty_output_and_zero_gradients(cls, device):
     output, *gradients = step(layer, inputs_for(layer, [0]))
     assert output.shape == (LENGTH, 0, WIDTH)
     assert not any(gradient.any() for gradient in gradients)
+
+
+@each_kind
+@each_order
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("frozen", [False, True], ids=["tuned", "frozen"])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("edited", [0, 1, -1], ids=["output", "input", "last_input"])
+def test_a_tensor_may_be_edited_in_place_wherever_stock_allows_it(
+    cls, norm_first, batch_first, frozen, autocast, edited, device
+):
+    def gradients(layer, edits):
+        leaves = [x.requires_grad_() for x in inputs_for(layer)]
+        inputs = [x.clone() for x in leaves]
+        torch.manual_seed(2)
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            output = layer.requires_grad_(not frozen)(*inputs)
+        loss = output.clone().sin().sum()
+        if edits:
+            (output, *inputs)[edited].mul_(2)
+        return torch.autograd.grad(loss, [*leaves, *(x for x in layer.parameters() if x.requires_grad)])
+
+    stock, layer = pair(cls, device, torch.float32, norm_first=norm_first, batch_first=batch_first)
+    try:
+        gradients(stock, True)
+    except RuntimeError:
+        return  # Stock saves that tensor itself.
+    assert_identical(gradients(layer, True), gradients(layer, False))
+
+
+@each_kind
+@each_order
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_output_has_stocks_strides(cls, norm_first, batch_first, transposed, device):
+    stock, layer = pair(cls, device, norm_first=norm_first, batch_first=batch_first)
+    inputs = [x.transpose(0, 1).contiguous().transpose(0, 1) if transposed else x for x in inputs_for(stock)]
+    assert layer(*inputs).stride() == stock(*inputs).stride()
+    torch.testing.assert_close(step(layer, inputs), stock_step(stock, inputs))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_attention_alone_has_stocks_strides_and_lets_a_batch_first_input_be_edited(batch_first, need_weights, device):
+    layers = pair(device=device, batch_first=batch_first)
+    strides = []
+    for layer in layers:
+        x = inputs_for(layer)[0].requires_grad_().clone()
+        outputs = [each for each in layer.self_attn(x, x, x, need_weights=need_weights) if each is not None]
+        strides.append([each.stride() for each in outputs])
+        if batch_first:
+            x.mul_(2)
+        outputs[0].mul_(2).sum().backward()
+    assert strides[0] == strides[1]
+
+
+@pytest.mark.parametrize("p", [0.0, 1e-9])
+def test_a_float32_mask_is_not_rounded_to_the_layers_dtype(p, device):
+    stock, layer = pair(device=device, dtype=torch.bfloat16, p=p)
+    (x,) = inputs_for(stock)
+    mask = torch.zeros(LENGTH, LENGTH, device=device)
+    mask[0] = torch.finfo(torch.float32).min
+    torch.testing.assert_close(layer(x, mask), stock(x, mask), atol=0.06, rtol=0.06)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_the_users_own_attention_runs_inside_a_layer(training):
+    class Mixer(nn.Linear):
+        def forward(self, query, key, value, **options):
+            return super().forward(value), None
+
+    stock = nn.TransformerEncoderLayer(WIDTH, HEADS, HIDDEN).double()
+    stock.self_attn = Mixer(WIDTH, WIDTH).double()
+    layer, inputs = leanops.convert(copy.deepcopy(stock)), [torch.randn(LENGTH, BATCH, WIDTH).double()]
+    stock.self_attn.batch_first = False
+    if not training:
+        layer.self_attn.batch_first = False  # Torch's own code asks for it in eval.
+    torch.testing.assert_close(step(layer.train(training), inputs), stock_step(stock.train(training), inputs))
+
+
+@pytest.mark.parametrize("name", ["linear1", "linear2.weight"])
+def test_a_part_that_is_shadowed_in_a_dict_is_the_one_that_runs(name):
+    stock, layer = pair()
+    owner, _, last = name.rpartition(".")
+    other = nn.Linear(WIDTH, HIDDEN).double() if name == "linear1" else torch.randn(WIDTH, HIDDEN).double()
+    inputs = inputs_for(stock)
+    for each in (stock, layer):
+        each(*inputs)
+        vars(each.get_submodule(owner))[last] = other
+    torch.testing.assert_close(step(layer, inputs)[:2], stock_step(stock, inputs)[:2])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, init_device_mesh
 from torch.nn import functional as F
 
 import leanops
@@ -62,3 +62,23 @@ def test_blocks_under_fsdp2_are_fused_and_give_the_gradients_of_one_process():
     gradients = [each.grad.full_tensor() for each in model.parameters()]
     torch.testing.assert_close(gradients, [each.grad for each in whole.parameters()])
     assert {line.kind for line in leanops.explain(model, batch()[: BATCH // WORLD]).fused} == {"FSDPBlock"}
+
+
+@on_ranks
+def test_a_converted_dropout_on_dtensors_takes_the_first_ranks_key_whatever_the_seeds():
+    x = torch.randn(WORLD, WORLD, 3, 8)
+    calls = {
+        nn.Dropout(0.5): lambda x: leanops.dropout(x, 0.5),
+        Calls(lambda x: F.dropout(x, 0.5)): lambda x: leanops.dropout(x, 0.5),
+        Calls(lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)): (
+            lambda x: leanops.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        ),
+    }
+    for module, reference in calls.items():
+        leanops.convert(module)
+        for placement in (Shard(1), Replicate()):
+            for call in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+                torch.manual_seed(7)
+                expected = reference(x)
+                torch.manual_seed(7 + torch.distributed.get_rank())
+                torch.testing.assert_close(call(spread(x, [placement])).full_tensor(), expected)

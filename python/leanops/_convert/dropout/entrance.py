@@ -20,6 +20,7 @@ from leanops._convert.dropout.mode import ENTRANCES, DropoutMode, Scope, is_expo
 from leanops._convert.state import ModuleState, state_of
 from leanops._torch import routing
 from leanops._torch.dynamo import only_inlined
+from leanops._torch.modules import keep_exported_path
 
 
 def route(module: Module, conditions: Mapping[str, DropoutCondition]) -> None:
@@ -69,6 +70,8 @@ def _method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             return getattr(type(self), name)(self, *args, **kwargs)
         if name == "forward" and (output := _fused(self, args, kwargs)) is not NotImplemented:
             return output
+    else:
+        keep_exported_path(self)
     scope = _scope_for(self, name, args, kwargs)
     if scope is None:
         return getattr(type(self), name)(self, *args, **kwargs)

@@ -74,7 +74,7 @@ def multi_head_attention(
         return join_heads(context.transpose(1, 2), inputs[0], False), None
     scores = (q * float(q.size(3)) ** -0.5) @ k.transpose(2, 3)
     if mask is not None:
-        scores = scores + mask
+        scores = scores + mask.to(scores.dtype)
     weights = dropout(scores.softmax(-1), p, key=key, global_size=size, global_offset=offset)
     context = join_heads((weights @ v).transpose(1, 2), inputs[0], False)
     weights = weights.mean(1) if average else weights
@@ -179,4 +179,4 @@ def _additive(name: str, mask: Tensor, shape: list[int], query: Tensor) -> Tenso
         return torch.zeros_like(mask, dtype=query.dtype).masked_fill(mask, float("-inf"))
     if not mask.is_floating_point():
         raise TypeError(f"leanops.convert: {name} must be bool or floating, but got {mask.dtype}")
-    return mask.to(query.dtype)
+    return mask if mask.dtype == torch.float32 and query.element_size() == 2 else mask.to(query.dtype)

@@ -94,19 +94,11 @@ class Scanner:
 
 def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
     found: dict[str, _Findings] = {}
-
-    def visit(name: str) -> None:
-        if name not in found:
-            found[name] = findings = _Findings(helpers=helpers)
-            _read(_member(module, name), module, findings, is_own=True)
-            for other in sorted(findings.methods):
-                visit(other)
-
-    visit("forward")
+    _visit(module, "forward", found, helpers)
     _read(vars(module).get("forward"), None, found["forward"])
     in_forward = set(found)
     for name in _own_methods(type(module)):
-        visit(name)
+        _visit(module, name, found, helpers)
 
     reads_training = any(findings.training_reads for findings in found.values())
     attends = _BY_NAME["scaled_dot_product_attention"] in found["forward"].functions
@@ -127,6 +119,15 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
             checkpoints = any("checkpoint" in word.lower() for word in findings.words)
             draws.conditions[name] = condition._replace(checkpoints=checkpoints)
     return draws
+
+
+def _visit(module: nn.Module, name: str, found: dict[str, _Findings], helpers: dict[FunctionType, _Findings]) -> None:
+    """Reads a method and those that it calls. As a closure it would be a cycle, and keep the module."""
+    if name not in found:
+        found[name] = findings = _Findings(helpers=helpers)
+        _read(_member(module, name), module, findings, is_own=True)
+        for other in sorted(findings.methods):
+            _visit(module, other, found, helpers)
 
 
 def random_ops_in(graph: Any) -> set[str]:

@@ -115,14 +115,16 @@ def takes(x: Any, masks: list[Tensor | None]) -> bool:
     if not isinstance(x, Tensor) or x.is_nested or not is_supported(x) or is_exporting_onnx():
         return False
     for mask in masks:
-        if mask is not None and mask.dtype != torch.bool and mask.dtype != x.dtype:
+        if mask is not None and mask.dtype != x.dtype and mask.is_floating_point():
             return not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return True
 
 
 def as_stock_saves(x: Tensor, weight: Tensor, batch_first: bool) -> Tensor:
     """x, or a copy where torch's projection saves a copy and ours would save x, which the caller may then edit."""
-    if x.dim() != 3 or not (weight.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+    if x.dim() != 3 or not (weight.requires_grad and torch.is_grad_enabled()):
+        return x
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return x
     if (x.transpose(0, 1) if batch_first else x).is_contiguous() or not x.is_contiguous() or x.is_meta:
         return x

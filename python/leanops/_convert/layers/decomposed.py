@@ -37,8 +37,14 @@ class Attending(NamedTuple):
     is_causal: bool
 
 
+def normalise(x: Tensor, first: Sublayer) -> Tensor:
+    """The norm with which a pre-norm layer starts."""
+    return norm(x, first.norm[0], first.norm[1], eps=first.eps, out_dtype=_normed_dtype(x, True))
+
+
 def run(
     x: Tensor,
+    residual: Tensor,
     memory: Tensor | None,
     sublayers: list[Sublayer],
     attending: list[Attending],
@@ -46,10 +52,7 @@ def run(
     batch_first: bool,
     norm_first: bool,
 ) -> Tensor:
-    """Self-attention, then cross-attention if there is a memory, then the feed-forward."""
-    residual, own = x, sublayers[0]
-    if norm_first:
-        x = norm(x, own.norm[0], own.norm[1], eps=own.eps, out_dtype=_normed_dtype(x, True))
+    """Self-attention, then cross-attention if there is a memory, then the feed-forward. `residual` is the input."""
     for index, (heads, mask, padding, is_causal) in enumerate(attending):
         own, keys = sublayers[index], x if index == 0 or memory is None else memory
         masks = (mask, padding, is_causal)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from leanops._checks import no_rows
 from leanops._convert.dropout.condition import MASK_SETTINGS, MaskSettings, read_settings
 from leanops._convert.dropout.functions import is_supported
 from leanops._convert.dropout.keys import key_for
@@ -77,7 +78,10 @@ class _Dropout(Replacement):
     attributes = (*MASK_SETTINGS, "_drop")
 
     def refusal(self, module: Any) -> str | None:
-        return "its p is a tensor" if isinstance(module.p, Tensor) else None
+        if isinstance(module.p, Tensor):
+            return "its p is a tensor"
+        dropout(no_rows(), float(module.p))  # It raises for a rate that no call could use.
+        return None
 
     def is_patched(self, module: Any) -> bool:
         return is_patched(module)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrize import is_parametrized
 
 from leanops._convert import methods
 from leanops._convert.capture.checkpoints import HOOKED, as_in_forward
@@ -77,6 +78,8 @@ def obstacle(part: Any) -> str | None:
     replacement = replacement_of(part)
     if not is_unhooked(part, replacement is None or not replacement.is_patched(part)):
         return "its code has been patched" if methods.is_unhooked(part) else "it has hooks"
+    if replacement is not None and is_parametrized(part):
+        return "it is parametrised"
     if type(part) is nn.Linear:
         return f"its weight is a {type(part.weight).__name__}"
     if type(part) in (nn.LayerNorm, Dropout) or replacement is not None:

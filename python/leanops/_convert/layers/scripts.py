@@ -45,7 +45,8 @@ def encode(
         ),
     ]
     attending = [Attending(own.num_heads, src_mask, src_key_padding_mask, is_causal)]
-    return decomposed.run(src, None, sublayers, attending, self._activation, batch_first, bool(self.norm_first))
+    x = decomposed.normalise(src, sublayers[0]) if self.norm_first else src
+    return decomposed.run(x, src, None, sublayers, attending, self._activation, batch_first, bool(self.norm_first))
 
 
 def decode(
@@ -96,4 +97,5 @@ def decode(
         Attending(own.num_heads, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
         Attending(cross.num_heads, memory_mask, memory_key_padding_mask, memory_is_causal),
     ]
-    return decomposed.run(tgt, memory, sublayers, attending, self._activation, batch_first, bool(self.norm_first))
+    x = decomposed.normalise(tgt, sublayers[0]) if self.norm_first else tgt
+    return decomposed.run(x, tgt, memory, sublayers, attending, self._activation, batch_first, bool(self.norm_first))

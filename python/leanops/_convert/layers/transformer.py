@@ -19,7 +19,7 @@ from leanops._convert.layers.decomposed import Attending, Sublayer
 from leanops._convert.layers.replacing import LayerReplacement
 from leanops._convert.state import replacement_of
 from leanops._ops.front import ops
-from leanops._torch.modules import children_of, script_only_method
+from leanops._torch.modules import children_of, keep_exported_path, script_only_method
 
 _REAL_TENSORS = (Tensor, nn.Parameter, type(None))
 _Masks = tuple[Tensor | None, Tensor | None, bool]
@@ -109,6 +109,7 @@ class _Layer(LayerReplacement):
 
     def run(self, layer: Any, x: Tensor, memory: Tensor | None, masks: list[_Masks]) -> Tensor | None:
         """The layer's output, or None if the stock code must run."""
+        keep_exported_path(layer)
         if not attention.takes(x, [mask for each in masks for mask in each[:2]]):
             return None
         # The output of a pre-norm layer has the strides of its input.
@@ -132,9 +133,11 @@ class _Layer(LayerReplacement):
             x = attention.as_stock_saves(x, sublayers[0].first[0], batch_first)
         if memory is not None:
             memory = attention.as_stock_saves(memory, sublayers[1].first[0], batch_first)
+        arguments = (memory, sublayers, attending, activation, batch_first, norm_first)
         is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        run = _run_in_one_call if is_eager else decomposed.run
-        return run(x, memory, sublayers, attending, activation, batch_first, norm_first)
+        if is_eager and (output := _run_in_one_call(x, *arguments)) is not None:
+            return output
+        return decomposed.run(decomposed.normalise(x, sublayers[0]) if norm_first else x, x, *arguments)
 
 
 def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: Any) -> Sublayer:
@@ -144,12 +147,12 @@ def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: A
 
 def _run_in_one_call(
     x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], attending: list[Attending], *form: Any
-) -> Tensor:
-    """`ops/transformer_layer/op.cpp` gives the order of the op's lists. A tensor subclass must see public ops."""
+) -> Tensor | None:
+    """None for a tensor subclass, which must see public ops. `ops/transformer_layer/op.cpp` orders the lists."""
     parameters = [tensor for each in sublayers for tensor in (*each.first, *each.last, *each.norm)]
     masks = [mask for each in attending for mask in (each.mask, each.padding)]
     if any(type(each) not in _REAL_TENSORS for each in (x, memory, *parameters, *masks)):
-        return decomposed.run(x, memory, sublayers, attending, *form)
+        return None
     drops = [drop for each in sublayers for drop in (each.inner_drop, each.last_drop)]
     output: Tensor = ops._transformer_layer.default(
         x,
