@@ -12,25 +12,36 @@ from torch.nn import Module
 
 from leanops._convert import methods, rules
 from leanops._convert.capture import blocks
+from leanops._convert.capture.fallbacks import tensors_in
 from leanops._convert.capture.runner import capture_of
 from leanops._convert.conversion import called_children
 from leanops._convert.dropout import unconverted_rng
 from leanops._convert.layers import plain
 from leanops._convert.log import Outcomes, listener
+from leanops._convert.snapshot import Snapshot
 from leanops._convert.state import is_converted, is_fused_layer, replacement_of
 from leanops._torch import routing
+from leanops._torch.dynamo import only_inlined
 
-_FUSIBLE = {
+_COSTLY = {
     **dict.fromkeys(["native_layer_norm", "layer_norm", "native_group_norm", "group_norm"], "norm"),
-    **dict.fromkeys(["rsqrt", "rms_norm", "_fused_rms_norm"], "norm"),
+    **dict.fromkeys(["rsqrt", "rms_norm", "_fused_rms_norm", "native_batch_norm", "cudnn_batch_norm"], "norm"),
     **dict.fromkeys(
         ["gelu", "relu", "silu", "tanh", "sigmoid", "mish", "elu", "leaky_relu", "hardswish"], "activation"
     ),
-    **dict.fromkeys(["addmm", "mm", "linear"], "linear layer"),
-    **dict.fromkeys(["_softmax", "_safe_softmax", "softmax"], "softmax"),
+    **dict.fromkeys(["addmm", "mm", "linear", "_addmm_activation"], "linear layer"),
+    **dict.fromkeys(
+        ["matmul", "bmm", "baddbmm", "addbmm", "mv", "addmv", "einsum", "bilinear", "_trilinear"], "matmul"
+    ),
+    **dict.fromkeys(["_int_mm", "_scaled_mm", "_weight_int4pack_mm", "_weight_int8pack_mm"], "quantised GEMM"),
+    **dict.fromkeys(["_grouped_mm", "_scaled_grouped_mm", "grouped_mm_fallback"], "grouped GEMM"),
+    **dict.fromkeys(["convolution", "_convolution", "conv1d", "conv2d", "conv3d"], "convolution"),
+    **dict.fromkeys(["lstm", "gru", "_cudnn_rnn", "mkldnn_rnn_layer"], "recurrent layer"),
+    **dict.fromkeys(["_softmax", "_safe_softmax", "softmax", "_log_softmax", "log_softmax"], "softmax"),
     **dict.fromkeys(["_transformer_encoder_layer_fwd", "_native_multi_head_attention"], "inference path"),
+    "flex_attention": "attention",
 }
-"""Torch's ops that a rule could have replaced, and what a user calls them."""
+"""The ops that are listed when they stay stock, and what a user calls them."""
 _KEY_OPS = {"new_key", "draw_key"}
 _ROUTED_OPS = {"dropout", "dropout_mask", "scaled_dot_product_attention"}
 
@@ -72,8 +83,8 @@ class Explanation:
 def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     """Runs `model(*args, **kwargs)` once, in the model's present mode, and returns a printable report.
 
-    It tells what ran fused, what stayed stock and why, and every random op that is not leanops'. Torch's default
-    generators and the model's buffers are left as they were.
+    It tells what ran fused, what stayed stock and why, and every random op that is not leanops'. The model, the
+    arguments and the generators of torch, Python and NumPy are left as they were.
     """
     if not isinstance(model, Module):
         raise TypeError(f"leanops.explain: model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -83,7 +94,7 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     seen, outcomes = _run(model, args, kwargs)
     for module, section, what in seen:
         if section == "stock":
-            if what == "linear layer" and is_fused_layer(module):
+            if what in ("linear layer", "matmul") and is_fused_layer(module):
                 continue  # One of torch's layers, whose products these are.
             what = f"{what}, because {_why_stock(module, parents, outcomes)}"
         sections[section][unconverted_rng.kind_of(module), what].append(names[module])
@@ -117,49 +128,60 @@ def _run(model: Module, args: Any, kwargs: Any) -> tuple[list[tuple[Module, str,
     outcomes: Outcomes = defaultdict(list)
     modules = set(map(id, model.modules()))
 
+    snapshot = Snapshot(model, (args, kwargs))
+
     class Watcher(routing.DispatchMode):  # type: ignore[name-defined]
+        supports_higher_order_operators = True
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True  # Or Dynamo would skip the user's compiled functions, now and from now on.
+
+        @only_inlined
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> object:
-            for section, what in _classify(op, args, kwargs or {}):
+            operands = _operands(op, args, kwargs or {})
+            for tensor in tensors_in([value for value, is_written in operands.values() if is_written]):
+                snapshot.before_write(tensor)
+            for section, what in _classify(op, {name: value for name, (value, _) in operands.items()}):
                 if section in ("routed", "random") or not listener.is_in_graph:
                     module = caller_among(modules, sys._getframe())
                     seen.append((model if module is None else module, section, what))
             return op(*args, **(kwargs or {}))
 
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not torch.nn.parameter.is_lazy(buffer)]
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     listener.outcomes = outcomes
     try:
-        with torch.random.fork_rng(gpus), Watcher():
+        with snapshot, Watcher():
             model(*args, **kwargs)
     finally:
         listener.outcomes = None
-        for buffer, before in buffers:
-            if buffer.shape == before.shape and not buffer.is_meta and not torch.equal(buffer, before):
-                buffer.data.copy_(before)
     return seen, outcomes
 
 
-def _classify(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[str, str]]:
+def _operands(op: Any, args: Any, kwargs: Any) -> dict[str, tuple[Any, bool]]:
+    """Each argument's value, and whether the op writes to it. A higher-order op, such as flex attention, has none."""
+    schema = routing.schema_of(op).arguments if hasattr(op, "overloadpacket") else []
+    given = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    return {each.name: (given.get(each.name, each.default_value), each.is_write) for each in schema}
+
+
+def _classify(op: Any, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """The section and the line for a call, if it has any."""
-    namespace, _, name = op.name().partition(".")[0].partition("::")
+    namespace, _, name = op.name().partition(".")[0].rpartition("::")
     if namespace == "leanops":
         name = name.strip("_")
         if name not in _KEY_OPS and not name.endswith("is_tiled"):
             yield "routed" if name in _ROUTED_OPS or "attention" in name else "fused", name
-    elif _draws(op, args, kwargs):
+    elif _draws(op, given):
         yield "random", f"{namespace}::{name}"
     elif "scaled_dot_product" in name:
         yield "stock", "attention"
-    elif name.removesuffix("_") in _FUSIBLE:
-        yield "stock", _FUSIBLE[name.removesuffix("_")]
+    elif name.removesuffix("_") in _COSTLY:
+        yield "stock", _COSTLY[name.removesuffix("_")]
 
 
-def _draws(op: Any, args: Any, kwargs: Any) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+def _draws(op: Any, given: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
-    schema = routing.schema_of(op).arguments
-    given = {each.name: each.default_value for each in schema if each.has_default_value()}
-    given |= dict(zip((each.name for each in schema), args, strict=False)) | kwargs
     if any(given.get(name) in (0, False) for name in ("dropout_p", "dropout", "train", "training")):
         return False
     return not (given.get("low") == -(2**63) and given.get("size") == [2])  # A key.

@@ -13,12 +13,21 @@ baked_in_dropout = Feature("shard_batch on a TorchScript module", method_test_of
 
 capturing = Feature(
     "fusing the blocks of a converted model",
+    AttrSource="torch._dynamo.source:AttrSource",
+    Builder="torch._dynamo.variables.builder:VariableBuilder",
     DeviceMode="torch.utils._device:DeviceContext",
+    FunctionVariable="torch._dynamo.variables.functions:UserFunctionVariable",
+    MethodVariable="torch._dynamo.variables.functions:UserMethodVariable",
+    ObjectVariable="torch._dynamo.variables.user_defined:UserDefinedObjectVariable",
+    Translator="torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     all_dispatch_modes="torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     cache_entries="torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     config="torch._dynamo.config:",
+    convert_frame="torch._dynamo.convert_frame:",
+    dict_version="torch._C._dynamo.guards:dict_version",
     dispatch_modes="torch._C:_len_torch_dispatch_stack",
     eval_frame="torch._dynamo.eval_frame:",
+    fake_tensors="torch._subclasses.fake_tensor:",
     forward_ad="torch.autograd.forward_ad:",
     function_modes="torch.overrides:_get_current_function_mode_stack",
     guards="torch._dynamo.guards:",
@@ -27,6 +36,10 @@ capturing = Feature(
     pop_dispatch_mode="torch._C:_pop_torch_dispatch_stack",
     push_dispatch_mode="torch._C:_push_on_torch_dispatch_stack",
     shape_config="torch.fx.experimental._config:",
+    streams="torch._dynamo.variables.streams:",
+    tracing_answers="torch._dynamo.variables.torch:tracing_state_functions",
+    triton="torch.utils._triton:",
+    utils="torch._dynamo.utils:",
 )
 
 compile_cache = Feature(

@@ -7,26 +7,25 @@ part in a call: the caller checks a graph's guards, and calls the code that Dyna
 
 import builtins
 import itertools
-import logging
-import random
 import re
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any
+from contextlib import contextmanager
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, Protocol
 
 import torch
 from torch import empty
 from torch.compiler import is_dynamo_compiling
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from leanops._torch import capturing, routing
-from leanops._torch.modes import restoring_modes
+from leanops._torch.isolation import capture_lock, leaving_no_trace
+from leanops._torch.modes import present_modes, restoring_modes
+from leanops._torch.observer import Observation, Observer
 
 _SETTINGS = {
-    # Notice hooks, and parameters that are changed in place.
+    # Notice hooks, default arguments, and parameters that are changed in place.
+    "skip_guards_on_constant_func_defaults": False,
     "skip_nnmodule_hook_guards": False,
     "skip_fsdp_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
@@ -51,10 +50,9 @@ _SETTINGS = {
 }
 _DIFFER_BY_LAYER = r".*\.layer_idx$"
 """Attributes that are symbols from the start, so that one graph serves all layers."""
-_LIBRARY_CODE = re.compile(
-    r"G\['__(import_(leanops_dot_|torch_dot_nn_|torch_dot__dynamo_)|builtins)|^L\['method'\]|\['forward'\]\.__closure__"
-)
-"""How Dynamo names what it finds in our own modules, torch's layers and its own code."""
+_GLOBAL = re.compile(r"G\['(__import_\w+)'\]((?:\.\w+)*)(.*)")
+"""How Dynamo names a Python module, the attributes that follow, and the rest of the way to a value."""
+_GLOBAL_HOOKS = re.compile(r"G\['__import_torch_dot_nn_dot_modules_dot_module'\]\._global_\w+_hooks$")
 _serial = itertools.count()
 
 
@@ -69,11 +67,23 @@ def _enter(method: Any, module: Any, args: Any, kwargs: Any) -> Any:
     return None
 
 
+class Client(Observer, Protocol):
+    """The caller's part in a capture."""
+
+    def edit(self, graph: Graph, inputs: Sequence[object]) -> None:
+        """Changes the graph in place, or raises. `inputs` are the real values of its placeholders."""
+
+    def takes_over(self, namespace: dict[str, Any], name: str) -> bool:
+        """Whether the client will check this global itself, so that Dynamo's guard on it can go."""
+
+
 class Trace:
     """One graph, with its guards."""
 
-    def __init__(self, entry: FunctionType) -> None:
-        self._key = entry.__code__
+    def __init__(self, entry: FunctionType, has_writes: bool) -> None:
+        self.has_writes = has_writes
+        """Whether `run` changes Python objects. It does so last, and so not at all if the graph raises."""
+        self._key, self._modes = entry.__code__, present_modes()
         (cached,) = capturing.cache_entries(self._key)
         self._guards = cached.guard_manager
         self._check = self._guards.root.check
@@ -87,7 +97,8 @@ class Trace:
                 return False
             with _without_dispatch_modes():
                 return self.serves(method, module, args, kwargs)
-        return self._check({"method": method, "module": module, "args": args, "kwargs": kwargs}) and self.is_valid()
+        scope = {"method": method, "module": module, "args": args, "kwargs": kwargs}
+        return present_modes() == self._modes and self._check(scope) and self.is_valid()
 
     def is_valid(self) -> bool:
         """Guards know some objects by address, so Dynamo withdraws them when one of those dies."""
@@ -105,16 +116,18 @@ class Tracer:
     def __init__(self) -> None:
         self._name = f"leanops_block_{next(_serial)}"  # Dynamo remembers sizes by name.
 
-    def capture(self, edit: Callable[[GraphModule], None], *call: Any) -> Trace:
-        """Takes the arguments of `Trace.run`, and runs nothing. `edit` changes the graph in place. Either may raise."""
-        names: dict[str, object] = {"is_dynamo_compiling": is_dynamo_compiling, "empty": empty}
+    def capture(self, client: Client, *call: Any) -> Trace:
+        """Takes the arguments of `Trace.run`, and runs nothing. Raises if Dynamo or the client refuses."""
+        names: dict[str, Any] = {"is_dynamo_compiling": is_dynamo_compiling, "empty": empty}
         names |= {"__name__": __name__, "__builtins__": vars(builtins)}
         entry = FunctionType(_enter.__code__.replace(co_name=self._name), names)
-        is_armed = False
+        clients, observation, is_armed, has_writes = [client], Observation(client), False, False
 
-        def backend(module: GraphModule, _examples: object) -> Callable[..., Any]:
-            edit(module)
-            forward = restoring_modes(GraphModule(module, module.graph).forward, module.graph)
+        def backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
+            nonlocal has_writes
+            has_writes = observation.has_writes()
+            clients[0].edit(module.graph, inputs)
+            forward = restoring_modes(_function_of(module), module.graph)
 
             def run(*inputs: Any) -> Any:
                 if not is_armed:
@@ -123,13 +136,43 @@ class Tracer:
 
             return run
 
-        with capturing.lock, _without_dispatch_modes(), _our_settings(), _leaving_no_mark():
+        def needed(guards: Sequence[Any]) -> list[bool]:
+            return [not _is_redundant(guard.name, guard.value, names, clients[0]) for guard in guards]
+
+        with capture_lock(), _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running():
             try:
-                capturing.optimize(backend, nopython=True, guard_filter_fn=_needed_guards)(entry)(*call)
+                capturing.optimize(backend, nopython=True, guard_filter_fn=needed)(entry)(*call)
             except _Captured:
                 is_armed = True
-                return Trace(entry)
+                return Trace(entry, has_writes)
+            finally:
+                clients.clear()  # Dynamo keeps the two functions above for good.
         raise RuntimeError("Dynamo is switched off")
+
+
+def _function_of(module: GraphModule) -> Callable[..., Any]:
+    """The edited graph's code without its nodes, which hold fake tensors and the model's classes."""
+    compiled = GraphModule(module, module.graph)
+    roots = {
+        str(node.target).partition(".")[0] for node in module.graph.nodes if node.op in ("get_attr", "call_module")
+    }
+    return MethodType(type(compiled).forward, SimpleNamespace(**{name: getattr(compiled, name) for name in roots}))
+
+
+def _is_redundant(source: str, value: object, roots: dict[str, Any], client: Client) -> bool:
+    """Half of a block's guards, and of their time, would go to our own constants and to what the caller checks."""
+    if source.startswith("G['__builtins") or _GLOBAL_HOOKS.match(source):
+        return True
+    if not (path := _GLOBAL.fullmatch(source)):
+        return False
+    home, names = roots[path[1]], path[2].split(".")[1:]
+    while len(names) > 1 and isinstance(vars(home).get(names[0]), ModuleType):
+        home = vars(home)[names.pop(0)]
+    if home.__name__.startswith(("leanops.", "torch._dynamo.")):
+        return not isinstance(value, torch.Tensor)
+    if not names:
+        return not path[3]
+    return len(names) == 1 and not path[3] and client.takes_over(vars(home), names[0])
 
 
 @contextmanager
@@ -142,51 +185,6 @@ def _our_settings() -> Iterator[None]:
         public.patch(dynamic_sources=_DIFFER_BY_LAYER),
     ):
         yield
-
-
-@contextmanager
-def _leaving_no_mark() -> Iterator[None]:
-    """The user has not asked for Dynamo, and so wants neither its changes to the process nor its advice."""
-
-    def refuse(_: logging.LogRecord) -> bool:
-        return False
-
-    with ExitStack() as undo:
-        for owner, name in (
-            # It switches off the checks in `torch.distributions`.
-            (getattr(capturing.eval_frame, "TorchPatcher", object), "patch"),
-            # Without a GPU it installs a fake one, which dies with the thread. The next capture would crash.
-            (torch._C, "_ensureCUDADeviceGuardSet"),
-        ):
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-                setattr(owner, name, lambda: None)
-        # A guard on a missing attribute leaves its owner in this shared dict, and with it the whole block.
-        undo.callback(setattr, capturing.guards, "_get_closure_vars", shared := capturing.guards._get_closure_vars)
-        capturing.guards._get_closure_vars = lambda: dict(shared())
-        log = logging.getLogger("torch._subclasses.fake_tensor")
-        log.addFilter(refuse)
-        undo.callback(log.removeFilter, refuse)
-        undo.callback(random.setstate, random.getstate())  # Dynamo's code draws before it calls the graph.
-        undo.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        yield
-
-
-def _needed_guards(guards: Sequence[Any]) -> list[bool]:
-    """Half of a block's guards, and of their time, would go to code that does not change or that the caller watches."""
-    return [not (_LIBRARY_CODE.search(guard.name) and _is_library(guard.name, guard.value)) for guard in guards]
-
-
-def _is_library(name: str, value: object) -> bool:
-    """Dynamo names an object after its first use, so what our code reaches through `torch` may be the user's too."""
-    if isinstance(value, FunctionType):
-        return str(value.__globals__.get("__name__")).partition(".")[0] in {
-            "torch",
-            "leanops",
-            *sys.stdlib_module_names,
-        }
-    return isinstance(value, ModuleType | type | BuiltinFunctionType) or (".torch." not in name and not callable(value))
 
 
 @contextmanager
@@ -203,6 +201,11 @@ def _without_dispatch_modes() -> Iterator[None]:
 def has_foreign_function_mode() -> bool:
     """One other than that behind `torch.device` and `set_default_device`. It must see the stock code's calls."""
     return routing.has_mode() and any(type(mode) is not capturing.DeviceMode for mode in capturing.function_modes())
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a tool such as a FLOP counter is looking on."""
+    return bool(capturing.dispatch_modes())
 
 
 def is_tracing_dispatch() -> bool:

@@ -1,17 +1,35 @@
-"""Grad mode and autocast around a graph. Dynamo records a `with` as two calls, and an error skips the second."""
+"""The modes around a graph: those that it was made for, and those that it switches."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.backends import cuda
 from torch.fx import Graph
+
+from leanops._torch import capturing
 
 MODE_SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 """The names of the calls that `restoring_modes` can undo."""
 
 
+def present_modes() -> tuple[object, ...]:
+    """The modes that a graph depends on, besides grad mode, autocast and the others that Dynamo guards."""
+    return (
+        capturing.forward_ad._current_level,
+        torch.is_inference_mode_enabled(),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+    )
+
+
 def restoring_modes(forward: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
-    """Wraps the graph's `forward`, if it switches a mode, so that an error leaves each mode as `with` would."""
+    """Wraps the graph's `forward`, so that an error leaves each mode as `with` would.
+
+    Dynamo records a `with` as two calls, and an error skips the second.
+    """
     switches = [node for node in graph.nodes if getattr(node.target, "__name__", "") in MODE_SWITCHES]
     if not switches:
         return forward

@@ -148,3 +148,8 @@ class ModuleWithEntries(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def is_parameter_table(module: nn.Module, value: object) -> bool:
+    """Whether the value is the dict in which the module keeps its parameters."""
+    return value is module._parameters

@@ -22,6 +22,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+import architectures
 import leanops
 from leanops._convert import patterns, rules
 from leanops._convert.capture import runner
@@ -432,31 +433,6 @@ def test_a_first_call_may_be_inside_checkpoints(options, step):
         assert_close(actual, results(stock, batch(), lambda x: stock[0](stock(stock[0](x)))))
 
 
-def test_no_capture_starts_cuda_inside_a_checkpoint():
-    model = stack(with_step(lambda self, x: x.sin()))[1]
-    with (
-        mock.patch("torch.cuda.is_available", return_value=True),
-        mock.patch("torch.cuda.is_initialized", return_value=False),
-        mock.patch.object(Tracer, "capture") as captures,
-    ):
-        checkpoint(model, batch(), use_reentrant=False).sum().backward()
-    captures.assert_not_called()
-
-
-@pytest.mark.cuda
-def test_a_checkpointed_model_trains_on_the_cpu_beside_an_unused_gpu():
-    program = """
-        import torch, leanops
-        from torch.utils.checkpoint import checkpoint
-        from formula_blocks import WIDTH, Formula
-
-        block, x = leanops.convert(Formula(lambda m, x: m.a(x).relu())), torch.randn(2, WIDTH, requires_grad=True)
-        checkpoint(block, x, use_reentrant=False).sum().backward()
-        assert leanops.explain(block, x).fused
-    """
-    run_python("-c", textwrap.dedent(program))
-
-
 def test_recomputation_takes_the_graph_of_its_forward_pass_whatever_has_happened_since(monkeypatch):
     """Here the graph for any length saves one tensor more than that for the first length."""
 
@@ -721,3 +697,34 @@ def test_training_on_a_cache_that_holds_tokens_says_that_it_is_not_fused(caplog)
         caches = [cache_in(stock(tokens)) for _ in range(2)]
     assert_same(model(tokens, past_key_values=caches[0]).logits, stock(tokens, past_key_values=caches[1]).logits)
     assert ["GPT2Block as a whole, because its key-value cache holds" in each for each in warnings_in(caplog)] == [True]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_the_cache_holds_the_tensors_that_attention_has_read(name):
+    def gradients(model):
+        output = model(input_ids=tokens, labels=tokens, use_cache=True)
+        keys = [each for layer in cache_in(output).layers for each in (layer.keys, layer.values)]
+        # A sliding window keeps a slice, which has no gradient in the stock model either.
+        return keys, [each.stride() for each in keys], torch.autograd.grad(output.loss, keys, allow_unused=True)
+
+    stock = architectures.build(name, "CausalLM", **({"sliding_window": 5} if name == "mistral" else {}))
+    model = leanops.convert(copy.deepcopy(stock))
+    for length in (8, 3, 6):
+        tokens = architectures.inputs_for(stock)["input_ids"][:, :length].contiguous()
+        assert_close(gradients(model), gradients(stock), atol=1e-5, rtol=1e-4)
+    assert any("Block" in line.kind or "Layer" in line.kind for line in leanops.explain(model, tokens).fused)
+
+
+@pytest.mark.parametrize("owner", ["DynamicCache", "Cache", "DynamicLayer", "instance"])
+def test_a_patch_of_the_caches_update_reaches_attention(owner):
+    def logits(model):
+        cache = transformers.DynamicCache()
+        model(tokens, past_key_values=transformers.DynamicCache())
+        target = cache if owner == "instance" else getattr(transformers.cache_utils, owner)
+        update = target.update
+        with mock.patch.object(target, "update", lambda *args: tuple(each.round() for each in update(*args))):
+            return model(tokens, past_key_values=cache).logits
+
+    row = MODELS["gpt2"]
+    tokens = row.arguments()["input_ids"]
+    assert_same(*(logits(model.eval()) for model in reversed(row.pair())))

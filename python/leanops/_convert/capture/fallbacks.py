@@ -10,8 +10,6 @@ from leanops._torch import capture, fusion
 from leanops._torch.dynamo import is_compiled
 from leanops._torch.modules import ORDINARY_TENSORS
 
-LAZY = "a lazy module in it awaits its first call"
-
 
 def tensors_in(tree: object) -> Iterator[Tensor]:
     """Those in lists, tuples and mappings."""
@@ -22,7 +20,7 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
             yield from tensors_in(each)
 
 
-def passing(inputs: object, is_checkpointed: bool) -> str | None:
+def for_this_call(block: nn.Module, inputs: object) -> str | None:
     """A reason that lies with the caller, who expects the stock code's calls, and needs no warning."""
     tensors = list(tensors_in(inputs))
     if not tensors or not all(each.is_cpu or each.is_cuda for each in tensors):
@@ -35,17 +33,18 @@ def passing(inputs: object, is_checkpointed: bool) -> str | None:
         return "torch.compiler.set_stance forbids a capture"
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         return "its first call is inside a CUDA graph"
-    if is_checkpointed and torch.cuda.is_available() and not torch.cuda.is_initialized():
-        return "a capture would start CUDA, which a checkpoint forbids"
+    if torch.is_grad_enabled() and any(each.is_inference() for each in tensors):
+        return "an input was made under inference_mode, which backward cannot save"
+    if any(map(nn.parameter.is_lazy, block.parameters())):
+        return "a lazy module in it awaits its first call"
     return None
 
 
-def in_parts(block: nn.Module, inputs: object) -> str | None:
+def for_the_whole(block: nn.Module, inputs: object) -> str | None:
     """A reason that may spare some of its parts. Dynamo would run a hook once, and then only replay its effects."""
     for name, module in block.named_modules():
         if module is not block and not methods.is_unhooked(module):
-            is_lazy = any(map(nn.parameter.is_lazy, module.parameters(recurse=False)))
-            return LAZY if is_lazy else f"its {name} has hooks, or a forward of its own"
+            return f"its {name} has hooks, or a forward of its own"
     for name, module in block.named_modules():
         if module is not block and (is_compiled(module) or isinstance(module, torch.jit.ScriptModule)):
             return f"its {name} is compiled"

@@ -2,86 +2,116 @@
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule
+from torch import Tensor, fx
 from torch.nn import Module
 
-from leanops._convert.capture.watched_code import WatchedCode
+from leanops._convert.capture.allow_list import Inspector, Refusal
+from leanops._convert.capture.guards import CodeGuard
+from leanops._convert.capture.integration import Call
 from leanops._convert.log import Summary
-from leanops._torch.capture import Tracer
-from leanops._torch.graphs import has_subgraph
+from leanops._torch.capture import Trace, Tracer, reason_for
+from leanops._torch.isolation import capture_lock
 
 NOTHING_TO_FUSE = "leanops has no op for anything in it"
 _MOST_GRAPHS = 64
-"""For one method, over all models. Past that, the oldest is dropped."""
-
-Call = tuple[Callable[..., Any], Module, tuple[Any, ...], dict[str, Any]]
-"""A block's wrapped `forward`, the block, and the arguments."""
+"""For one class and size, over all models. Past that, the oldest is dropped."""
+_MOST_SIZES = 256
 
 
-class Graph:
-    """Captures the call, without running it, or raises."""
+class Graph(NamedTuple):
+    """A fused graph, with its guards."""
 
+    trace: Trace
+    code: CodeGuard
     summary: Summary
     is_functional: bool
 
-    def __init__(self, tracer: Tracer, code: WatchedCode, call: Call) -> None:
-        self._code = code
-        self.trace = tracer.capture(self._fuse, *call)
-        self.run = self.trace.run
-
     def serves(self, call: Call) -> bool:
         """Whether it computes what the stock code would."""
-        return self._code.is_unchanged() and self.trace.serves(*call)
+        return self.trace.serves(*call) and self.code.holds()
 
-    def _fuse(self, module: GraphModule) -> None:
-        from leanops._convert import patterns  # Only a program that captures needs them.
+
+class Failure(NamedTuple):
+    """Why a capture gave no graph."""
+
+    reason: str
+    patched_code: CodeGuard | None = None
+    """If the reason is a patch of torch, this holds for as long as that lasts."""
+
+
+class _Fuser(Inspector):
+    summary = Summary((), ())
+    is_functional = False
+
+    def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> None:
+        # Only a program that captures needs the patterns.
+        from leanops._convert import patterns
         from leanops._convert.patterns.ir.effects import is_functional
 
-        if any(map(has_subgraph, module.graph.nodes)):
-            raise NotImplementedError("it calls a checkpoint or an autograd Function")
-        self._code.watch_graph(module.graph)
-        self.is_functional = is_functional(module.graph)
-        self.summary = Summary(*patterns.fuse(module.graph))
+        self.check_graph(graph, inputs)
+        self.is_functional = is_functional(graph)
+        self.summary = Summary(*patterns.fuse(graph))
         if not self.summary.fused:
-            raise NotImplementedError(NOTHING_TO_FUSE)
+            raise Refusal(NOTHING_TO_FUSE)
 
 
 class Graphs:
-    """Newest first."""
+    """The graphs of one class and size, newest first."""
 
     def __init__(self) -> None:
-        self.tracer = Tracer()
+        self._tracer = Tracer()
         self._graphs: tuple[Graph, ...] = ()
 
     def find(self, call: Call, tried: Graph | None) -> Graph | None:
-        """One that serves the call."""
+        """A graph that serves the call, other than the one that has been tried."""
         for graph in self._graphs:
             if graph is not tried and graph.serves(call):
                 return graph
         return None
 
-    def add(self, graph: Graph) -> None:
-        """Also drops those that can never serve again."""
-        self._graphs = (graph, *(each for each in self._graphs if each.trace.is_valid()))[:_MOST_GRAPHS]
+    def capture(self, call: Call) -> Graph | Failure:
+        """Makes and keeps a graph for the call, without running it."""
+        with capture_lock():
+            graph = self.find(call, None) or self._capture(call)  # Another thread may just have made one.
+            if isinstance(graph, Graph):
+                valid = (each for each in self._graphs if each is not graph and each.trace.is_valid())
+                self._graphs = (graph, *valid)[:_MOST_GRAPHS]
+        return graph
 
     def remove(self, graph: Graph) -> None:
-        """One that does not work."""
+        """Drops a graph that does not work."""
         self._graphs = tuple(each for each in self._graphs if each is not graph)
 
+    def _capture(self, call: Call) -> Graph | Failure:
+        fuser = _Fuser()
+        try:
+            trace, cause = self._tracer.capture(fuser, *call), None
+        except Exception as error:
+            trace, cause = None, fuser.refusal or reason_for(error)
+        code = CodeGuard(fuser.reads)
+        if patched := fuser.reads.patched():
+            return Failure(f"{patched} has been patched", code)
+        if trace is None:
+            return Failure(NOTHING_TO_FUSE if cause == NOTHING_TO_FUSE else f"it could not be captured: {cause}")
+        graph = Graph(trace, code, fuser.summary, fuser.is_functional)
+        return (
+            graph if graph.serves(call) else Failure("its guards do not hold even for the call that they were made for")
+        )
 
-def graphs_for(forward: Callable[..., Any], block: Module) -> Graphs:
+
+_by_class: weakref.WeakKeyDictionary[type, Callable[[object], Graphs]] = weakref.WeakKeyDictionary()
+
+
+def graphs_for(block: Module) -> Graphs:
     """Blocks of other widths get their own. Shared graphs would have symbols for sizes, and take far longer."""
-    return _graphs_by_size(weakref.ref(type(block)), tuple(map(_shape_of, block.parameters())))
-
-
-@functools.lru_cache(maxsize=256)
-def _graphs_by_size(_forward: object, _shapes: object) -> Graphs:
-    return Graphs()
+    by_size = _by_class.get(type(block))
+    if by_size is None:
+        by_size = _by_class.setdefault(type(block), functools.lru_cache(_MOST_SIZES)(lambda _shapes: Graphs()))
+    return by_size(tuple(map(_shape_of, block.parameters())))
 
 
 def _shape_of(parameter: Tensor) -> tuple[int, ...]:

@@ -1,9 +1,10 @@
 """Runs a block's `forward` as a fused graph where it can. Otherwise the routed stock code runs, with the same masks."""
 
-import threading
+import enum
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,35 +12,52 @@ from torch.nn import Module
 
 from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks
-from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Call, Graph, Graphs, graphs_for
-from leanops._convert.capture.watched_code import WatchedCode
+from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
+from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, Unfusable
 from leanops._convert.dropout import entrance, unconverted_rng
-from leanops._convert.integrations import kv_cache, peft_layers
 from leanops._convert.log import Reporter, Summary, listener
 from leanops._convert.state import state_of
 from leanops._torch import MissingFromTorch, capturing, modules
-from leanops._torch.capture import reason_for
+from leanops._torch.capture import has_dispatch_mode
 from leanops._torch.checkpoints import current_checkpoint
 
 MOST_CAPTURES = 12
-"""For one block. Each takes seconds, so one that needs more is taken to change on every call."""
+"""The recompile limit of one block. A capture takes seconds, so one that needs more is taken to change each call."""
 _MOST_FAILURES = 2
 """After that many layers of a kind have failed, the others are not tried."""
-_ADAPTERS = Summary(("LoRA",), ())
-_GENERATES = "it is generating from a key-value cache"
 _ONE_TOKEN = "it has one token and no gradients, as in a step of generation"
-_ODD_CACHE = "its key-value cache holds tokens, or is of a kind that leanops does not know (try use_cache=False)"
+_WRITES_IN_CHECKPOINT = "it changes Python objects inside a checkpoint, whose recomputation must repeat that"
 
 _Mode = tuple[bool, bool]
-"""Whether a block is training, and whether it has a cache. One that fails in one mode may well work in another."""
+"""Whether a block is training, and whether it has a stand-in. One that fails in one mode may well work in another."""
 
 
-class _Thread(threading.local):
-    stock_block: Module | None = None
-    """The block whose next call must run its stock code."""
+class State(enum.Enum):
+    """How one call of a block runs."""
+
+    FUSED = enum.auto()
+    """As a graph."""
+    SHORTCUT = enum.auto()
+    """As an integration's function, since the block cannot be captured."""
+    STOCK = enum.auto()
+    """As the stock code, which the caller expects."""
+    SUSPENDED = enum.auto()
+    """As the stock code, with a warning, while a patch or a global hook lasts."""
+    IN_PARTS = enum.auto()
+    """As the stock code, with a warning. Its children are captured in its place."""
+    FAILED = enum.auto()
+    """As the stock code, after a failed capture. If that raises too, the input was bad. Otherwise IN_PARTS follows."""
 
 
-_thread = _Thread()
+class Decision(NamedTuple):
+    """The state of a call, with what it needs."""
+
+    state: State
+    outcome: Summary | str
+    """What is fused, or the fallback reason."""
+    graph: Graph | None = None
+    run: Callable[..., Any] | None = None
+    """Takes the items of a `Call`. None for the stock code."""
 
 
 class Kind:
@@ -48,7 +66,8 @@ class Kind:
     def __init__(self, where: str, is_part: bool = False) -> None:
         self.report = Reporter(where, is_part)
         self.failures: Counter[tuple[_Mode, str]] = Counter()
-        self.is_restless = False
+        self.patch: Failure | None = None
+        self.is_at_recompile_limit = False
         self.parts: dict[str, Kind] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +75,7 @@ class Kind:
 
 
 class Capture:
-    """A block's own state, kept in its route. Its methods return NotImplemented when the stock code must run."""
+    """Decides how each call of one block runs, and runs it. It holds no reference to the block."""
 
     def __init__(self, kind: Kind) -> None:
         self.kind = kind
@@ -64,8 +83,7 @@ class Capture:
         self._last: Graph | None = None
         self._captured: list[Graph] = []
         self._failures: dict[_Mode, str] = {}
-        self._patched: WatchedCode | None = None
-        self._layer: int | None = None
+        self._notes: dict[str, Any] = {}
         self._has_parts = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,151 +98,115 @@ class Capture:
         listener.note(block, _ONE_TOKEN)
         return True
 
-    def run(self, forward: Callable[..., Any], block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The block's output."""
-        if _thread.stock_block is block:
-            _thread.stock_block = None
-            return NotImplemented
+    def run(self, stock: Callable[..., Any], block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns the block's output. `stock(block, *args, **kwargs)` runs its routed stock code."""
         if self.sits_out(block, args):
-            return NotImplemented
-        call = (forward, block, args, kwargs)
-        cache = kv_cache.find(args, kwargs)
-        if cache is None:
-            return self._run(call, call)
-        if self._layer is None:
-            self._layer = kv_cache.layer_of(block)
-        if (stand_in := kv_cache.stand_in(cache, self._layer)) is None:
-            return self._give_up(block, _ODD_CACHE) if block.training else self._leave(block, _GENERATES)
-        swapped = kv_cache.swapped
-        output = self._run((forward, block, swapped(args, cache, stand_in), swapped(kwargs, cache, stand_in)), call)
-        if output is not NotImplemented:
-            stand_in.fill(cache)
-        return swapped(output, stand_in, cache)
-
-    def _run(self, call: Call, given: Call) -> Any:
-        """`call` is the `given` one, with a stand-in for its cache."""
-        block = call[1]
+            return stock(block, *args, **kwargs)
+        given = (stock, block, args, kwargs)
+        for integration in INTEGRATIONS:
+            if (stand_in := integration.stand_in(given, self._notes)) is not None:
+                break
+        else:
+            stand_in = None
+        call = stand_in.call if isinstance(stand_in, StandIn) else given
+        mode = (block.training, call is not given)
         checkpoint, is_recomputing = current_checkpoint()
         if is_recomputing:
             repeat = checkpoints.next_path(checkpoint, block)
-            return NotImplemented if repeat is None else repeat(*call)
-        graph = self._last
-        path: Callable[..., Any] | None = None
-        if modules.has_global_hooks():
-            output = self._leave(block, "there are global module hooks", warns=True)
-        elif (graph is not None and graph.serves(call)) or (graph := self._find(call, graph)) is not None:
-            output = graph.run(*call) if listener.outcomes is None else self._run_aloud(graph, call)
-            path = graph.run
+            if repeat is None or isinstance(stand_in, Unfusable):
+                return stock(block, *args, **kwargs)
+            output = repeat(*call)
+            return stand_in.finish(output) if stand_in else output
+
+        if isinstance(stand_in, Unfusable):
+            decision = Decision(State.STOCK if stand_in.is_expected else State.IN_PARTS, stand_in.reason)
         else:
-            output, path = self._run_anew(call, given, checkpoint is not None)
+            decision = self._decide(call, mode, checkpoint is not None)
         if checkpoint is not None:
-            checkpoints.note_path(checkpoint, block, path)
-        return output
-
-    def _find(self, call: Call, tried: Graph | None) -> Graph | None:
-        self._graphs = self._graphs or graphs_for(*call[:2])
-        graph = self._graphs.find(call, tried)
-        if graph is not None:
-            self._last = graph
-            self.kind.report.fused(call[1], graph.summary)
-        return graph
-
-    def _run_aloud(self, graph: Graph, call: Call) -> Any:
-        """For `explain`, which takes the summary's word for the ops in a graph."""
-        listener.is_in_graph = True
+            checkpoints.note_path(checkpoint, block, decision.run)
+        if decision.run is None:
+            return self._run_stock(decision, given, mode)
         try:
-            output = graph.run(*call)
-        finally:
-            listener.is_in_graph = False
-        listener.note(call[1], graph.summary)
-        return output
-
-    def _run_anew(self, call: Call, given: Call, is_checkpointed: bool) -> tuple[Any, Callable[..., Any] | None]:
-        """For a call that no graph serves: the output, and the function that would compute it again."""
-        block, inputs, mode = call[1], call[2:], (call[1].training, call is not given)
-        peft_layers.convert_late_dropouts(block)
-        if reason := fallbacks.passing(inputs, is_checkpointed):
-            return self._leave(block, reason), None
-        if reason := self._failure(mode) or fallbacks.in_parts(block, inputs):
-            if reason == fallbacks.LAZY:
-                return self._leave(block, reason), None
-            return self._leave_to_parts(call, reason)
-        if self._patched is not None and self._patched.is_unchanged():
-            return self._leave_patched(block), None
-        self._graphs = graphs = graphs_for(*call[:2])  # Its parameters may have new shapes.
-        with capturing.lock:  # Another thread may be capturing the same graph.
-            graph = graphs.find(call, None) or self._capture(call, graphs)
-        if graph is None:
-            return self._leave_patched(block), None
-        if isinstance(graph, str):
-            return self._fail(given, mode, graph), None
-        try:
-            output = self._run_aloud(graph, call)
+            output = decision.run(*call) if listener.outcomes is None else _run_for_explain(decision, call)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            # A write, or a tensor that was saved for a checkpoint, cannot be taken back.
-            if is_checkpointed or not graph.is_functional or isinstance(error, torch.OutOfMemoryError):
+            if not _can_start_again(decision, error):
                 raise
-            graphs.remove(graph)
-            reason = f"its fused graph raised {error!r}"
+            failure = error.with_traceback(None)
         else:
-            self._keep(graph, block)
-            return output, graph.run
-        return self._fail(given, mode, reason), None
+            return stand_in.finish(output) if isinstance(stand_in, StandIn) else output
+        # The stock code raises its own error if the input is bad. If it does not, the graph is at fault.
+        output = self._run_stock(Decision(State.FAILED, f"its fused graph raised {failure!r}"), given, mode)
+        self._drop(decision.graph)
+        if checkpoint is not None:  # It has seen the graph's saved tensors too, and could not recompute them.
+            raise failure
+        return output
 
-    def _capture(self, call: Call, graphs: Graphs) -> Graph | str | None:
-        """A new graph, or why there is none. None if torch's code has been patched."""
-        code = WatchedCode(call[1])
-        try:
-            graph = None if code.patched else Graph(graphs.tracer, code, call)
-        except Exception as error:
-            cause = reason_for(error)
-            return cause if cause == NOTHING_TO_FUSE else f"it could not be captured: {cause}"
-        if graph is None or code.patched:
-            self._patched = code
-            return None
-        if not graph.serves(call):
-            return "Dynamo's guards do not hold even for the call that they were made for"
-        graphs.add(graph)
-        return graph
+    def _decide(self, call: Call, mode: _Mode, is_checkpointed: bool) -> Decision:
+        if modules.has_global_hooks():  # A FLOP counter has some for one pass, which is no news.
+            return Decision(State.STOCK if has_dispatch_mode() else State.SUSPENDED, "there are global module hooks")
+        graph = self._last
+        if graph is None or not graph.serves(call):
+            self._graphs = self._graphs or graphs_for(call[1])
+            found = self._graphs.find(call, graph) or self._capture(call, mode)
+            if isinstance(found, Decision):
+                return found
+            self._last = graph = found
+            self.kind.report.fused(call[1], graph.summary)
+        if is_checkpointed and graph.trace.has_writes:
+            return Decision(State.IN_PARTS, _WRITES_IN_CHECKPOINT)
+        return Decision(State.FUSED, graph.summary, graph, graph.trace.run)
 
-    def _keep(self, graph: Graph, block: Module) -> None:
-        self._last, self._captured = graph, [graph, *(each for each in self._captured if not each.trace.was_reset())]
-        self.kind.is_restless |= len(self._captured) == MOST_CAPTURES
-        self.kind.report.fused(block, graph.summary)
+    def _capture(self, call: Call, mode: _Mode) -> Graph | Decision:
+        """Makes a graph for a call that none serves, or decides how the call runs without one."""
+        block, inputs = call[1], call[2:]
+        for integration in INTEGRATIONS:
+            integration.prepare(block)
+        if reason := fallbacks.for_this_call(block, inputs):
+            return Decision(State.STOCK, reason)
+        if reason := self._earlier_failure(mode) or fallbacks.for_the_whole(block, inputs):
+            for what, shortcut in filter(None, (each.shortcut(call) for each in INTEGRATIONS)):
+                self.kind.report.fused(block, summary := Summary((what,), ()))
+                return Decision(State.SHORTCUT, summary, run=shortcut)
+            return Decision(State.IN_PARTS, reason)
+        if (patch := self.kind.patch) is not None and patch.patched_code is not None and patch.patched_code.holds():
+            return Decision(State.SUSPENDED, patch.reason)
+        self._graphs = graphs_for(block)  # Its parameters may have new shapes.
+        made = self._graphs.capture(call)
+        if isinstance(made, Graph):
+            self._captured = [made, *(each for each in self._captured if not each.trace.was_reset())]
+            self.kind.is_at_recompile_limit |= len(self._captured) == MOST_CAPTURES
+            return made
+        self.kind.patch = made
+        return Decision(State.FAILED if made.patched_code is None else State.SUSPENDED, made.reason)
 
-    def _failure(self, mode: _Mode) -> str | None:
-        """Why not to try again."""
-        if self.kind.is_restless:
+    def _earlier_failure(self, mode: _Mode) -> str | None:
+        if self.kind.is_at_recompile_limit:
             return f"it needed a new graph {MOST_CAPTURES} times, as one does whose numbers change with each call"
         failures = self.kind.failures.items()
         shared = (reason for (when, reason), count in failures if when == mode and count >= _MOST_FAILURES)
         return self._failures.get(mode) or next(shared, None)
 
-    def _fail(self, given: Call, mode: _Mode, reason: str) -> Any:
-        """Runs the stock code first. If that raises too, the fault is the caller's, and the block gets another try."""
-        forward, block, args, kwargs = given
-        if current_checkpoint()[0] is not None or listener.outcomes is not None:
-            self._attach_parts(block, reason)  # They must run in this call as they will in the next.
-        _thread.stock_block = block
-        try:
-            output = forward(block, *args, **kwargs)
-        finally:
-            _thread.stock_block = None
-        self._failures[mode] = reason
-        self.kind.failures[mode, reason] += 1
-        self._give_up(block, reason)
+    def _run_stock(self, decision: Decision, call: Call, mode: _Mode) -> Any:
+        stock, block, args, kwargs = call
+        state, reason = decision.state, str(decision.outcome)
+        listener.note(block, reason)
+        # Under a checkpoint or `explain`, the parts must run in this call as they will in the next.
+        is_repeated = state is State.FAILED and (current_checkpoint()[0] is not None or listener.outcomes is not None)
+        if state is State.IN_PARTS or is_repeated:
+            self._attach_parts(block, reason)
+        output = stock(block, *args, **kwargs)
+        if state is State.FAILED:
+            self._failures[mode] = reason
+            self.kind.failures[mode, reason] += 1
+            self._attach_parts(block, reason)
+        if state is not State.STOCK and reason != NOTHING_TO_FUSE:
+            self.kind.report.left(block, reason)
         return output
 
-    def _leave_to_parts(self, call: Call, reason: str) -> tuple[Any, Callable[..., Any] | None]:
-        if (output := _run_adapters(*call)) is NotImplemented:
-            return self._give_up(call[1], reason), None
-        self.kind.report.fused(call[1], _ADAPTERS)
-        listener.note(call[1], _ADAPTERS)
-        return output, _run_adapters
-
-    def _give_up(self, block: Module, reason: str) -> Any:
-        self._attach_parts(block, reason)
-        return self._leave(block, reason, warns=reason != NOTHING_TO_FUSE)
+    def _drop(self, graph: Graph | None) -> None:
+        self._last = None
+        if self._graphs is not None and graph is not None:
+            self._graphs.remove(graph)
 
     def _attach_parts(self, block: Module, reason: str) -> None:
         """From now on each is captured on its own, whenever the block runs its stock code."""
@@ -233,14 +215,26 @@ class Capture:
             names = {module: name for name, module in block.named_modules(prefix=self.kind.report.where.split()[0])}
             attach(blocks.parts_of(block), names, self.kind.parts, are_parts=True)
 
-    def _leave_patched(self, block: Module) -> Any:
-        return self._leave(block, f"{self._patched and self._patched.patched} has been patched", warns=True)
 
-    def _leave(self, block: Module, reason: str, warns: bool = False) -> Any:
-        if warns:
-            self.kind.report.left(block, reason)
-        listener.note(block, reason)
-        return NotImplemented
+def _run_for_explain(decision: Decision, call: Call) -> Any:
+    """`explain` takes the summary's word for the ops in a graph."""
+    run: Any = decision.run
+    was_in_graph, listener.is_in_graph = listener.is_in_graph, decision.state is State.FUSED
+    try:
+        output = run(*call)
+    finally:
+        listener.is_in_graph = was_in_graph
+    listener.note(call[1], decision.outcome)
+    return output
+
+
+def _can_start_again(decision: Decision, error: Exception) -> bool:
+    """Whether a graph's op raised, and not the user's hook or signal handler, and no tensor has been written."""
+    if decision.graph is None or not decision.graph.is_functional or isinstance(error, torch.OutOfMemoryError):
+        return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    homes = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+    return homes <= {"torch", "leanops", "None"}  # The graph's own code is in no module.
 
 
 def attach(
@@ -275,7 +269,3 @@ def _without_dynamo() -> str | None:
     except MissingFromTorch as error:
         return str(error).removeprefix("leanops: ")
     return None
-
-
-def _run_adapters(_forward: object, block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return peft_layers.run(block, args, kwargs)

@@ -1,7 +1,7 @@
 """Lets one graph serve every layer, although transformers hands each an empty key-value cache, even in training.
 
-Indexing the cache would tie a graph to its layer. So the block gets a stand-in, which only notes what it is given, and
-the real cache is filled afterwards. A cache that holds tokens has no stand-in: the stock code generates.
+Indexing the cache would tie a graph to its layer. So the block gets a stand-in, which holds that layer's entry alone.
+The entry is the real one, and its own code is traced. A cache that holds tokens has no stand-in: the stock code runs.
 """
 
 import functools
@@ -10,11 +10,43 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from leanops._convert.capture.integration import INTEGRATIONS, Call, Integration, StandIn, Unfusable
+from leanops._patches import is_intact, originals
+
 _HOME = "transformers.cache_utils"
+_REPLACED = ("update", "get_seq_length", "__len__")
+"""The methods of a cache that do not run when it has a stand-in."""
+_GENERATES = Unfusable("it is generating from a key-value cache", is_expected=True)
+_UNKNOWN = Unfusable(
+    "its key-value cache holds tokens, is patched, or is of a kind that leanops does not know (try use_cache=False)",
+    is_expected=False,
+)
 
 
-def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The cache among a call's arguments, or None."""
+class KeyValueCache(Integration):
+    """Replaces the cache among a call's arguments."""
+
+    def stand_in(self, call: Call, notes: dict[str, Any]) -> StandIn | Unfusable | None:
+        """Returns None for a call without a cache."""
+        stock, block, args, kwargs = call
+        if (cache := _find(args, kwargs)) is None:
+            return None
+        if "layer_idx" not in notes:
+            notes["layer_idx"] = _layer_of(block)
+        if (replacement := _stand_in_maker(sys.modules[_HOME])(cache, notes["layer_idx"])) is None:
+            return _UNKNOWN if block.training else _GENERATES
+
+        def finish(output: Any) -> Any:
+            replacement.fill(cache)
+            return _swapped(output, replacement, cache)
+
+        return StandIn((stock, block, _swapped(args, cache, replacement), _swapped(kwargs, cache, replacement)), finish)
+
+
+INTEGRATIONS.append(KeyValueCache())
+
+
+def _find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base = getattr(sys.modules.get(_HOME), "Cache", None)
     if base is not None:
         for each in (*args, *kwargs.values()):
@@ -23,24 +55,13 @@ def find(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return None
 
 
-def layer_of(block: nn.Module) -> int:
+def _layer_of(block: nn.Module) -> int:
     """Its place in a cache, or -1 if it names none."""
     indices = (vars(module).get("layer_idx") for module in block.modules())
     return min((index for index in indices if isinstance(index, int)), default=-1)
 
 
-def stand_in(cache: Any, layer: int) -> Any:
-    """None unless the cache would give this layer back just what it puts in. Its `fill` passes that on to the cache."""
-    utils = sys.modules[_HOME]
-    single, double = _stand_in_classes(utils)
-    if type(cache) is not utils.EncoderDecoderCache:
-        return single(cache, layer) if _is_empty(cache, layer, utils) else None
-    parts = (cache.self_attention_cache, cache.cross_attention_cache)
-    is_empty = all(_is_empty(part, layer, utils) for part in parts) and not cache.is_updated.get(layer)
-    return double(cache, *(single(part, layer) for part in parts)) if is_empty else None
-
-
-def swapped(tree: Any, old: Any, new: Any) -> Any:
+def _swapped(tree: Any, old: Any, new: Any) -> Any:
     """A call's arguments, or its output, with another cache."""
     if type(tree) in (tuple, list):
         return type(tree)([new if each is old else each for each in tree])
@@ -49,15 +70,6 @@ def swapped(tree: Any, old: Any, new: Any) -> Any:
     for name in [name for name, each in tree.items() if each is old] if isinstance(tree, dict) else ():
         tree[name] = new
     return tree
-
-
-def _is_empty(cache: Any, layer: int, utils: Any) -> bool:
-    if type(cache) is not utils.DynamicCache or cache.offloading or layer < 0:
-        return False
-    if layer >= len(cache.layers):
-        return True
-    own = cache.layers[layer]
-    return type(own) in (utils.DynamicLayer, utils.DynamicSlidingWindowLayer) and own.get_seq_length() == 0
 
 
 def _copy_extras(source: Any, target: Any, usual: set[str]) -> None:
@@ -84,37 +96,36 @@ class _Flags:
 
 
 @functools.cache
-def _stand_in_classes(utils: Any) -> tuple[type, type]:
-    """A block that asks more of its cache than these can answer is not captured."""
+def _stand_in_maker(utils: Any) -> Any:
+    """A function from a cache and a layer's index to a stand-in, or None. A block that asks more of one is refused."""
     stock = {*vars(utils.DynamicCache()), *vars(utils.EncoderDecoderCache(utils.DynamicCache(), utils.DynamicCache()))}
-    usual = {*stock, "updates", "has_layers", "layer_idx"}
+    usual = {*stock, "entry", "has_layers", "layer_idx"}
+    stock_code = {cls: originals(cls, *_REPLACED) for cls in (utils.DynamicCache, utils.EncoderDecoderCache)}
 
     class EmptyCache(utils.DynamicCache):
         layers = property(_refuse)
 
-        def __init__(self, real: Any, layer: int) -> None:
-            self.updates: list[tuple[Tensor, Tensor, Any, Any]] = []
-            self.has_layers, self.layer_idx = len(real) > 0, layer
+        def __init__(self, real: Any, layer: int, entry: Any) -> None:
+            self.entry, self.has_layers, self.layer_idx = entry, len(real) > 0, layer
             _copy_extras(real, self, usual)
 
         def __bool__(self) -> bool:
-            return self.has_layers or bool(self.updates)
+            return bool(self.has_layers or self.entry.is_initialized)
 
         def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-            if self.updates or layer_idx != self.layer_idx:
-                raise NotImplementedError("it writes to its key-value cache twice, or not at its layer_idx")
-            # `positive` does nothing, but tells the patterns that any strides will do: the real cache copies these.
-            self.updates.append((key_states.positive(), value_states.positive(), args, kwargs))
-            return key_states, value_states
+            return self._entry_at(layer_idx).update(key_states, value_states, *args, **kwargs)
 
-        def get_seq_length(self, layer_idx: int = 0) -> int:
+        def get_seq_length(self, layer_idx: int = 0) -> Any:
+            return self._entry_at(layer_idx).get_seq_length()
+
+        def _entry_at(self, layer_idx: int) -> Any:
             if layer_idx != self.layer_idx:
-                raise NotImplementedError("it reads another layer of its key-value cache")
-            return self.updates[0][0].size(-2) if self.updates else 0
+                raise NotImplementedError("it uses another layer of its key-value cache")
+            return self.entry
 
         def fill(self, real: Any) -> None:
-            for keys, values, args, kwargs in self.updates:
-                real.update(keys, values, self.layer_idx, *args, **kwargs)
+            if self.entry.is_initialized and (missing := self.layer_idx - len(real.layers)) >= 0:
+                real.layers += [*(real.layer_class_to_replicate() for _ in range(missing)), self.entry]
             _copy_extras(self, real, usual)
 
     class EmptyCaches(utils.EncoderDecoderCache):
@@ -125,7 +136,7 @@ def _stand_in_classes(utils: Any) -> tuple[type, type]:
         def __bool__(self) -> bool:
             return bool(self.self_attention_cache)
 
-        def get_seq_length(self, layer_idx: int = 0) -> int:
+        def get_seq_length(self, layer_idx: int = 0) -> Any:
             return self.self_attention_cache.get_seq_length(layer_idx)
 
         def fill(self, real: Any) -> None:
@@ -134,4 +145,20 @@ def _stand_in_classes(utils: Any) -> tuple[type, type]:
             real.is_updated.update(self.is_updated.updates)
             _copy_extras(self, real, usual)
 
-    return EmptyCache, EmptyCaches
+    def is_stock(cache: Any, cls: type) -> bool:
+        return type(cache) is cls and is_intact(stock_code[cls]) and vars(cache).keys().isdisjoint(_REPLACED)
+
+    def single(cache: Any, layer: int) -> EmptyCache | None:
+        if not is_stock(cache, utils.DynamicCache) or cache.offloading or layer < 0:
+            return None
+        entry = cache.layers[layer] if layer < len(cache.layers) else (cache.layer_class_to_replicate or object)()
+        is_known = type(entry) in (utils.DynamicLayer, utils.DynamicSlidingWindowLayer)
+        return EmptyCache(cache, layer, entry) if is_known and entry.get_seq_length() == 0 else None
+
+    def make(cache: Any, layer: int) -> EmptyCache | EmptyCaches | None:
+        if not is_stock(cache, utils.EncoderDecoderCache):
+            return single(cache, layer)
+        own, cross = single(cache.self_attention_cache, layer), single(cache.cross_attention_cache, layer)
+        return None if own is None or cross is None or cache.is_updated.get(layer) else EmptyCaches(cache, own, cross)
+
+    return make

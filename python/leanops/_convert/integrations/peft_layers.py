@@ -1,11 +1,13 @@
 """What PEFT's LoRA layers need besides capture: for adapters that come late, and for a base that cannot be captured."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from leanops._convert import methods
+from leanops._convert.capture.integration import INTEGRATIONS, Call, Integration
 from leanops._convert.dropout.keys import key_for
 from leanops._convert.layers import plain
 from leanops._convert.layers.dropout import DROPOUT, convert_dropout
@@ -21,28 +23,48 @@ def is_lora_layer(module: nn.Module) -> bool:
     return home.startswith("peft.tuners.lora.") and "Linear" in cls.__name__ and hasattr(module, "lora_variant")
 
 
-def convert_late_dropouts(block: nn.Module) -> None:
-    """Those of adapters that came after `convert`. They take the block's `portable`, and its part of the batch."""
-    tables = (layer.get_submodule("lora_dropout") for layer in filter(is_lora_layer, block.modules()))
-    late = [each for table in tables for each in table.children() if type(each) is nn.Dropout]
-    for dropout in late:
-        if "forward" not in vars(dropout) and not DROPOUT.refusal(dropout) and (settings := mask_settings_of(block)):
-            convert_dropout(dropout, settings)
+class Peft(Integration):
+    """PEFT's part in the capture of a block."""
+
+    def prepare(self, block: nn.Module) -> None:
+        """Converts the dropouts of adapters that came after `convert`, with the block's `portable` and shard."""
+        tables = (layer.get_submodule("lora_dropout") for layer in filter(is_lora_layer, block.modules()))
+        late = [each for table in tables for each in table.children() if type(each) is nn.Dropout]
+        for dropout in late:
+            if (
+                "forward" not in vars(dropout)
+                and not DROPOUT.refusal(dropout)
+                and (settings := mask_settings_of(block))
+            ):
+                convert_dropout(dropout, settings)
+
+    def shortcut(self, call: Call) -> tuple[str, Callable[..., Any]] | None:
+        """Fuses the adapters of a LoRA layer, if nothing has to see their parts."""
+        layer: Any = call[1]
+        args, kwargs = call[2:]
+        if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or x.is_nested or not is_lora_layer(layer):
+            return None
+        active = _active_adapters(layer)
+        if layer.disable_adapters or layer.merged or not active or not all(_is_plain(layer, name) for name in active):
+            return None
+        # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
+        is_unscaled_half = x.dtype == torch.float16 and not torch.is_autocast_enabled(x.device.type)
+        if is_unscaled_half and any(layer.lora_A[name].weight.dtype != x.dtype for name in active):
+            return None
+        return "LoRA", _run_adapters
 
 
-def run(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The layer's output, or NotImplemented unless it is that sum, of parts that nothing has to see."""
-    if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or x.is_nested or not is_lora_layer(layer):
-        return NotImplemented
-    active = [name for name in layer.active_adapters if name in layer.lora_A]
-    if layer.disable_adapters or layer.merged or not active or not all(_is_plain(layer, name) for name in active):
-        return NotImplemented
-    # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
-    is_unscaled_half = x.dtype == torch.float16 and not torch.is_autocast_enabled(x.device.type)
-    if is_unscaled_half and any(layer.lora_A[name].weight.dtype != x.dtype for name in active):
-        return NotImplemented
+INTEGRATIONS.append(Peft())
+
+
+def _active_adapters(layer: Any) -> list[str]:
+    return [name for name in layer.active_adapters if name in layer.lora_A]
+
+
+def _run_adapters(_stock: object, layer: Any, args: tuple[Tensor], _kwargs: object) -> Any:
+    (x,) = args
     output = layer.base_layer(x)
-    for name in active:
+    for name in _active_adapters(layer):
         down, up, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
         drop: dict[str, Any] = {}
         if type(dropout) is not nn.Identity and dropout.training:

@@ -1,0 +1,256 @@
+"""The kinds of Python value and call that a graph may depend on. Code that touches any other is not captured.
+
+| Kind | Guarded by |
+|---|---|
+| Tensors, constants, and the containers below | Dynamo, which follows them from the call's arguments or a global |
+| Instances of Python classes, modules among them | Dynamo. `Observation` adds absent attributes and bound methods |
+| Globals, the members of classes, and the code and defaults of functions | `CodeGuard` |
+| torch's tensor ops | Nothing: they run in the graph |
+| The listed functions of Python and torch | Nothing: they depend on their arguments and on guarded modes alone |
+
+The code of torch, Python's library and leanops is trusted to use other things, but its lookups are guarded too.
+"""
+
+import builtins
+import inspect
+import sys
+from collections import OrderedDict
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import functional as F
+
+from leanops._convert.capture.guards import Reads, is_constant, is_pinned
+from leanops._convert.capture.integration import INTEGRATIONS
+from leanops._patches import home_of, package_of
+from leanops._torch.graphs import example_of, has_subgraph
+from leanops._torch.modes import MODE_SWITCHES
+from leanops._torch.observer import Frame, Owner, asks_if_compiling, is_taken_as_constant, is_tensor_op
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_CONTAINERS = (tuple, list, dict, OrderedDict, set, frozenset, MappingProxyType, type({}.keys()))
+_TRUSTED_PACKAGES = {"torch", "leanops", "einops", *sys.stdlib_module_names}
+_PURE_MODULES = _words("""
+    math operator _operator itertools numbers enum typing types abc collections.abc dataclasses inspect
+""")
+_PURE_NAMES = {
+    "builtins": _words("""
+        abs all any bool bytes callable complex delattr dict divmod enumerate filter float format frozenset getattr
+        hasattr int isinstance issubclass iter len list map max min next object pow range repr reversed round set
+        setattr slice sorted str sum super tuple type vars zip
+        classmethod staticmethod property function getset_descriptor member_descriptor method_descriptor
+        wrapper_descriptor method-wrapper NoneType
+    """),
+    "collections": _words("OrderedDict namedtuple"),
+    "contextlib": _words("nullcontext AbstractContextManager AbstractAsyncContextManager"),
+    "functools": _words("partial wraps"),
+    "_functools": _words("reduce"),
+    "weakref": _words("ReferenceType"),
+}
+_TRACED_TORCH_MODULES = (
+    *("torch.nn.", "torch.functional", "torch._tensor", "torch._ops", "torch._library.", "torch._jit_internal"),
+    *("torch.amp.", "torch.cuda.amp.", "torch.cpu.amp.", "torch.autograd.grad_mode", "torch.autograd.function"),
+    *("torch.utils._contextlib", "torch.utils._pytree", "torch.utils.checkpoint", "torch.torch_version"),
+)
+_TORCH_NAMES = _words("""
+    Tensor TensorBase FloatTensor LongTensor Size device dtype finfo iinfo ScriptFunction _FunctionBase pybind11_object
+    is_tensor is_floating_point is_complex numel promote_types result_type sym_int sym_float sym_max sym_min
+    is_grad_enabled is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype get_default_dtype
+    is_tracing is_fx_tracing is_in_onnx_export annotate is_available get_device_capability get_device_properties
+    _assert _check _check_is_size _check_with _log_api_usage_once record_function DeviceContext TorchFunctionMode
+""")
+_TENSOR_MEMBERS = _words("""
+    shape size dim ndim ndimension numel nelement stride is_contiguous dtype element_size itemsize is_floating_point
+    is_complex device get_device is_cuda is_cpu is_meta is_mps is_xpu layout is_sparse is_nested is_quantized
+    requires_grad T H mT mH data type float double half bfloat16 bool byte char short int long cfloat cdouble cpu cuda
+    new new_tensor item tolist __class__
+""")
+_OPS_WITHOUT_RESULT = {"setitem", "_log_api_usage_once", *MODE_SWITCHES}
+
+
+class Refusal(Exception):
+    """Ends a capture. Its text is the reason."""
+
+
+class Inspector:
+    """Follows one trace. It refuses what is not on the list, and records the lookups to guard."""
+
+    def __init__(self) -> None:
+        self.reads = Reads()
+        self.reads.add_class(torch.nn.Parameter)
+        self.refusal: str | None = None
+        """The first reason. Dynamo may catch the exception, or wrap it."""
+        self._read_by_trusted: set[int] = set()
+
+    def enter(self, frame: Frame) -> None:
+        """Checks a function that is traced into."""
+        self.reads.attributes.add(frame.code.co_name)
+        if _is_trusted(frame):
+            return
+        if frame.code.co_name == "__enter__":
+            self._refuse(frame, "it enters a context manager that could catch an error or switch a mode")
+        if (function := frame.function) is None:
+            return
+        self.reads.functions[function] = None
+        if not frame.is_tracked:
+            defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+            if set(frame.code.co_freevars) - {"__class__"} or not all(map(is_pinned, defaults)):
+                self._refuse(frame, "no guard reaches the closure or the defaults of a function that it calls")
+
+    def read_global(self, frame: Frame, name: str) -> None:
+        """Checks and records a global or a builtin."""
+        if frame.module.partition(".")[0] in sys.stdlib_module_names:
+            return
+        self.reads.add_global(frame.globals, name)
+        if name not in frame.globals:
+            self._read_member(frame, builtins, name)
+        elif _is_trusted(frame):
+            self._read_by_trusted.add(id(frame.globals[name]))
+        else:
+            value = frame.globals[name]
+            self._check(frame, value)
+            # Dynamo finds globals by their module's name, which `exec` and `runpy` can give to another dict.
+            if not is_pinned(value) and getattr(sys.modules.get(frame.module), "__dict__", None) is not frame.globals:
+                self._refuse(frame, f"no guard reaches the global {name}")
+
+    def read_attribute(self, frame: Frame, owner: Owner, name: str) -> None:
+        """Checks and records an attribute."""
+        if isinstance(owner.value, ModuleType):
+            self._read_member(frame, owner.value, name)
+            return
+        is_class = isinstance(owner.value, type)
+        cls = owner.value if is_class else owner.cls
+        self.reads.attributes.add(name)
+        self.reads.add_class(cls)
+        if _is_trusted(frame):
+            return
+        member = inspect.getattr_static(cls, name, None)
+        if issubclass(cls, Tensor) and hasattr(Tensor, name):
+            if not (name in _TENSOR_MEMBERS or is_tensor_op(name) or is_tensor_op(name.strip("_"))):
+                self._refuse(frame, f"it uses Tensor.{name}, which no guard covers")
+        elif (is_class or not owner.is_tracked) and not is_pinned(member) and not hasattr(type(member), "__get__"):
+            self._refuse(frame, f"it reads {cls.__name__}.{name}, a {type(member).__name__} that no guard covers")
+
+    def write(self, frame: Frame, owner: Owner | None, name: str) -> None:
+        """Only instances may be written to."""
+        if owner is None or isinstance(owner.value, type | ModuleType):
+            self._refuse(frame, f"it sets {name}, which is a global or belongs to a class")
+
+    def use(self, frame: Frame, value: object, home: str) -> None:
+        """Checks a value that comes from outside the trace."""
+        self.reads.add_class(value if isinstance(value, type) else type(value))
+        is_librarys_own = id(value) in self._read_by_trusted or home.partition(".")[0] in _TRUSTED_PACKAGES
+        if not (is_librarys_own and _is_trusted(frame)):
+            self._check(frame, value)
+
+    def catch(self, frame: Frame) -> None:
+        """A graph has no handlers."""
+        if not _is_trusted(frame):
+            self._refuse(frame, "it runs a tensor op inside a try statement")
+
+    def takes_over(self, namespace: dict[str, Any], name: str) -> bool:
+        """Records the global, if `CodeGuard` can stand in for Dynamo's guard on it."""
+        self.reads.add_global(namespace, name)
+        return name in namespace and is_pinned(namespace[name])
+
+    def check_graph(self, graph: Graph, inputs: Sequence[object]) -> None:
+        """Checks the finished graph, and records the functions that it calls."""
+        if self.refusal is not None:
+            raise Refusal(self.refusal)
+        if any(map(has_subgraph, graph.nodes)):
+            self._refuse(None, "it calls a checkpoint or an autograd Function")
+        # Our ops may save an operand that torch's do not.
+        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.is_inference() for x in inputs):
+            self._refuse(None, "it reads a tensor that was made under inference_mode, which backward cannot save")
+        for node in graph.nodes:
+            if node.op == "call_method":
+                self.reads.attributes.add(node.target)
+            elif node.op == "call_function":
+                self._check_call(node)
+
+    def _check_call(self, node: Node) -> None:
+        name = getattr(node.target, "__name__", "")
+        if package_of(node.target) not in _TRUSTED_PACKAGES and isinstance(node.target, FunctionType):
+            self._refuse(None, f"it calls {name}, which Dynamo runs an extra time and does not trace")
+        is_harmless = name in _OPS_WITHOUT_RESULT or any(word in name for word in ("check", "assert", "constrain"))
+        is_op = is_tensor_op(name) or home_of(node.target).startswith("torch._ops")
+        if example_of(node) is None and package_of(node.target) == "torch" and not (is_harmless or is_op):
+            self._refuse(None, f"it calls {name}, which changes a state that an error would not restore")
+        if package_of(node.target) == "_operator":
+            self.reads.attributes.update(f"__{form}{name.rstrip('_')}__" for form in ("", "r"))
+        for home in (F, torch):
+            self.reads.add_global(vars(home), name)
+        if isinstance(node.target, FunctionType):
+            self.reads.functions[node.target] = None
+
+    def _read_member(self, frame: Frame, module: ModuleType, name: str) -> None:
+        self.reads.add_global(vars(module), name)
+        if _is_trusted(frame):
+            self._read_by_trusted.add(id(vars(module).get(name)))
+            return
+        self._check(frame, module)
+        if hasattr(module, name):  # A lazy module stores the member now.
+            if name not in vars(module):
+                self._refuse(frame, f"it reads {module.__name__}.{name}, which is computed on each use")
+            self._check(frame, vars(module)[name])
+
+    def _check(self, frame: Frame, value: object) -> None:
+        if problem := _problem_with(value):
+            self._refuse(frame, problem)
+
+    def _refuse(self, frame: Frame | None, reason: str) -> NoReturn:
+        self.refusal = self.refusal or (reason if frame is None else f"{reason} ({frame.place})")
+        raise Refusal(self.refusal)
+
+
+def _is_trusted(frame: Frame) -> bool:
+    module = frame.module
+    is_library = module.partition(".")[0] in _TRUSTED_PACKAGES
+    return is_library or any(each.trusts(module, frame.code.co_name) for each in INTEGRATIONS)
+
+
+def _problem_with(value: Any) -> str | None:
+    """Why a graph may not depend on the value. A container's items are checked when they are used."""
+    if is_constant(value) or type(value) in _CONTAINERS or isinstance(value, Tensor):
+        return None
+    if isinstance(value, ModuleType):
+        name = value.__name__
+        is_listed = name not in sys.stdlib_module_names or name in _PURE_MODULES or name in _PURE_NAMES
+        return None if is_listed else f"it uses the module {name}, whose state no guard covers"
+    if isinstance(value, MethodType):
+        return _problem_with(value.__func__)
+    if isinstance(value, FunctionType | BuiltinFunctionType) or hasattr(type(value), "cache_info"):
+        return _problem_with_function(value)
+    cls = value if isinstance(value, type) else type(value)
+    if issubclass(cls, BaseException | Tensor) or all(map(_is_listed, cls.__mro__)):
+        return None
+    return f"it uses a {cls.__module__}.{cls.__qualname__}, whose state no guard covers"
+
+
+def _problem_with_function(function: Any) -> str | None:
+    home, name = home_of(function), function.__name__
+    if asks_if_compiling(function) or any(each.asks_if_compiling(home, name) for each in INTEGRATIONS):
+        return f"it asks {name}(), to which a capture would answer True"
+    if any(each.trusts(home, name) for each in INTEGRATIONS) or package_of(function) == "leanops":
+        return None
+    if hasattr(function, "cache_info") or is_taken_as_constant(function):
+        return f"it calls {name}, whose result is cached"
+    return None if _is_listed(function) else f"it calls {name}, which may depend on a state that no guard covers"
+
+
+def _is_listed(code: Any) -> bool:
+    """Whether a function or class is on the list, or is Python code that is checked as it is traced."""
+    home, name = home_of(code), code.__name__
+    if package_of(code) == "torch" or name in ("pybind11_object",):
+        return home.startswith(_TRACED_TORCH_MODULES) or name in _TORCH_NAMES or is_tensor_op(name)
+    if package_of(code) in sys.stdlib_module_names:
+        return home in _PURE_MODULES or name in _PURE_NAMES.get(home, ())
+    return isinstance(code, FunctionType | type)

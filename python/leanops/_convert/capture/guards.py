@@ -1,0 +1,139 @@
+"""Our own guards, beside Dynamo's: on the classes, globals and functions that a graph was traced from.
+
+They refer to classes and functions weakly, since a closure may hold a whole model.
+"""
+
+import enum
+import gc
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType, ModuleType, NoneType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from leanops._patches import home_of, is_native, package_of
+from leanops._torch import capturing
+
+_CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented), CodeType)
+_TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
+_CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
+_IMMUTABLE_CLASS = 1 << 8
+_CALLS_A_MODULE = ("forward", "__call__", "_call_impl", "_wrapped_call_impl", "__getattr__")
+"""The names that Dynamo looks up without a step in the code."""
+_PATCHED_BY_TORCH_COMPILE = ("__init__", "__setstate__")
+
+_STOCK_DEFAULTS = {each: each.__defaults__ for each in vars(F).values() if isinstance(each, FunctionType)}
+"""The patterns take these for granted."""
+
+_alive = weakref.ref.__call__
+_definition = attrgetter("__code__", "__defaults__", "__kwdefaults__")
+
+
+def is_constant(value: object) -> bool:
+    """Whether the value is data that cannot change."""
+    if type(value) in (tuple, frozenset, torch.Size):
+        return all(map(is_constant, value))  # type: ignore[call-overload]
+    return type(value) in _CONSTANTS or isinstance(value, (enum.Enum, *_TORCH_CONSTANTS))
+
+
+def is_pinned(value: object) -> bool:
+    """Whether `CodeGuard` notices when a name no longer has this value. Other values need Dynamo's guards."""
+    return isinstance(value, _CODE) or is_constant(value)
+
+
+def _fingerprint(value: Any) -> object:
+    """Equal for two pinned values only if they are the same, and for others if their types are."""
+    if isinstance(value, property | staticmethod | classmethod):
+        return type(value), _fingerprint(value.fget if isinstance(value, property) else value.__func__)
+    if isinstance(value, _CODE):
+        return weakref.ref(value)
+    return weakref.ref(type(value)), repr(value) if is_constant(value) else None
+
+
+class Reads:
+    """What the traced code has looked up, outside its arguments and instances."""
+
+    def __init__(self) -> None:
+        self.globals: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        self.classes: dict[type, None] = {}
+        self.attributes = set(_CALLS_A_MODULE)
+        """The names that were read from any object. Each is watched in every class."""
+        self.functions: dict[FunctionType, None] = {}
+
+    def add_global(self, namespace: dict[str, Any], name: str) -> None:
+        """The name may be absent."""
+        self.globals.setdefault(id(namespace), (namespace, set()))[1].add(name)
+
+    def add_class(self, cls: type) -> None:
+        """Its bases are added too."""
+        self.classes.update(dict.fromkeys(each for each in cls.__mro__ if not each.__flags__ & _IMMUTABLE_CLASS))
+
+    def patched(self) -> str | None:
+        """A function of torch's among these that is not torch's own. A graph would go round it, or outlive it."""
+        for function in self.functions.keys() & _STOCK_DEFAULTS.keys():
+            if function.__defaults__ is not _STOCK_DEFAULTS[function]:
+                return f"{F.__name__}.{function.__name__}"
+        return next((f"{owner.__name__}.{name}" for owner, name in self._torchs() if not is_native(owner, name)), None)
+
+    def _torchs(self) -> Iterator[tuple[Any, str]]:
+        owners: list[tuple[Any, Iterable[str]]] = [
+            *((home, self.globals.get(id(vars(home)), ({}, ()))[1]) for home in (F, torch)),
+            *((cls, self.attributes) for cls in self.classes if home_of(cls).startswith("torch.nn.") or cls is Tensor),
+        ]
+        for owner, names in owners:
+            for name in sorted(vars(owner).keys() & names):
+                member = vars(owner)[name]
+                is_function = callable(member) and not isinstance(member, type | MethodDescriptorType)
+                if is_function and package_of(member) != "typing":
+                    yield owner, name
+
+
+class CodeGuard:
+    """Checks that the `reads` would find the same. A namespace is searched only when its version has changed."""
+
+    def __init__(self, reads: Reads) -> None:
+        self._globals = [namespace for namespace, _ in reads.globals.values()]
+        self._global_names = [names for _, names in reads.globals.values()]
+        self._classes, self._attributes = list(map(weakref.ref, reads.classes)), reads.attributes
+        self._functions = list(map(weakref.ref, reads.functions))
+        self._definitions = [(code, usual, named and dict(named)) for code, usual, named in self._present_definitions()]
+        namespaces = self._namespaces()
+        self._versions = list(map(capturing.dict_version, namespaces))
+        self._found = [self._search(index, namespace) for index, namespace in enumerate(namespaces)]
+
+    def holds(self) -> bool:
+        """Whether nothing has changed, or every change has been undone."""
+        try:
+            namespaces = self._namespaces()
+            if self._present_definitions() != self._definitions:
+                return False
+        except (AttributeError, TypeError, RuntimeError):  # One has been freed, or a default is now another tensor.
+            return False
+        versions, known = list(map(capturing.dict_version, namespaces)), self._versions
+        if versions != known:
+            for index, version in enumerate(versions):
+                if version != known[index] and self._search(index, namespaces[index]) != self._found[index]:
+                    return False
+            self._versions = versions
+        return True
+
+    def _namespaces(self) -> list[dict[str, Any]]:
+        # A class shows only a proxy of its dict, which has no version.
+        return self._globals + gc.get_referents(*map(vars, map(_alive, self._classes)))
+
+    def _present_definitions(self) -> list[tuple[Any, ...]]:
+        return list(map(_definition, map(_alive, self._functions)))
+
+    def _search(self, index: int, namespace: Mapping[str, Any]) -> dict[str, object]:
+        if index < len(self._globals):
+            return {name: _fingerprint(namespace[name]) for name in self._global_names[index] if name in namespace}
+        return {name: _fingerprint(value) for name, value in list(namespace.items()) if self._is_read(name, value)}
+
+    def _is_read(self, name: str, member: object) -> bool:
+        """Operators, loops and the like call special methods without naming them."""
+        is_special = name.startswith("__") and callable(member) and name not in _PATCHED_BY_TORCH_COMPILE
+        return is_special or name in self._attributes
