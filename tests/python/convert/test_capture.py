@@ -342,7 +342,7 @@ def test_a_default_device_does_not_stop_fusion():
         assert is_fused(model)
 
 
-def test_a_lone_linear_that_must_keep_its_class_is_explained_without_a_warning(caplog):
+def test_a_lone_linear_whose_exact_class_is_tested_is_fused_without_a_warning(caplog):
     class Model(nn.Sequential):
         def forward(self, x):
             return super().forward(x) if type(self[1]) is nn.Linear else -x
@@ -350,7 +350,7 @@ def test_a_lone_linear_that_must_keep_its_class_is_explained_without_a_warning(c
     stock, model = pair(Model(stack()[0], nn.Linear(WIDTH, 3)))
     assert_as_stock(stock, model)
     assert not warnings_in(caplog)
-    assert "exact class (model.1)" in str(leanops.explain(model, batch().requires_grad_()))
+    assert ["model.1"] in [line.modules for line in leanops.explain(model, batch().requires_grad_()).fused]
 
 
 def test_a_block_that_has_a_rule_keeps_the_class_that_it_gave(monkeypatch):

@@ -58,13 +58,11 @@ def test_restore_undoes_routing_subclasses_and_rules_but_keeps_the_users_own_lea
     assert_close(results(leanops.convert(model), batch()), expected)
 
 
-def test_restore_refuses_a_class_that_another_tool_has_made_and_changes_nothing():
-    _, model = pair(Net())
-    model.blocks[1].__class__ = type("Wrapped", (type(model.blocks[1]),), {})
-    before = anatomy(model)
-    with pytest.raises(ValueError, match=r"restore: model\.blocks\.1 must have the class that convert gave it"):
-        leanops.restore(model)
-    assert anatomy(model) == before
+def test_restore_keeps_a_class_that_another_tool_has_made():
+    stock, model = pair(Net())
+    wrapped = type("Wrapped", (Block,), {})
+    stock.blocks[1].__class__ = model.blocks[1].__class__ = wrapped
+    assert anatomy(leanops.restore(model)) == anatomy(stock)
 
 
 @pytest.mark.parametrize("function", [leanops.restore, leanops.explain])
