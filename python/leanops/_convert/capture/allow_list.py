@@ -194,7 +194,7 @@ class Inspector:
     def _read_member(self, frame: Frame, module: ModuleType, name: str) -> None:
         self.reads.add_global(vars(module), name)
         if _is_trusted(frame):
-            self._read_by_trusted.add(id(vars(module).get(name)))
+            self._read_by_trusted.add(id(getattr(module, name, None)))
             return
         self._check(frame, module)
         if hasattr(module, name):  # A lazy module stores the member now.
