@@ -27,7 +27,7 @@ class Call(NamedTuple):
     length: int
     grad_mode: str = "enable_grad"
     edit: str | None = None
-    """Which of "input" and "output" is edited in place before backward."""
+    """What is edited in place before backward: "input" for x, "others" for the other inputs, or "output"."""
     backward: str = "together"
     """One of "together", "separately", "grad" and "twice"."""
     partial_loss: bool = False
@@ -47,6 +47,8 @@ class Case:
     drops: bool = False
     frozen_share: float = 0.0
     input_needs_grad: bool = True
+    has_gpu_graphs: bool = False
+    """Whether a CPU runs the graphs that a GPU with the flash kernels would get."""
 
 
 def case_of(seed, device="cpu"):
@@ -70,6 +72,7 @@ def case_of(seed, device="cpu"):
         drops=training and d.rate > 0,
         frozen_share=d.pick(0, 0, 0, 0, 0.3, 0.6, d.pick(0.3, 1)),
         input_needs_grad=d.chance(0.75),
+        has_gpu_graphs=not is_gpu and low in (dtype, autocast) and d.chance(0.5),
     )
 
 
@@ -101,7 +104,7 @@ def _calls(d, is_gpu):
         return d.usually((d.pick(2, 3), length), (1, length), (2, 1), (1, 1), (0, length), (2, 0))
 
     def call(batch, length, grad_mode):
-        edit = d.pick(None, None, None, None, "input", "output")
+        edit = d.pick(None, None, None, None, None, "input", "others", "output")
         backward = d.pick("together", "together", "together", "grad", "separately", "twice")
         return Call(batch, length, grad_mode, edit, backward, partial_loss=d.chance(0.4))
 

@@ -5,12 +5,14 @@ import functools
 import logging
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 import leanops
 from fuzzer import rounding, runs
+from leanops._convert.patterns import attention
 
 _ERROR_RATIO = 4
 """Our error may be this many times stock's."""
@@ -40,12 +42,19 @@ def compare(case, convert=None):
         warnings.simplefilter("ignore")
         with runs.loaded(case.source) as module:
             stock = runs.run(case, module, baseline[0](runs.block_of(case, module)), baseline[1])
-        with runs.loaded(case.source) as module:
+        with (
+            runs.loaded(case.source) as module,
+            _with_gpu_graphs() if case.has_gpu_graphs else contextlib.nullcontext(),
+        ):
             ours = runs.run(case, module, (convert or own_convert)(runs.block_of(case, module)))
         bounds, differences = _Bounds(case, baseline), []
         for index, records in enumerate(zip(stock, ours, strict=True)):
             differences += [f"call {index}: {each}" for each in _differences(case, index, *records, bounds)]
     return Outcome(differences, any(": fused " in each for each in messages), bool(stock[0].seen))
+
+
+def _with_gpu_graphs():
+    return mock.patch.object(attention, "device_facts", lambda _: attention.DeviceFacts(False, True))
 
 
 @contextlib.contextmanager

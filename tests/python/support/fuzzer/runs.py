@@ -143,7 +143,11 @@ def _forward_ad(case, call, block, inputs, context, seen):
 def _backward(call, block, inputs, outputs, rng, seen):
     if call.grad_mode == "inference_mode":
         return
-    if call.edit:
+    if call.edit == "others":
+        for each in list(inputs.values())[1:]:
+            if isinstance(each, torch.Tensor):
+                each.copy_(each.detach().flip(-1))
+    elif call.edit:
         edited = inputs["x"] if call.edit == "input" else rng.choice(list(outputs.values()))
         edited.mul_(0.5)
         seen |= {f"{name} after the edit": _seen(each) for name, each in outputs.items()}
