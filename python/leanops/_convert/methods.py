@@ -210,7 +210,8 @@ def obstacle(module: Module, names: Collection[str]) -> str | None:
         if name != "loss_function" and not inspect.isfunction(inspect.getattr_static(cls, name, None)):
             return f"its {name} is not a plain method"
     try:
-        routing.check()
+        if names:
+            routing.check()
     except MissingFromTorch as error:
         return str(error).removeprefix("leanops: ")
     return None

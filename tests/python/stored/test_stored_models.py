@@ -5,6 +5,7 @@ import functools
 import importlib
 import io
 import pickle
+import re
 import tarfile
 
 import pytest
@@ -12,6 +13,7 @@ import torch
 from torch.testing import assert_close
 
 import leanops
+import rare_models
 from leanops._convert.dropout import audit
 from leanops._convert.state import state_of
 from make_fixtures import FIXTURES, saved
@@ -150,3 +152,34 @@ for family in ("bert", "roberta", "distilbert", "gpt2", "vit", "t5"):
 print("transformers" in sys.modules)
 """
     assert run_python("-c", program).split()[-1] == "False"
+
+
+@pytest.mark.parametrize("variant", ["plain", "portable", "sharded"])
+def test_rules_joined_classes_audits_and_per_sample_draws_of_0_2_are_as_they_were(variant):
+    content, expected = torch.load(FIXTURES / "0.2.0" / "rare_models.pt")[variant]
+    model = pickle.loads(content)
+    assert (getattr(state_of(model), "audit", None) is not None) == (variant == "sharded")
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
+        assert_close(rare_models.seeded_output(each), expected, rtol=1e-4, atol=1e-4)
+    assert [type(each) for each in leanops.restore(model)[2:]] == [
+        rare_models.Residual,
+        rare_models.OwnResidual,
+        leanops.nn.Dropout,
+    ]
+
+
+@pytest.mark.parametrize("variant", ["plain", "portable", "sharded"])
+def test_a_new_pickle_names_no_class_of_the_converters_and_is_converted_as_it_loads(variant):
+    model = rare_models.converted(variant)
+    content = pickle.dumps(model, protocol=2)
+    homes = set(re.findall(rb"c(leanops[\w.]*)\n", content))
+    assert all(home == b"leanops._pickles" or home.startswith(b"leanops.nn.") for home in homes), homes
+    assert outline(pickle.loads(content)) == outline(model)
+    assert_close(rare_models.seeded_output(pickle.loads(content)), rare_models.seeded_output(model))
+
+
+def test_loading_routes_the_code_that_the_class_has_by_then(monkeypatch):
+    content = pickle.dumps(leanops.convert(rare_models.SkipBranch()))
+    monkeypatch.setattr(rare_models.SkipBranch, "forward", lambda _, x: torch.nn.functional.dropout(x, 0.5))
+    outputs = [rare_models.seeded_output(each) for each in (pickle.loads(content), leanops.dropout)]
+    assert_close(*outputs)

@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 
 import leanops
+import rare_models
 import stored_models
 from module_table import MODULES, WIDTH, batch
 
@@ -146,6 +147,12 @@ def write_programs(path, model_class, scripted=False):
     torch.save({"input": x, "output": seeded_call(model, x)}, path.with_name("program_expected.pt"))
 
 
+def write_rare_models(path):
+    """For each variant, a pickle and the output that it must give."""
+    models = {variant: rare_models.converted(variant) for variant in ("plain", "portable", "sharded")}
+    torch.save({name: (pickle.dumps(model), rare_models.seeded_output(model)) for name, model in models.items()}, path)
+
+
 # What each release added, by the first file that a writer makes.
 RELEASES = {
     "0.1.0": {
@@ -155,6 +162,7 @@ RELEASES = {
     },
     "0.2.0": {
         "converted_models.tar.xz": write_converted_models,
+        "rare_models.pt": write_rare_models,
         "exported.pt2": lambda path: write_programs(path, TransformerOps, scripted=True),
     },
 }

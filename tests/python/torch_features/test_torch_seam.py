@@ -20,7 +20,7 @@ from leanops import _torch
 from leanops._after_import import after_import
 from leanops._convert.methods import is_unhooked
 from leanops._torch import graphs
-from leanops._torch.modules import has_global_hooks
+from leanops._torch.modules import has_global_hooks, has_hooks
 from op_table import P
 from programs import PACKAGE, run_python
 from ranks import on_ranks
@@ -66,8 +66,17 @@ def test_no_other_file_touches_a_private_name_of_torch():
     ours = {name for tree in trees.values() for name in defined_names(tree)} - set(dir(nn.Module()))
     ours -= {part for feature in FEATURES for name in feature.names.values() for part in re.split("[.:]", name)}
     ours |= {name.removeprefix("leanops::") for name in torch._C._dispatch_get_all_op_names() if "leanops::" in name}
-    ours |= {*TRANSFORMERS_NAMES, "_getframe", "_leanops_check", "_route", "_device", "_asdict", "_fields", "_replace"}
-    uses = {path: set(private_uses(tree, ours)) for path, tree in trees.items() if "families" not in path.parts}
+    ours |= {
+        *TRANSFORMERS_NAMES,
+        "_getframe",
+        "_leanops_check",
+        "_leanops",
+        "_device",
+        "_asdict",
+        "_fields",
+        "_replace",
+    }
+    uses = {path: set(private_uses(tree, ours)) for path, tree in trees.items()}
     assert {path.parts[0] for path, names in uses.items() if names} == {"_torch"}, uses
 
 
@@ -116,7 +125,7 @@ leanops.dropout(x).sum().backward()
 assert set(x.grad.flatten().tolist()) == {0, 2}
 
 layer = leanops.convert(torch.nn.TransformerEncoderLayer(8, 2, 16))
-assert type(layer) is torch.nn.TransformerEncoderLayer and type(layer.dropout) is leanops.nn.Dropout
+assert "forward" not in vars(layer) and "forward" in vars(layer.dropout)
 assert any("fusion in converted models is off" in each and "FakeTensor" in each for each in records), records
 
 def refused(feature, name):
@@ -177,7 +186,7 @@ def test_calling_a_module_reads_no_hook_table_that_we_do_not():
     def tables(function):
         return {name for name in function.__code__.co_names if name.endswith("hooks")}
 
-    ours = (tables(is_unhooked) | tables(has_global_hooks)) - {"has_global_hooks"}
+    ours = tables(has_hooks) | tables(has_global_hooks)
     assert {name for name in tables(nn.Module._call_impl) if not name.startswith("_get_")} == ours
 
 

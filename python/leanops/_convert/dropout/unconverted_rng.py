@@ -96,8 +96,8 @@ def can_drop(conditions: Iterable[DropoutCondition], module: nn.Module) -> bool:
 
 
 def _draws_in_script(script: Any) -> Iterator[str]:
-    # A converted module keeps its stock code for the calls that our ops do not take.
-    if hasattr(script, "_shard_count") or getattr(script, "p", None) == 0:
+    # A converted module keeps its stock code for the calls that our ops do not take. 0.2's attention has an `sdpa`.
+    if hasattr(script, "sdpa") or hasattr(script, "_shard_count") or getattr(script, "p", None) == 0:
         return
     if baked_in_dropout.method_test_of(script)("forward") and (names := random_ops_in(script.graph)):
         yield f"may call {', '.join(sorted(names))} in TorchScript"

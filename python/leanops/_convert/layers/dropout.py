@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from leanops._checks import no_rows
-from leanops._convert.dropout.condition import MASK_SETTINGS, MaskSettings, read_settings
+from leanops._convert.dropout.condition import MASK_SETTINGS, MaskSettings, is_portable_or_sharded, read_settings
 from leanops._convert.dropout.functions import is_supported
 from leanops._convert.dropout.keys import key_for
 from leanops._convert.dropout.mode import DropoutMode, call_routed, is_exporting_onnx
@@ -55,13 +55,11 @@ def is_patched(module: nn.Module) -> bool:
     return not is_intact(STOCK_CODE) or (cls is not nn.Dropout and cls.forward is not nn.Dropout.forward)
 
 
-def _stock(module: Any, x: Tensor) -> Tensor:
-    """A module that has been restored keeps our `forward` only inside someone's wrapper, and has no settings."""
-    if "_shard_count" not in module.__dict__:
-        output: Tensor = type(module).forward(module, x)
-    else:
-        output = call_routed(DropoutMode(module, "Dropout"), type(module).forward, module, x)
-    return output
+def _stock(module: Any, x: Tensor) -> Any:
+    """The mode routes patched code, and warns of a mask that is torch's. A restored module has no settings."""
+    if "_shard_count" in module.__dict__ and (is_patched(module) or is_portable_or_sharded(module)):
+        return call_routed(DropoutMode(module, "Dropout"), type(module).forward, module, x)
+    return type(module).forward(module, x)
 
 
 def drop_of(self) -> Drop:  # type: ignore[no-untyped-def]
