@@ -65,14 +65,15 @@ def _reduce_state(state: ModuleState) -> tuple[Any, ...]:
     return module_state, (settings,)
 
 
-def _reduce_module(self: Module, protocol: int) -> Any:
+def _reduce_module(self: Any, protocol: int) -> Any:
     if (state := state_of(self)) is None:
         return type(self).__reduce_ex__(self, protocol)
-    stock: Any = object.__new__(type(self))
-    vars(stock).update(methods.stock_attributes(self))
     if mask_settings_of(self) is self:
         vars(state).update(read_settings(self))
-    return blank_module, (rules.parts_of(type(self)), state), object.__reduce_ex__(stock, max(protocol, 2))[2]
+    # The class's own `__getstate__` must see the stock attributes. Any other stand-in is of a class without `__del__`.
+    stock: Any = object.__new__(Module if type(self).__getstate__ is Module.__getstate__ else type(self))
+    vars(stock).update(methods.stock_attributes(self))
+    return blank_module, (rules.parts_of(type(self)), state), stock.__getstate__()
 
 
 def _blank(classes: tuple[type, ...], finish: Callable[[Module], None]) -> Module:
@@ -173,7 +174,7 @@ def _adopt_route(module: Module) -> None:
     state = ModuleState(kind.where, ModelState(route.told, kind.kinds), **read_settings(route))
     state.conditions, state.is_pinned, state.is_block = route.gates, True, not kind.is_part
     if audit := getattr(route, "audit", None):
-        state.audit = Audit(audit._batch_dims, audit._reported)
+        state.audit = Audit(vars(audit)["_batch_dims"], vars(audit)["_reported"])
     if getattr(route, "has_sdpa", False):
         state.sdpa = _take_sdpa(module)
     _finish(state, False, module)
@@ -189,10 +190,12 @@ def _convert_old(module: Module) -> None:
         replace_forward(module, rules.REPLACEMENTS[known], ModuleState(**own, sdpa=_take_sdpa(module)))
         return
     # One of 0.1's blocks, whose conversion replaces that of its parts.
-    parts = list(module.modules())
-    kept = {part: own.sdpa for part in parts if (own := state_of(part)) and own.sdpa} | {module: _take_sdpa(module)}
+    parts: list[Any] = list(module.modules())
+    kept = {part: record.sdpa for part in parts if (record := state_of(part)) and record.sdpa} | {
+        module: _take_sdpa(module)
+    }
     dropouts = [part for part in parts if mask_settings_of(part) is part]
-    settings = [read_settings(each) for each in (*dropouts, *kept.values()) if each is not None]  # type: ignore[arg-type]
+    settings = [read_settings(each) for each in (*dropouts, *kept.values()) if each is not None]
     for part in parts:
         if part not in dropouts:
             methods.detach(part)
@@ -225,7 +228,7 @@ def register() -> None:
     methods.FOR_EVERY_MODULE["__reduce_ex__"] = _reduce_module
     copyreg.pickle(ModuleState, _reduce_state)
     copyreg.pickle(ModelState, lambda _: (model_state, ()))
-    Dropout.__setstate__ = _set_dropout  # type: ignore[assignment]
+    Dropout.__setstate__ = _set_dropout  # type: ignore[method-assign,assignment]
     vars(capture).update(Capture=lambda kind: kind, Kind=_Kind)
     old: dict[str, dict[str, Any]] = {
         "_functions": {"__getattr__": functools.partial(getattr, sys.modules["leanops"])},

@@ -36,6 +36,8 @@ class ModuleRef:
 
     __slots__ = ("__weakref__", "_attributes", "_cls", "_on_death", "_successor", "_target")
     _target: "weakref.ref[Module]"
+    _cls: type[Module]
+    _attributes: dict[str, Any]
 
     def __init__(self, module: Module) -> None:
         assign = functools.partial(object.__setattr__, self)
@@ -55,7 +57,7 @@ class ModuleRef:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # `torch.jit.trace(model.forward)` asks. Dynamo must see what it really is.
-        return ModuleRef if modules.is_dynamo_running() else self._cls  # type: ignore[no-any-return]
+        return ModuleRef if modules.is_dynamo_running() else self._cls
 
     def __getattr__(self, name: str) -> Any:
         if modules.is_dynamo_running():

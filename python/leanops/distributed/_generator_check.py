@@ -47,11 +47,11 @@ class GeneratorCheck:
 
 def _settings_if_dropping(module: Any) -> Any:
     """What holds the module's part of the batch, if the module drops at present. A restored one has none."""
+    settings = mask_settings_of(module)
     if (state := state_of(module)) is not None and state.conditions:
-        drops = state.may_drop(module)
-    else:  # `nn.MultiheadAttention` calls its rate `dropout`.
-        drops = mask_settings_of(module) and module.training and (module.p if hasattr(module, "p") else module.dropout)
-    return mask_settings_of(module) if drops else None
+        return settings if state.may_drop(module) else None
+    rate = "p" if hasattr(module, "p") else "dropout"  # As `nn.MultiheadAttention` calls it.
+    return settings if settings is not None and module.training and getattr(module, rate) > 0 else None
 
 
 def _may_be_out_of_step(wrapper: Any) -> bool:

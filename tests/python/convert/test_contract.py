@@ -39,7 +39,7 @@ def test_any_model_gets_its_dropouts_swapped_in_place(report):
     assert leanops.convert(model, portable=True) is model
     assert model[1] is model[2][0] is shared
     assert [type(module) for module in model[2]] == [nn.Dropout, nn.Dropout, nn.Dropout2d]
-    assert "leanops::_dropout" in ops_of(shared, {"input": torch.ones(3)})
+    assert "leanops::_dropout_" in ops_of(shared, {"input": torch.ones(3)})
     assert "INFO leanops.convert: routed the dropout of Dropout2d (model.2.2)" in report()
     assert (shared.p, shared.inplace, shared.portable, shared.training) == (0.25, True, True, True)
     assert not model[2][1].training

@@ -45,7 +45,7 @@ def fused_loss(model: nn.Module, function: Callable[..., Any]) -> Callable[..., 
 
 def wrap(model: nn.Module) -> None:
     """The property `loss_function` returns the instance's `_loss_function`, if it has one. Its setter replaces ours."""
-    if getattr(type(model).loss_function.fget, "__module__", "").startswith("transformers."):  # type: ignore[attr-defined]
+    if getattr(type(model).loss_function.fget, "__module__", "").startswith("transformers."):
         methods.bind(model, "_loss_function", _loss_function)
 
 

@@ -77,7 +77,7 @@ def _forward_in_script(  # type: ignore[no-untyped-def]
 ) -> tuple[Tensor, Tensor | None]:
     drop: Drop = self._drop()
     if drop.p == 0 or query.is_nested or not multi_head.is_on_our_device(query):
-        outputs: tuple[Tensor, Tensor | None] = self._stock_forward(
+        outputs: tuple[Tensor, Tensor | None] = self.stock_forward(
             query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
         )
         return outputs
@@ -187,14 +187,14 @@ class _Attention(LayerReplacement):
     stock = nn.MultiheadAttention
     forward = staticmethod(forward)
     fuses = "attention, in training"
-    attributes = (*MASK_SETTINGS, "_drop", "_stock_forward")
+    attributes = (*MASK_SETTINGS, "_drop", "stock_forward")
 
     def adopt(self, module: Any, state: ModuleState) -> None:
         add_sdpa(module, state, float(module.dropout) if state.sdpa is None else state.sdpa.p)
 
     def script_source(self, module: Any) -> Callable[..., Any]:
         """A script has no `sdpa`, and so holds the mask settings itself."""
-        helpers = {"_drop": _drop_in_script, "_stock_forward": type(module).forward}
+        helpers = {"_drop": _drop_in_script, "stock_forward": type(module).forward}
         vars(module).update(read_settings(module.sdpa), **{name: script_only_method(f) for name, f in helpers.items()})
         return _forward_in_script
 

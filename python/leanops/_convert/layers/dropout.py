@@ -55,11 +55,12 @@ def is_patched(module: nn.Module) -> bool:
     return not is_intact(STOCK_CODE) or (cls is not nn.Dropout and cls.forward is not nn.Dropout.forward)
 
 
-def _stock(module: Any, x: Tensor) -> Any:
+def _stock(module: Any, x: Tensor) -> Tensor:
     """The mode routes patched code, and warns of a mask that is torch's. A restored module has no settings."""
-    if "_shard_count" in module.__dict__ and (is_patched(module) or is_portable_or_sharded(module)):
-        return call_routed(DropoutMode(module, "Dropout"), type(module).forward, module, x)
-    return type(module).forward(module, x)
+    is_routed = "_shard_count" in module.__dict__ and (is_patched(module) or is_portable_or_sharded(module))
+    stock = type(module).forward
+    output: Tensor = call_routed(DropoutMode(module, "Dropout"), stock, module, x) if is_routed else stock(module, x)
+    return output
 
 
 def drop_of(self) -> Drop:  # type: ignore[no-untyped-def]

@@ -25,7 +25,7 @@ def encode(
     own = self.self_attn
     batch_first = bool(own.batch_first)
     if src.is_nested or (batch_first and not (self.training or torch.is_grad_enabled())):
-        return self._stock_forward(src, src_mask, src_key_padding_mask, is_causal)
+        return self.stock_forward(src, src_mask, src_key_padding_mask, is_causal)
     sublayers = [
         Sublayer(
             _affine(own.in_proj_weight, own.in_proj_bias),
@@ -63,7 +63,7 @@ def decode(
     """`nn.TransformerDecoderLayer.forward`."""
     if tgt.is_nested:
         paddings = tgt_key_padding_mask, memory_key_padding_mask
-        return self._stock_forward(tgt, memory, tgt_mask, memory_mask, *paddings, tgt_is_causal, memory_is_causal)
+        return self.stock_forward(tgt, memory, tgt_mask, memory_mask, *paddings, tgt_is_causal, memory_is_causal)
     own = self.self_attn
     cross = self.multihead_attn
     batch_first = bool(own.batch_first)

@@ -64,7 +64,7 @@ def _decode(
 
 class _Layer(LayerReplacement):
     fuses = "each GEMM with its bias, activation, dropout, residual and norm"
-    attributes = ("_activation", "_stock_forward")
+    attributes = ("_activation", "stock_forward")
     attentions: tuple[str, ...]
     in_script: Callable[..., Any]
 
@@ -104,7 +104,7 @@ class _Layer(LayerReplacement):
         dropouts = (getattr(module, name) for name, is_plain in self._parts.items() if is_plain is plain.is_dropout)
         if (activation := self._activation(module)) is None or not all(map(replacement_of, dropouts)):
             return type(module).forward  # type: ignore[no-any-return]
-        vars(module).update(_activation=activation, _stock_forward=script_only_method(type(module).forward))
+        vars(module).update(_activation=activation, stock_forward=script_only_method(type(module).forward))
         return self.in_script
 
     def run(self, layer: Any, x: Tensor, memory: Tensor | None, masks: list[_Masks]) -> Tensor | None:
@@ -112,8 +112,9 @@ class _Layer(LayerReplacement):
         keep_exported_path(layer)
         if not attention.takes(x, [mask for each in masks for mask in each[:2]]):
             return None
-        # The output of a pre-norm layer has the strides of its input.
-        if (activation := self._activation(layer)) is None or (layer.norm_first and not x.is_contiguous()):
+        # Torch's pre-norm layer gives its output the order of its input's strides, which a broadcast does not have.
+        is_permuted = layer.norm_first and not x.is_contiguous()
+        if (activation := self._activation(layer)) is None or (is_permuted and 0 in x.stride()):
             return None
         parts: Any = children_of(layer)
         attentions = [parts[name] for name in self.attentions]
@@ -135,9 +136,9 @@ class _Layer(LayerReplacement):
             memory = attention.as_stock_saves(memory, sublayers[1].first[0], batch_first)
         arguments = (memory, sublayers, attending, activation, batch_first, norm_first)
         is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        if is_eager and (output := _run_in_one_call(x, *arguments)) is not None:
-            return output
-        return decomposed.run(decomposed.normalise(x, sublayers[0]) if norm_first else x, x, *arguments)
+        if not is_eager or (output := _run_in_one_call(x, *arguments)) is None:
+            output = decomposed.run(decomposed.normalise(x, sublayers[0]) if norm_first else x, x, *arguments)
+        return torch.zeros_like(x) + output if is_permuted else output
 
 
 def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: Any) -> Sublayer:
