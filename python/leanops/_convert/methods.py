@@ -194,7 +194,8 @@ def has_foreign_forward(module: Module) -> bool:
 
 def is_unhooked(module: Module) -> bool:
     """Whether calling the module runs its `forward`, as its class or `convert` has it, and nothing else."""
-    return not (modules.has_hooks(module) or has_foreign_forward(module) or modules.has_global_hooks())
+    is_replaced = "forward" in module.__dict__ and has_foreign_forward(module)
+    return not (is_replaced or modules.has_hooks(module) or modules.has_global_hooks())
 
 
 def obstacle(module: Module, names: Collection[str]) -> str | None:

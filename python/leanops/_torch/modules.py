@@ -43,6 +43,14 @@ def children_of(module: nn.Module) -> Mapping[str, nn.Module | None]:
         raise fusion.missing("Module._modules") from error
 
 
+def weight_and_bias(module: nn.Module, weight: str = "weight", bias: str = "bias") -> tuple[Any, Any]:
+    """The two attributes, in a fraction of the time that `Module.__getattr__` takes."""
+    own, table = module.__dict__, module._parameters
+    if weight in table and bias in table and weight not in own and bias not in own:
+        return table[weight], table[bias]
+    return getattr(module, weight), getattr(module, bias)
+
+
 def fake_tensor_types() -> tuple[type, ...]:
     """None if torch has moved the class, which `check_fusion` reports."""
     try:

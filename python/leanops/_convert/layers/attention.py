@@ -22,7 +22,7 @@ from leanops._masks import weights_window_of
 from leanops._ops.front import ops
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops._patches import originals
-from leanops._torch.modules import children_of, script_only_method
+from leanops._torch.modules import children_of, script_only_method, weight_and_bias
 
 
 def forward(
@@ -107,7 +107,11 @@ def has_usual_form(module: Any) -> bool:
     """One weight for query, key and value, which is not parametrised, and no extra keys."""
     if "parametrizations" in children_of(module) or isinstance(module.dropout, Tensor):
         return False
-    return module.in_proj_weight is not None and module.bias_k is None and not module.add_zero_attn
+    return (
+        weight_and_bias(module, "in_proj_weight", "in_proj_bias")[0] is not None
+        and module.bias_k is None
+        and not module.add_zero_attn
+    )
 
 
 def takes(x: Any, masks: list[Tensor | None]) -> bool:

@@ -14,7 +14,7 @@ from leanops._convert.capture.checkpoints import HOOKED, as_in_forward
 from leanops._convert.layers import dropout
 from leanops._convert.state import replacement_of
 from leanops._patches import Original, is_intact, originals
-from leanops._torch.modules import ORDINARY_TENSORS
+from leanops._torch.modules import ORDINARY_TENSORS, weight_and_bias
 from leanops.nn import Dropout
 
 ACTIVATIONS: dict[object, str] = {nn.ReLU: "relu", F.relu: "relu", F.gelu: "gelu", nn.SiLU: "silu", F.silu: "silu"}
@@ -40,14 +40,14 @@ def is_unhooked(module: nn.Module, is_unpatched: bool = True) -> bool:
 
 def is_linear(module: Any) -> bool:
     """Quantisers and tensor parallelism can keep the class, and put a tensor subclass in the weight's place."""
-    return type(module) is nn.Linear and is_unhooked(module) and type(module.weight) in ORDINARY_TENSORS
+    return type(module) is nn.Linear and is_unhooked(module) and type(weight_and_bias(module)[0]) in ORDINARY_TENSORS
 
 
 def is_norm(module: Any) -> bool:
     """The fused norm needs a weight, along the last dimension alone."""
     if type(module) is not nn.LayerNorm or not is_unhooked(module):
         return False
-    weight = module.weight
+    weight, _ = weight_and_bias(module)
     return type(weight) in ORDINARY_TENSORS and weight.dim() == 1
 
 

@@ -19,9 +19,9 @@ from leanops._convert.layers.decomposed import Attending, Sublayer
 from leanops._convert.layers.replacing import LayerReplacement
 from leanops._convert.state import replacement_of
 from leanops._ops.front import ops
-from leanops._torch.modules import children_of, keep_exported_path, script_only_method
+from leanops._torch.modules import children_of, keep_exported_path, script_only_method, weight_and_bias
 
-_REAL_TENSORS = (Tensor, nn.Parameter, type(None))
+_REAL_TENSORS = {Tensor, nn.Parameter, type(None)}
 _Masks = tuple[Tensor | None, Tensor | None, bool]
 
 
@@ -119,11 +119,14 @@ class _Layer(LayerReplacement):
         parts: Any = children_of(layer)
         attentions = [parts[name] for name in self.attentions]
         middles = [
-            ((each.in_proj_weight, each.in_proj_bias), children_of(each)["out_proj"], attention.drop_of(each))
+            (
+                weight_and_bias(each, "in_proj_weight", "in_proj_bias"),
+                children_of(each)["out_proj"],
+                attention.drop_of(each),
+            )
             for each in attentions
         ]
-        first = parts["linear1"]
-        middles.append(((first.weight, first.bias), parts["linear2"], dropout.drop_of(parts["dropout"])))
+        middles.append((weight_and_bias(parts["linear1"]), parts["linear2"], dropout.drop_of(parts["dropout"])))
         sublayers = [
             _sublayer(*middle, parts[drop], parts[norm])
             for middle, (drop, norm) in zip(middles, self._endings)  # noqa: B905
@@ -143,7 +146,7 @@ class _Layer(LayerReplacement):
 
 def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: Any) -> Sublayer:
     last_drop = dropout.drop_of(last_dropout)
-    return Sublayer(first, (last.weight, last.bias), (norm.weight, norm.bias), norm.eps, inner_drop, last_drop)
+    return Sublayer(first, weight_and_bias(last), weight_and_bias(norm), norm.eps, inner_drop, last_drop)
 
 
 def _run_in_one_call(
@@ -152,7 +155,7 @@ def _run_in_one_call(
     """None for a tensor subclass, which must see public ops. `ops/transformer_layer/op.cpp` orders the lists."""
     parameters = [tensor for each in sublayers for tensor in (*each.first, *each.last, *each.norm)]
     masks = [mask for each in attending for mask in (each.mask, each.padding)]
-    if any(type(each) not in _REAL_TENSORS for each in (x, memory, *parameters, *masks)):
+    if not _REAL_TENSORS.issuperset(map(type, (x, memory, *parameters, *masks))):
         return None
     drops = [drop for each in sublayers for drop in (each.inner_drop, each.last_drop)]
     output: Tensor = ops._transformer_layer.default(
