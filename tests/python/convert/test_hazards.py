@@ -184,9 +184,10 @@ def test_a_result_whose_size_depends_on_the_data_is_no_obstacle():
 def test_keys_and_values_are_not_copied_on_their_way_to_a_cache():
     class Caching(Formula):
         def forward(self, x, cache):
-            return self.c(cache.update(*(layer(x).transpose(0, 1) for layer in (self.a, self.b)), 0)[0].sum(0))
+            keys, values = cache.update(*(layer(x).transpose(0, 1) for layer in (self.a, self.b)), 0)
+            return self.c((keys * values).sum(0))
 
-    block, x = Caching(None), torch.randn(BATCH, LENGTH, WIDTH)
+    block, x = Caching(None), torch.randn(BATCH, LENGTH, WIDTH, requires_grad=True)
     block.layer_idx = 0
     leanops.convert(block)
     called = calls_of(lambda: block(x, transformers.DynamicCache()))

@@ -46,14 +46,15 @@ def formulas_of(x: Node, names: set[str], is_parameter: Callable[[Node], object]
 
 
 def _rounds_as_usual(x: Node, calls: list[Node]) -> bool:
-    """Whether an op from x's dtype to the result's, which works in float32 or x's dtype, is as good as the calls."""
+    """Whether the calls work in x's dtype or in float32, and round to no other but the result's."""
     end, floats = calls[-1], [each for each in calls if is_float(each)]
-    if is_cast(end) and holds(dtype_of(end), dtype_of(first(end))):
+    upcasts = [each for each in floats if is_cast(each) and holds(dtype_of(each), dtype_of(first(each)))]
+    if any(each is end or (first(each) in calls and is_cast(first(each))) for each in upcasts):
         return False
-    exact = {dtype_of(x), torch.promote_types(dtype_of(x), torch.float32)}
     may_round = dtype_of(end).itemsize < dtype_of(x).itemsize
     return all(
-        dtype_of(each) in exact or (may_round and dtype_of(each) == dtype_of(end) and first(each) is not x)
+        dtype_of(each) in (dtype_of(x), torch.float32)
+        or (may_round and dtype_of(each) == dtype_of(end) and first(each) is not x)
         for each in floats
     )
 
