@@ -465,14 +465,18 @@ def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(cla
         inputs = [value.detach().to(dtype).requires_grad_(name in trained) for name, value in values.items()]
         with torch.autocast(device, torch.bfloat16, mixed):
             logits = linear(*inputs)
-        wanted = [logits, *(each for each in inputs if each.requires_grad)]
+        wanted = [each for each in inputs if each.requires_grad]
         return torch.autograd.grad(loss(logits.view(-1, classes), target, reduction="sum"), wanted)
 
+    def our_gradients():
+        return gradients(leanops.linear, leanops.cross_entropy, torch.float32 if mixed else torch.bfloat16)
+
     with fresh_memory_as_nan():
-        actual = gradients(leanops.linear, leanops.cross_entropy, torch.float32 if mixed else torch.bfloat16)
+        actual = our_gradients()
     for ours, exact in zip(actual, gradients(F.linear, F.cross_entropy, torch.float64), strict=True):
         assert_rows_round_from(ours, exact, dtype=torch.bfloat16, terms=0)
-    assert actual[0].stride(1) == math.ceil(classes / 64) * 64
+    # A copy of the gradient would be padded, and multiplied whole.
+    assert any(classes // 64 * 64 in first for first, _ in products_of(our_gradients))
 
 
 @pytest.mark.parametrize("hooked", [0, 1], ids=["logits", "their_view"])

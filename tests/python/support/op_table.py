@@ -228,8 +228,12 @@ class LossRow(Row):
         return torch.promote_types(dtype, torch.float32)
 
     def other_saved_bytes(self, shape, dtype, device):
-        """The targets, and the mean's count."""
-        return shape[:-1].numel() * torch.int64.itemsize + self.result_dtype(dtype).itemsize
+        """A copy of the logits, the targets, and the mean's count."""
+        return (
+            shape.numel() * dtype.itemsize
+            + shape[:-1].numel() * torch.int64.itemsize
+            + self.result_dtype(dtype).itemsize
+        )
 
 
 class Source(str):
@@ -511,7 +515,6 @@ def _loss_row(name, **options):
         {"logits": whole},
         _cross_entropy,
         options,
-        saves=("logits",),
         statistics=2,
         takes_key=False,
     )
