@@ -164,6 +164,14 @@ def test_only_stocks_outputs_require_a_gradient(function, frozen, device):
     assert_same(block, lambda model, x: [look_at(model(x.detach()))], device)
 
 
+@each(
+    attention=lambda m, x: attended(*map(heads, m.wide(x).chunk(3, -1))),
+    merged_heads=lambda m, x: attended(*map(heads, m.wide(x).chunk(3, -1))).transpose(1, 2).contiguous(),
+)
+def test_an_output_is_no_view_unless_stocks_is(function, device):
+    assert_same(Formula(function), lambda model, x: [model(x).clone(), attempt(model(x).detach_)], device)
+
+
 def test_gradients_that_a_block_turns_on_stay_on(device):
     def use(model, x):
         with torch.no_grad():

@@ -77,7 +77,7 @@ def restore_layouts(graph: Graph, stock_operands: dict[Node, list[Node]]) -> Non
     gradients = StockGradients(graph)
     for fence in surviving(graph, memory.is_fence):
         if fence in changed and fence.args[1]:
-            x = first(fence) if _is_private(fence, changed, gradients) else _copy(first(fence), fence)
+            x = first(fence) if _is_private(fence, gradients) else _copy(first(fence), fence)
             fence.update_arg(0, _in_stock_strides(x, fence))
 
 
@@ -90,20 +90,15 @@ def _allow_any_strides(view: Node) -> None:
         view.kwargs = {}
 
 
-def _is_private(fence: Node, changed: set[Node], gradients: StockGradients) -> bool:
-    """Whether nothing else reads the memory that comes to the fence, or saves it where the stock code does not."""
-    node, reader = first(fence), fence
-    while not memory.is_seen(node) and all(user is reader or name_of(user) == "size" for user in node.users):
-        if step := Step.at(node):
-            return not (step.effects().saves_result and _needs_copy(node, fence, gradients))
-        may_be_view = is_view(node) or is_helper(node) or (name_of(node) in _MAY_BE_VIEWS and not is_cast(node))
-        source = first(node) if may_be_view and node in changed else memory.aliased_operand(node)
-        if source is None:
-            return memory.storages_of(node) == memory.storages_of(fence) or not gradients.is_saved(
-                memory.storages_of(node)
-            )
-        node, reader = source, node
-    return False
+def _is_private(fence: Node, gradients: StockGradients) -> bool:
+    """Whether a new tensor comes to the fence, which nothing else reads, or saves unless the stock code does."""
+    node = first(fence)
+    if memory.is_seen(node) or any(user is not fence and name_of(user) != "size" for user in node.users):
+        return False
+    if step := Step.at(node):
+        return not (step.effects().saves_result and _needs_copy(node, fence, gradients))
+    may_be_view = is_view(node) or is_helper(node) or (name_of(node) in _MAY_BE_VIEWS and not is_cast(node))
+    return not (may_be_view or memory.aliased_operand(node))
 
 
 def _copy(x: Node, before: Node) -> Node:

@@ -22,7 +22,6 @@ from leanops._convert.patterns.ir.nodes import (
     name_of,
     named,
     only_user,
-    operand,
     replace,
     rewrite,
     same,
@@ -31,7 +30,6 @@ from leanops._convert.patterns.ir.nodes import (
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
 
-_DROPOUTS = ("dropout", "leanops.dropout", "leanops.dropout_")
 _OUT_OF_PLACE: dict[str, Any] = {
     "add_": torch.add,
     "sub_": torch.sub,
@@ -47,7 +45,7 @@ def tidy(graph: Graph) -> None:
     """Changes no value."""
     for node in list(graph.nodes):
         _as_method(node)
-        if _does_nothing(node):
+        if effects.is_idle_dropout(node) or (is_cast(node) and dtype_of(node) == dtype_of(first(node))):
             replace(node, first(node))
     for node in list(graph.nodes):
         _make_functional(node)
@@ -96,13 +94,6 @@ def _as_method(node: Node) -> None:
             node.op, node.target = "call_function", function
         elif name.startswith("__r") and (function := getattr(operator, f"__{name[3:]}", None)):
             node.op, node.target, node.args = "call_function", function, node.args[::-1]
-
-
-def _does_nothing(node: Node) -> bool:
-    if name_of(node) in _DROPOUTS:
-        training = operand(node, 2, "training", node.kwargs.get("train", True))
-        return bool(training is False or operand(node, 1, "p", 0.5) == 0) and is_float(first(node))
-    return is_cast(node) and dtype_of(node) == dtype_of(first(node))
 
 
 def _make_functional(node: Node) -> None:

@@ -6,7 +6,16 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import known_calls
-from leanops._convert.patterns.ir.nodes import before_widening, dtype_of, first, is_helper, is_tensor, name_of, operand
+from leanops._convert.patterns.ir.nodes import (
+    before_widening,
+    dtype_of,
+    first,
+    is_float,
+    is_helper,
+    is_tensor,
+    name_of,
+    operand,
+)
 from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Lora, Step
 from leanops._torch.graphs import example_of
 
@@ -15,7 +24,7 @@ def writes(node: Node) -> bool:
     """Whether it may change a tensor, or a state such as autocast's. A call that is not known may."""
     if step := Step.at(node):  # Nobody can tell, unless another node reads what it overwrites.
         return any(user is not node and name_of(user) != "size" for x in step.effects().writes for user in x.users)
-    if node.op in ("placeholder", "get_attr", "output") or is_helper(node):
+    if node.op in ("placeholder", "get_attr", "output") or is_helper(node) or is_idle_dropout(node):
         return False
     name = name_of(node)
     if node.kwargs.get("out") is not None or is_in_place(node):
@@ -37,6 +46,14 @@ def _is_on_sizes(node: Node) -> bool:
     return node.target is torch.Size or (
         gives_size and name_of(node) != "" and not any(map(is_tensor, node.all_input_nodes))
     )
+
+
+def is_idle_dropout(node: Node) -> bool:
+    """Whether it is a dropout that gives its input back."""
+    if name_of(node) not in ("dropout", "leanops.dropout", "leanops.dropout_") or not is_float(first(node)):
+        return False
+    training = operand(node, 2, "training", node.kwargs.get("train", True))
+    return bool(training is False or operand(node, 1, "p", 0.5) == 0)
 
 
 def is_in_place(node: Node) -> bool:
