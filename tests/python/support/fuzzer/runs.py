@@ -66,13 +66,14 @@ def run(case, module, block, forward_context=contextlib.nullcontext, upcast=None
         torch.manual_seed(case.seed + index + 1)
         rng, seen, error = random.Random(case.seed + index), {}, None
         inputs = _inputs(case, module, index, upcast)
+        leaves = {f"leaf of {name}": x.leaf for name, x in inputs.items() if hasattr(x, "leaf")}
         block.zero_grad()
         try:
             if call.forward_ad:
                 _forward_ad(case, call, block, inputs, forward_context, seen)
             else:
                 outputs = _forward(case, call, block, inputs, forward_context, seen)
-                _backward(call, block, inputs, outputs, rng, seen)
+                _backward(call, block, inputs | leaves, outputs, rng, seen)
         except Exception as raised:
             error = raised
         records.append(Record(seen, error))
@@ -91,7 +92,8 @@ def _inputs(case, module, index, upcast):
             share = case.input_needs_grad if name == "x" else 0.1 if name.startswith(("cos", "sin")) else 0.5
             if random.Random(f"{case.seed} {name}").random() < share and not name.startswith(("mask", "labels")):
                 # As in a model, it is the result of an earlier op, and may be edited in place.
-                value = _Earlier.apply(value.requires_grad_())
+                leaf, value = value, _Earlier.apply(value.requires_grad_())
+                value.leaf = leaf  # Backward goes on to it, even if an edit gives the input another history.
             inputs[name] = value
     return inputs
 
@@ -144,8 +146,8 @@ def _backward(call, block, inputs, outputs, rng, seen):
     if call.grad_mode == "inference_mode":
         return
     if call.edit == "others":
-        for each in list(inputs.values())[1:]:
-            if isinstance(each, torch.Tensor):
+        for name, each in inputs.items():
+            if isinstance(each, torch.Tensor) and name != "x" and not name.startswith("leaf"):
                 each.copy_(each.detach().flip(-1))
     elif call.edit:
         edited = inputs["x"] if call.edit == "input" else rng.choice(list(outputs.values()))
