@@ -346,3 +346,16 @@ def test_sdpa_is_an_attribute_that_follows_the_mode_and_can_be_hooked():
     assert calls == [1]
     layer.eval()
     assert not sdpa.training
+
+
+@pytest.mark.slow
+def test_accelerates_hooks_keep_our_masks():
+    hooks = pytest.importorskip("accelerate.hooks", reason="needs accelerate")
+    _, model = pair(everything())
+    expected = seeded(model)
+    for module in model.modules():
+        hooks.add_hook_to_module(module, hooks.ModelHook())
+    assert_close(seeded(model), expected)
+    assert_close(seeded(copy.deepcopy(model)), expected)
+    hooks.remove_hook_from_module(model, recurse=True)
+    assert_close(seeded(model), expected)

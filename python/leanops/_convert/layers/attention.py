@@ -198,6 +198,10 @@ class _Attention(LayerReplacement):
 
     def script_source(self, module: Any) -> Callable[..., Any]:
         """A script has no `sdpa`, and so holds the mask settings itself."""
+        for name in self.attributes:
+            vars(module).pop(name, None)
+        if self.is_patched(module):
+            return type(module).forward  # type: ignore[no-any-return]
         helpers = {"_drop": _drop_in_script, "stock_forward": type(module).forward}
         vars(module).update(read_settings(module.sdpa), **{name: script_only_method(f) for name, f in helpers.items()})
         return _forward_in_script
