@@ -66,14 +66,15 @@ def _reduce_state(state: ModuleState) -> tuple[Any, ...]:
 
 
 def _reduce_module(self: Any, protocol: int) -> Any:
+    cls: Any = type(self)
     if (state := state_of(self)) is None:
-        return type(self).__reduce_ex__(self, protocol)
-    if mask_settings_of(self) is self:
+        return cls.__reduce_ex__(self, protocol)
+    if state.replacement is rules.REPLACEMENTS[nn.Dropout]:  # It holds its own mask settings.
         vars(state).update(read_settings(self))
     # The class's own `__getstate__` must see the stock attributes. Any other stand-in is of a class without `__del__`.
-    stock: Any = object.__new__(Module if type(self).__getstate__ is Module.__getstate__ else type(self))
+    stock: Any = object.__new__(Module if cls.__getstate__ is Module.__getstate__ else cls)
     vars(stock).update(methods.stock_attributes(self))
-    return blank_module, (rules.parts_of(type(self)), state), stock.__getstate__()
+    return blank_module, (rules.parts_of(cls), state), stock.__getstate__()
 
 
 def _blank(classes: tuple[type, ...], finish: Callable[[Module], None]) -> Module:
@@ -97,7 +98,6 @@ def _equip(module: Module, state: ModuleState) -> None:
     if state.replacement is not None:
         replace_forward(module, state.replacement, state)
     elif not state.methods:
-        methods.attach(module, state)
         entrance.route(module, state.conditions)
     methods.rebind(module)
 
@@ -110,7 +110,7 @@ def _finish(state: ModuleState, is_copy: bool, module: Module) -> None:
     if not state.is_pinned:
         found = Scanner().draws_of(module).conditions
         state.conditions = dict.fromkeys(state.conditions, NEVER) | found
-    conversion.route(module, state, state.conditions, attends=False)
+    conversion.route(module, state, state.conditions, calls_sdpa=False)
     if state.is_block:
         runner.attach([module], {module: state.name}, state.model.kinds)
 
@@ -203,7 +203,7 @@ def _convert_old(module: Module) -> None:
     for part in parts:
         if (state := state_of(part)) is not None and state.conditions and kept.get(part) is not None:
             state.sdpa = kept[part]
-            conversion.route(part, state, state.conditions, attends=True)
+            conversion.route(part, state, state.conditions, calls_sdpa=True)
         elif settings and part not in dropouts and (holder := mask_settings_of(part)) is not None:
             vars(holder).update(settings[0])
 
@@ -228,7 +228,7 @@ def register() -> None:
     methods.FOR_EVERY_MODULE["__reduce_ex__"] = _reduce_module
     copyreg.pickle(ModuleState, _reduce_state)
     copyreg.pickle(ModelState, lambda _: (model_state, ()))
-    Dropout.__setstate__ = _set_dropout  # type: ignore[method-assign,assignment]
+    Dropout.__setstate__ = _set_dropout  # type: ignore[method-assign]
     vars(capture).update(Capture=lambda kind: kind, Kind=_Kind)
     old: dict[str, dict[str, Any]] = {
         "_functions": {"__getattr__": functools.partial(getattr, sys.modules["leanops"])},

@@ -62,7 +62,7 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     try:
         for module, verdict in verdicts.items():
             if not isinstance(verdict, str):
-                methods.detach(module)  # An earlier call may have met an obstacle that has gone since.
+                methods.detach(module)  # An earlier call may have routed it, for a reason that has gone since.
             if isinstance(verdict, Replacement):
                 replace_forward(module, verdict, record(module))
             elif isinstance(verdict, type):
@@ -72,7 +72,7 @@ def convert(model: Model, *, portable: bool = False) -> Model:
         chosen = blocks.blocks_of(model, {module for module in names if _runs_apart(module, verdicts.get(module))})
         routes = _plan_routes(list(names), verdicts, scanner, set(chosen), bool(portable))
         for module, conditions in routes.items():
-            route(module, record(module), conditions, scanner.draws_of(module).attends)
+            route(module, record(module), conditions, scanner.draws_of(module).calls_sdpa)
         new = [module for module in chosen if not runner.capture_of(module)]
         unrecorded = [module for module in new if state_of(module) is None]
         refused = runner.attach(new, names, shared.kinds)
@@ -99,12 +99,12 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     return model
 
 
-def route(module: Module, state: ModuleState, conditions: Mapping[str, DropoutCondition], attends: bool) -> None:
-    """Wraps the methods that `conditions` names. If the module `attends` and is transformers', it gets its `sdpa`."""
+def route(module: Module, state: ModuleState, conditions: Mapping[str, DropoutCondition], calls_sdpa: bool) -> None:
+    """Wraps the methods that `conditions` names. One of transformers' modules that `calls_sdpa` gets an `sdpa`."""
     entrance.route(module, conditions)
     if "loss_function" in conditions:
         loss_function.wrap(module)
-    is_attention = attends and "config" in vars(module) and "forward" in conditions and not hasattr(module, "sdpa")
+    is_attention = calls_sdpa and "config" in vars(module) and "forward" in conditions and not hasattr(module, "sdpa")
     if is_attention or state.sdpa is not None:
         rates = (follow(module, path) for path in conditions["forward"].rates)
         add_sdpa(module, state, next((rate for rate in rates if isinstance(rate, float) and 0 <= rate <= 1), 0.0))
@@ -139,17 +139,17 @@ def _plan_routes(
         if unconverted_rng.drops_in_kernel(module):
             verdicts[module] = "its dropout is inside torch's kernel"
         if conditions := scanner.draws_of(module).conditions:
-            if not (obstacle := methods.obstacle(module, conditions)):
+            if not (reason := methods.fallback_reason(module, conditions)):
                 routes[module] = conditions
             elif _drops(conditions, portable):
-                verdicts[module] = obstacle
+                verdicts[module] = reason
     within_blocks, can_wrap = {each for block in captured for each in block.modules()}, set(open_modules)
     for module in [module for module in routes if module not in within_blocks]:
         for child in filter(can_wrap.__contains__, called_children(module)):
             inside = list(child.modules())
             has_blocks = any(is_fused_layer(each) or each in captured for each in inside)
             is_large = len(inside) >= _MANY_MODULES and child not in verdicts
-            if (has_blocks or is_large) and not methods.obstacle(child, ["forward"]):
+            if (has_blocks or is_large) and not methods.fallback_reason(child, ["forward"]):
                 routes[child] = {"forward": NEVER, **routes.get(child, {})}
     return routes
 

@@ -16,7 +16,7 @@ from leanops._convert.capture.fallbacks import tensors_in
 from leanops._convert.capture.runner import capture_of
 from leanops._convert.conversion import called_children
 from leanops._convert.dropout import unconverted_rng
-from leanops._convert.layers import plain
+from leanops._convert.layers import fusible
 from leanops._convert.log import Outcomes, listener
 from leanops._convert.snapshot import Snapshot
 from leanops._convert.state import is_converted, is_fused_layer, replacement_of
@@ -194,7 +194,7 @@ def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes
             return "its code has been patched"
         return next(iter(replacement.unfused_parts(module)), "leanops leaves this call to torch")
     if parent is not None and is_fused_layer(parent):
-        return plain.obstacle(module) or _why_stock(parent, parents, outcomes)
+        return fusible.fallback_reason(module) or _why_stock(parent, parents, outcomes)
     lineage = [module]
     while lineage[-1] in parents and parents[lineage[-1]] not in lineage:
         lineage.append(parents[lineage[-1]])
@@ -206,5 +206,5 @@ def _why_stock(module: Module, parents: dict[Module, Module], outcomes: Outcomes
             return verdict
     for block in blocks.blocks_of(lineage[-1], ()):
         if block in lineage and not capture_of(block):
-            return methods.obstacle(block, ["forward"]) or "it has not been converted"
+            return methods.fallback_reason(block, ["forward"]) or "it has not been converted"
     return "it is outside the blocks that leanops captures"

@@ -194,11 +194,10 @@ def has_foreign_forward(module: Module) -> bool:
 
 def is_unhooked(module: Module) -> bool:
     """Whether calling the module runs its `forward`, as its class or `convert` has it, and nothing else."""
-    is_replaced = "forward" in module.__dict__ and has_foreign_forward(module)
-    return not (is_replaced or modules.has_hooks(module) or modules.has_global_hooks())
+    return not (has_foreign_forward(module) or modules.has_hooks(module) or modules.has_global_hooks())
 
 
-def obstacle(module: Module, names: Collection[str]) -> str | None:
+def fallback_reason(module: Module, names: Collection[str]) -> str | None:
     """Why methods of these names on the instance would miss the module's code, or harm it."""
     cls: Any = type(module).__base__ if is_parametrized(module) else type(module)
     for name in ("forward", *names):

@@ -18,7 +18,7 @@ from leanops.nn import Dropout
 Block = TypeVar("Block", bound=Module)
 Rule = Callable[[Any], type[Module] | str]
 Verdict = type[Module] | Replacement | str
-"""A class for the module to take on, a replacement for its `forward`, or the reason to leave it."""
+"""A class to swap in, a replacement for its `forward`, or the reason to leave it."""
 
 REPLACEMENTS: dict[type, Replacement] = {each.stock: each for each in (DROPOUT, ATTENTION, ENCODER, DECODER)}
 _NOT_COMPUTATION = {"extra_repr", "reset_parameters"}
@@ -37,7 +37,7 @@ def register_rule(cls: type[Block], rule: Callable[[Block], type[Block] | str]) 
     Args:
         cls: The rule applies to modules of this class, and of subclasses that override none of its methods.
         rule: Looks at one such module, and changes nothing. It returns a subclass of `cls` with a faster `forward`,
-            which the module then takes on without a call to `__init__`; or the reason to leave it, as a string.
+            which becomes the module's class without a call to `__init__`; or the reason to leave it, as a string.
     """
     if not (isinstance(cls, type) and issubclass(cls, Module)):
         raise TypeError(f"leanops.register_rule: cls must be a subclass of torch.nn.Module, but got {cls!r}")
@@ -65,7 +65,7 @@ def verdict_for(module: Module) -> Verdict | None:
     replacement = REPLACEMENTS[known]
     if reason := replacement.refusal(module):
         return reason if replacement.fuses else Refusal(reason)
-    return methods.obstacle(module, []) or replacement
+    return methods.fallback_reason(module, []) or replacement
 
 
 def _apply_rule(module: Module, known: type) -> type[Module] | str:

@@ -40,8 +40,8 @@ def shard_batch(model: torch.nn.Module, index: int, count: int, *, dim: int | No
         raise ValueError(f"leanops.{owner}: index must be less than count, {count}, but got {index}")
     if count > 1:
         for name, module in model.named_modules(prefix="model"):
-            if obstacle := _obstacle(module):
-                raise ValueError(f"leanops.{owner}: {name} {obstacle}")
+            if reason := _why_unshardable(module):
+                raise ValueError(f"leanops.{owner}: {name} {reason}")
     holders = {module: own for module in model.modules() if (own := mask_settings_of(module)) is not None}
     known = known_batch_dims(model)
     is_new = not holders  # Whether there is more to the call than another index.
@@ -87,7 +87,7 @@ def _follows_dim(module: Any) -> bool:
     )
 
 
-def _obstacle(module: torch.nn.Module) -> str | None:
+def _why_unshardable(module: torch.nn.Module) -> str | None:
     """Why the module's masks cannot follow a shard, if they cannot."""
     is_cudnn = isinstance(module, CudnnDropout) or getattr(module, "original_name", None) == CudnnDropout.__name__
     if is_cudnn and getattr(module, "p", 0) > 0:

@@ -1,8 +1,6 @@
 """What `convert` keeps, what it leaves, and what it says."""
 
 import copy
-import functools
-import logging
 import pickle
 import re
 
@@ -11,29 +9,18 @@ import torch
 from torch import nn
 
 import leanops
-from leanops._convert import rules
 from model_table import MODELS, assert_same, each, each_family, ops_of, output_of, results_of
+from own_models import FusedResidual, Residual
 from programs import run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
-
-
-@pytest.fixture
-def report(caplog):
-    caplog.set_level(logging.INFO, "leanops")
-    return lambda: "\n".join(f"{r.levelname} {r.message}" for r in caplog.records if r.name == "leanops")
-
-
-@pytest.fixture(autouse=True)
-def _own_rules(monkeypatch):
-    monkeypatch.setattr(rules, "_registered", dict(rules._registered))
 
 
 def anatomy(model):
     return [(name, id(module), type(module), dict(vars(module)).keys()) for name, module in model.named_modules()]
 
 
-def test_any_model_gets_its_dropouts_swapped_in_place(report):
+def test_any_model_gets_its_dropouts_converted_in_place(report):
     shared = nn.Dropout(0.25, inplace=True)
     model = nn.Sequential(nn.Linear(3, 3), shared, nn.Sequential(shared, nn.Dropout(0).eval(), nn.Dropout2d(0.5)))
     assert leanops.convert(model, portable=True) is model
@@ -131,6 +118,7 @@ def test_a_copy_is_converted_and_has_its_own_parameters(row, duplicate):
     torch.testing.assert_close(results_of(twin, row.arguments()), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_importing_and_converting_do_without_transformers():
     run_python(
         "-c",
@@ -207,7 +195,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize(("change", "reason"), CHANGES.values(), ids=CHANGES)
-def test_a_linear_that_is_not_plain_is_left_working_and_reported(change, reason, report):
+def test_a_linear_that_is_not_fusible_is_left_working_and_reported(change, reason, report):
     row, name = MODELS["post_norm"], "decoder.layers.0.linear2"
     stock = row.stock()
     model = copy.deepcopy(stock)
@@ -246,96 +234,6 @@ def test_eager_attention_stays_eager_and_is_fused_while_nobody_reads_its_weights
     report = leanops.explain(leanops.convert(model), **row.arguments())
     assert model.config._attn_implementation == "eager"
     assert [line.calls for line in report.fused if line.what == "attention"] == [2]
-
-
-class Narrow(nn.TransformerEncoderLayer):
-    def __init__(self):
-        super().__init__(8, 2, 8, 0.1, dtype=torch.float64)
-        self.dropout2 = Light()
-
-
-class Light(nn.Dropout):
-    def __init__(self):
-        super().__init__(0.05)
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_subclass_that_only_builds_itself_differently_is_converted(duplicate):
-    stock, arguments = Narrow().eval(), {"src": torch.randn(3, 2, 8).double()}
-    converted = duplicate(leanops.convert(copy.deepcopy(stock)))
-    assert (type(converted), type(converted.dropout2)) == (Narrow, Light)
-    assert "leanops::_bias_dropout_add_norm" in ops_of(converted, arguments)
-    assert_same(results_of(converted, arguments), results_of(stock, arguments))
-    converted.dropout2 = leanops.nn.Dropout(0.05).eval()
-    assert "leanops::_bias_dropout_add_norm" in ops_of(converted, arguments)
-    assert_same(results_of(converted, arguments), results_of(stock, arguments))
-
-
-def test_a_subclass_with_its_own_forward_is_left_working_and_reported(report):
-    class Negated(nn.TransformerEncoderLayer):
-        def forward(self, src):
-            return -super().forward(src)
-
-    class AlwaysOn(nn.Dropout):
-        def forward(self, x):
-            return nn.functional.dropout(x, self.p)
-
-    model, x = nn.Sequential(Negated(8, 2, 8, 0.0), AlwaysOn(0.0)), torch.randn(3, 2, 8)
-    expected = model(x)
-    assert type(leanops.convert(model)[0]) is Negated
-    assert "did not fuse AlwaysOn, because it is a subclass of Dropout with its own forward" in report()
-    assert (
-        "left Negated as it was, because it is a subclass of TransformerEncoderLayer with its own forward" in report()
-    )
-    assert_same(model(x), expected)
-
-
-@pytest.mark.parametrize(("family", "name"), [("bert", "encoder.layer.0.output"), ("pre_norm", "decoder.layers.0")])
-def test_a_class_whose_code_has_changed_runs_that_code(family, name, monkeypatch, report):
-    row = MODELS[family]
-    stock = row.stock()
-    cls = type(stock.get_submodule(name))
-    original = cls.forward
-
-    @functools.wraps(original)
-    def forward(*args, **kwargs):
-        return original(*args, **kwargs) + 1
-
-    monkeypatch.setattr(cls, "forward", forward)
-    converted = leanops.convert(copy.deepcopy(stock))
-    assert_same(results_of(converted, row.arguments()), results_of(stock, row.arguments()))
-    # Torch's layers have a rule, which knows only torch's code. Any other block is captured as it is.
-    assert (f"code of {cls.__name__} is not a version that leanops recognises" in report()) == (family == "pre_norm")
-    assert ("WARNING" in report()) == (family == "pre_norm")
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.dropout = nn.Dropout(0.25)
-
-    def forward(self, x, residual):
-        return residual + self.dropout(x)
-
-
-class FusedResidual(Residual):
-    def forward(self, x, residual):
-        return leanops.bias_dropout_add(x, None, residual, self.dropout.p, self.training)
-
-
-def test_a_registered_rule_converts_its_blocks_or_says_why_not(report):
-    leanops.register_rule(Residual, lambda block: FusedResidual if block.training else "it is in eval")
-    model = leanops.convert(nn.ModuleList([Residual(), Residual().eval()]))
-    assert [type(block) for block in model] == [FusedResidual, Residual]
-    assert "INFO leanops.convert: fused FusedResidual (model.0)" in report()
-    assert "WARNING leanops.convert: left Residual as it was, because it is in eval (model.1)" in report()
-    leanops.convert(model)
-    assert report().count("FusedResidual") == 1
-
-
-def test_a_registered_rule_takes_the_place_of_ours():
-    leanops.register_rule(nn.MultiheadAttention, lambda _: "I need it as it is")
-    assert type(leanops.convert(nn.TransformerEncoderLayer(8, 2)).self_attn) is nn.MultiheadAttention
 
 
 @pytest.mark.parametrize(

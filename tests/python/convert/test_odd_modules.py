@@ -214,6 +214,7 @@ def test_a_device_that_the_ops_do_not_run_on_keeps_torchs_dropout(caplog):
     assert "with arguments that leanops does not support" in warnings_in(caplog)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_module_that_drops_in_eval_too_exports_to_onnx():
     onnx = pytest.importorskip("onnx", reason="needs onnx")

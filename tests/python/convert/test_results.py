@@ -234,7 +234,7 @@ def test_any_rate_that_torch_takes_goes_on_working(p):
     assert hasattr(stock, "portable") != torch.is_tensor(p)
 
 
-def test_a_parametrised_attention_runs_its_stock_code_until_it_is_made_plain_again(caplog):
+def test_a_parametrised_attention_runs_its_stock_code_until_the_parametrisation_is_removed(caplog):
     layer, x = nn.TransformerEncoderLayer(8, 2, 8, 0.0), torch.randn(3, 2, 8)
     nn.utils.parametrizations.weight_norm(layer.self_attn, "in_proj_weight")
     expected = layer(x)

@@ -115,7 +115,7 @@ def test_other_dropouts_give_torchs_values_under_our_mask(cls, shape, shared, de
     assert torch.equal(converted.eval()(x), x)
 
 
-def test_a_call_that_the_ops_do_not_serve_is_torchs_and_a_portable_model_says_so_once(caplog):
+def test_a_call_that_the_ops_do_not_support_is_torchs_and_a_portable_model_says_so_once(caplog):
     stock, converted = pair(Calls(lambda x: F.dropout(x, torch.tensor(0.5))), portable=True)
     for _ in range(2):
         assert_close(results(converted, batch()), results(stock, batch()))
@@ -232,6 +232,7 @@ def test_a_compiled_function_inside_an_eager_checkpoint_gets_one_mask():
     assert torch.equal(output == 0, gradient == 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("breaks", [False, True])
 def test_compiling_keeps_eagers_masks_and_adds_no_graph_break(breaks):
     def finish(x):
@@ -306,7 +307,7 @@ def test_a_copy_is_routed_and_has_its_own_part_of_the_batch(duplicate):
     assert not torch.equal(results(model, batch())[0], expected[0])
 
 
-def test_a_parametrised_module_is_routed_and_can_be_made_plain_again():
+def test_a_parametrised_module_is_routed_and_its_parametrisation_can_be_removed():
     _, converted = pair(Block())
     model = leanops.restore(copy.deepcopy(converted))
     model.scale = nn.Parameter(torch.ones(2, 2))

@@ -24,6 +24,7 @@ ARCHITECTURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_an_architecture_matches_one_process(name, device, caplog):
     config = transformers.AutoConfig.for_model(name, **ARCHITECTURES[name], initializer_range=0.3)

@@ -58,6 +58,7 @@ def curve_of_one_process(model, batches):
     return losses
 
 
+@pytest.mark.slow
 def test_trainer_with_gradient_accumulation_has_the_curve_of_whole_batches(tmp_path):
     import transformers
 
@@ -107,6 +108,7 @@ def assert_fused(report):
         assert any(op in line.what for line in report.fused), report
 
 
+@pytest.mark.slow
 @on_ranks
 def test_fsdp_with_gradient_checkpointing_has_the_curve_of_one_process():
     if mesh_of(2).get_local_rank("tp") > 0:

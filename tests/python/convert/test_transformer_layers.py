@@ -104,7 +104,7 @@ def nodes_behind(output):
 @each_order
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("masks", ["none", "causal", "added_and_padding"])
-def test_an_encoder_layer_is_a_node_for_each_product_and_one_for_attention(norm_first, batch_first, masks, device):
+def test_an_encoder_layer_is_a_node_for_each_gemm_and_one_for_attention(norm_first, batch_first, masks, device):
     _, layer = pair(device=device, dtype=torch.float32, norm_first=norm_first, batch_first=batch_first)
     (x,) = inputs_for(layer)
     with torch.autocast(device, torch.bfloat16):

@@ -131,8 +131,8 @@ def test_transposed_input_keeps_its_layout(name):
 
 @pytest.mark.parametrize("name", ["linear", "linear_gelu", "linear_relu"])
 @on_ranks
-def test_a_products_shards_of_rows_join_to_the_whole(name, device):
-    # Torch's product takes uneven shards only of a matrix.
+def test_a_gemms_shards_of_rows_join_to_the_whole(name, device):
+    # Torch's matmul takes uneven shards only of a matrix.
     # One with an empty shard it gathers, which gloo cannot do on a GPU.
     for shape in (SHAPE, (7, 18), *([(3, 18)] if device == "cpu" else [])):
         row, inputs = sample(name, shape, device)

@@ -74,7 +74,7 @@ def test_a_compiled_column_parallel_product_draws_the_mask_of_one_process():
 
 
 @on_ranks
-def test_one_compile_serves_every_length():
+def test_one_compile_supports_every_length():
     torch.compiler.reset()
     compiled = torch.compile(chain, fullgraph=True, dynamic=True, backend="aot_eager")
     check_chain(compiled, (7, 12, 10), [Shard(1)], [Shard(1)])

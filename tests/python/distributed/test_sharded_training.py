@@ -22,6 +22,7 @@ EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 @on_ranks
 def test_loss_curves_agree_on_one_two_and_four_processes(wrapper):
@@ -34,6 +35,7 @@ def test_loss_curves_agree_on_one_two_and_four_processes(wrapper):
             torch.testing.assert_close(losses, curves["1 x cpu"], rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_example_runs_under_torchrun_and_matches_the_cpu(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]

@@ -70,7 +70,7 @@ def test_each_trainable_form_gives_the_gradients_of_the_original(row, device, fo
 
 
 @every_row
-def test_trace_serves_another_batch_size(row, device):
+def test_trace_supports_another_batch_size(row, device):
     script, x = traced(row.build(device), batch(device)), batch(device, rows=7)
     assert_identical(seeded_calls(script, x), seeded_calls(row.build(device), x))
 

@@ -113,7 +113,7 @@ def test_truncated_cudnn_state_in_a_state_dict_is_refused_and_changes_nothing():
 
 @pytest.mark.cuda
 @needs_public_names
-def test_cudnn_state_saved_on_a_gpu_serves_a_process_without_one(tmp_path):
+def test_cudnn_state_saved_on_a_gpu_opens_in_a_process_without_one(tmp_path):
     layer, x = leanops.nn.CudnnDropout(0.3, seed=7), batch()
     layer(x.cuda())
     torch.jit.script(layer).save(tmp_path / "layer.pt")

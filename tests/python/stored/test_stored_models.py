@@ -96,6 +96,7 @@ def test_converting_a_stored_model_again_gives_a_freshly_converted_one(stored, v
         stored.assert_same_masks(model, variant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "row", "variant"),
     [
@@ -142,6 +143,7 @@ def test_a_dropout_that_was_still_torchs_follows_the_others_of_its_block(stored,
     assert old.attn.sdpa is sdpa
 
 
+@pytest.mark.slow
 def test_the_old_module_names_import_transformers_only_when_a_class_is_named():
     program = """
 import pickle, sys, torch, leanops

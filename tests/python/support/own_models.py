@@ -59,6 +59,20 @@ class Calls(nn.Module):
         return self.function(x)
 
 
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout = nn.Dropout(0.25)
+
+    def forward(self, x, residual):
+        return residual + self.dropout(x)
+
+
+class FusedResidual(Residual):
+    def forward(self, x, residual):
+        return leanops.bias_dropout_add(x, None, residual, self.dropout.p, self.training)
+
+
 def pair(model, device="cpu", **options):
     stock = model.to(device, torch.float64)
     return stock, leanops.convert(copy.deepcopy(stock), **options)

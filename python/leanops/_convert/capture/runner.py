@@ -246,7 +246,7 @@ def attach(
     """Has these blocks captured from their next call on. Returns the reason for each that cannot be."""
     refused, by_class = {}, dict[str, list[Module]]()
     for block in chosen:
-        if reason := methods.obstacle(block, ["forward"]) or _without_dynamo():
+        if reason := methods.fallback_reason(block, ["forward"]) or _without_dynamo():
             refused[block] = reason
         elif capture_of(block) is None:
             by_class.setdefault(type(block).__name__, []).append(block)

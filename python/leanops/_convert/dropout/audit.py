@@ -65,7 +65,7 @@ class Audit:
 def arm(model: Module, batch_dims: set[int], reported: set[str]) -> None:
     """Audits the next training pass of a converted model. The batch is one of the `batch_dims` of its first input."""
     root = _outermost(model)
-    if replacement_of(root) or isinstance(root, torch.jit.ScriptModule) or methods.obstacle(root, ["forward"]):
+    if replacement_of(root) or isinstance(root, torch.jit.ScriptModule) or methods.fallback_reason(root, ["forward"]):
         return
     if type(root).forward is not Module.forward and any(map(is_converted, root.modules())):
         entrance.wrap_forward(root).audit = Audit(batch_dims, reported)

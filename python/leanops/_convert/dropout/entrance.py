@@ -33,7 +33,7 @@ def route(module: Module, conditions: Mapping[str, DropoutCondition]) -> None:
 
 
 def wrap_forward(module: Module) -> ModuleState:
-    """The module's record, made or widened so that it wraps `forward`."""
+    """The module's record, made or extended so that it wraps `forward`."""
     state = methods.attach(module, ModuleState())
     if "forward" not in state.conditions:
         route(module, {"forward": NEVER})

@@ -21,7 +21,7 @@ def options_of(
     reduction: object = "mean",
     label_smoothing: object = 0.0,
 ) -> dict[str, Any] | None:
-    """From torch's arguments to our op's keywords. None for a call that the op does not serve, or that is invalid."""
+    """From torch's arguments to our op's keywords. None for a call that the op does not support, or an invalid one."""
     if any(type(each) not in (Tensor, *fake_tensor_types()) or each.is_nested for each in (input, target)):
         return None
     if input.dtype not in _FLOATS or target.dtype != torch.int64 or input.dim() != 2 or target.dim() != 1:

@@ -29,7 +29,7 @@ class Drop(NamedTuple):
 
 def multi_head_attention(
     inputs: list[Tensor],
-    packed: Tensor | None,
+    qkv: Tensor | None,
     separate: list[Tensor | None],
     bias: Tensor | None,
     extra_keys: tuple[Tensor | None, Tensor | None, bool],
@@ -44,7 +44,7 @@ def multi_head_attention(
 
     Args:
         inputs: Query, key and value.
-        packed: Their three weights as one, if they are stored so.
+        qkv: Their three weights as one, if they are stored so.
         separate: Else their three weights.
         bias: Their three biases as one.
         extra_keys: `bias_k`, `bias_v` and `add_zero_attn`.
@@ -56,7 +56,7 @@ def multi_head_attention(
         average: Torch's `average_attn_weights`.
     """
     q, k, v, mask, causal = operands(
-        inputs, projected(inputs, packed, separate, bias), heads, batch_first, masks, need_weights
+        inputs, projected(inputs, qkv, separate, bias), heads, batch_first, masks, need_weights
     )
     bias_k, bias_v, add_zero = extra_keys
     if bias_k is not None and bias_v is not None:
@@ -127,25 +127,29 @@ def _check_operands(inputs: list[Tensor], q: Tensor, k: Tensor, v: Tensor, mask:
         raise ValueError("leanops.convert: is_causal is a hint about attn_mask, but got no attn_mask")
 
 
-def gemm(x: Tensor, weight: Tensor, bias: Tensor | None, fuses: bool) -> Tensor:
-    """By our op if it `fuses`. A quantised weight knows only torch's function."""
+def gemm(x: Tensor, weight: Tensor, bias: Tensor | None, ours: bool) -> Tensor:
+    """`F.linear`, or ours. A quantised weight knows only torch's function."""
     if not torch.jit.is_scripting():
-        fuses = fuses and type(weight) in ORDINARY_TENSORS
-    return linear(x, weight, bias) if fuses else F.linear(x, weight, bias)
+        ours = ours and type(weight) in ORDINARY_TENSORS
+    return linear(x, weight, bias) if ours else F.linear(x, weight, bias)
 
 
 def projected(
-    inputs: list[Tensor], packed: Tensor | None, separate: list[Tensor | None], bias: Tensor | None, fuses: bool = False
+    inputs: list[Tensor],
+    qkv: Tensor | None,
+    separate: list[Tensor | None],
+    bias: Tensor | None,
+    ours: bool = False,
 ) -> list[Tensor]:
     """Query, key and value, each times its weight."""
-    if packed is not None and inputs[0] is inputs[1] and inputs[1] is inputs[2]:
-        return list(gemm(inputs[0], packed, bias, fuses).chunk(3, dim=-1))
+    if qkv is not None and inputs[0] is inputs[1] and inputs[1] is inputs[2]:
+        return list(gemm(inputs[0], qkv, bias, ours).chunk(3, dim=-1))
     outputs: list[Tensor] = []
     for index, x in enumerate(inputs):
-        weight = separate[index] if packed is None else packed.chunk(3)[index]
+        weight = separate[index] if qkv is None else qkv.chunk(3)[index]
         if weight is None:
             raise ValueError("leanops.convert: attention must have a weight for each of query, key and value")
-        outputs.append(gemm(x, weight, None if bias is None else bias.chunk(3)[index], fuses))
+        outputs.append(gemm(x, weight, None if bias is None else bias.chunk(3)[index], ours))
     return outputs
 
 

@@ -42,7 +42,7 @@ class Draws(NamedTuple):
     """The names of the random functions, outside those methods or beyond a mode's reach, that stay as they are."""
     per_sample: set[str]
     """The names of those that may draw a number for each sample, and so are noise unless the module is routed."""
-    attends: bool = False
+    calls_sdpa: bool = False
     """Whether `forward` can reach `F.scaled_dot_product_attention`."""
 
 
@@ -101,8 +101,8 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
         _visit(module, name, found, helpers)
 
     reads_training = any(findings.training_reads for findings in found.values())
-    attends = _BY_NAME["scaled_dot_product_attention"] in found["forward"].functions
-    draws = Draws({}, set(), set(), attends)
+    calls_sdpa = _BY_NAME["scaled_dot_product_attention"] in found["forward"].functions
+    draws = Draws({}, set(), set(), calls_sdpa)
     for name, findings in found.items():
         is_routable = not _runs_later(_member(module, name))
         drops = is_routable and any(each in DROPOUTS or each in ATTENTIONS for each in findings.functions)

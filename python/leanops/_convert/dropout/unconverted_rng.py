@@ -23,14 +23,9 @@ def warn_of_torchs_rng(
 ) -> set[nn.Module]:
     """Names each module that may draw from torch's generator, as far as its code shows, and returns them."""
     scanner = scanner or Scanner()
-    draws = [
-        (name, module, draw)
-        for name, module in model.named_modules(prefix="model")
-        for draw in _draws_in(module, scanner)
-    ]
-    log_grouped(
-        owner, ((logging.WARNING, f"{kind_of(module)} {draw}, {consequence}", name) for name, module, draw in draws)
-    )
+    names = model.named_modules(prefix="model")
+    draws = [(name, module, draw) for name, module in names for draw in _draws_in(module, scanner)]
+    log_grouped(owner, ((logging.WARNING, f"{kind_of(each)} {how}, {consequence}", name) for name, each, how in draws))
     return {module for _, module, _ in draws}
 
 

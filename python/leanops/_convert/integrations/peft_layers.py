@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from leanops._convert import methods
 from leanops._convert.capture.integration import INTEGRATIONS, Call, Integration
 from leanops._convert.dropout.keys import key_for
-from leanops._convert.layers import plain
+from leanops._convert.layers import fusible
 from leanops._convert.layers.dropout import DROPOUT, convert_dropout
 from leanops._convert.state import mask_settings_of
 from leanops._masks import window_of
@@ -82,6 +82,8 @@ def _run_adapters(_stock: object, layer: Any, args: tuple[Tensor], _kwargs: obje
 def _is_plain(layer: Any, name: str) -> bool:
     dropout = layer.lora_dropout[name]
     is_absent = type(dropout) is nn.Identity and methods.is_unhooked(dropout)
-    has_products = all(plain.is_linear(each) and each.bias is None for each in (layer.lora_A[name], layer.lora_B[name]))
+    has_products = all(
+        fusible.is_linear(each) and each.bias is None for each in (layer.lora_A[name], layer.lora_B[name])
+    )
     is_usual = name not in layer.lora_variant and isinstance(layer.scaling[name], int | float)
-    return is_usual and has_products and (is_absent or plain.is_dropout(dropout))
+    return is_usual and has_products and (is_absent or fusible.is_dropout(dropout))

@@ -59,7 +59,7 @@ def forward(
         vars(sdpa).update(p=drop.p, training=True)
         context = sdpa(q, k, v, attn_mask=mask, is_causal=is_causal)
     else:
-        context = attend(q, k, v, mask, is_causal, drop)
+        context = run_sdpa(q, k, v, mask, is_causal, drop)
     context = multi_head.join_heads(context.transpose(1, 2), query, False)
     return _in_layout(multi_head.gemm(context, self.out_proj.weight, self.out_proj.bias, True), batch_first), None
 
@@ -150,7 +150,7 @@ def heads_of(
     return multi_head.operands(inputs, projections, heads, batch_first, masks, False)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, drop: Drop) -> Tensor:
+def run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, drop: Drop) -> Tensor:
     """Attention on `[batch, heads, length, width]`. Without dropout it is torch's, unless the flash kernel runs."""
     key = key_for(q, drop.p, drop.portable)
     size, offset = weights_window_of(q, k, v, drop.shard_index, drop.shard_count)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from leanops._convert.dropout.keys import key_for
 from leanops._convert.dropout.multi_head import Drop, gemm, join_heads
-from leanops._convert.layers.attention import attend, heads_of
+from leanops._convert.layers.attention import heads_of, run_sdpa
 from leanops._masks import window_of
 from leanops._ops.bias_dropout_add_norm import bias_dropout_add_norm
 from leanops._ops.linear import linear
@@ -28,7 +28,7 @@ class Sublayer(NamedTuple):
     last_drop: Drop
 
 
-class Attending(NamedTuple):
+class AttentionCall(NamedTuple):
     """What an attention sublayer needs besides."""
 
     heads: int
@@ -47,17 +47,17 @@ def run(
     residual: Tensor,
     memory: Tensor | None,
     sublayers: list[Sublayer],
-    attending: list[Attending],
+    calls: list[AttentionCall],
     activation: str,
     batch_first: bool,
     norm_first: bool,
 ) -> Tensor:
     """Self-attention, then cross-attention if there is a memory, then the feed-forward. `residual` is the input."""
-    for index, (heads, mask, padding, is_causal) in enumerate(attending):
+    for index, (heads, mask, padding, is_causal) in enumerate(calls):
         own, keys = sublayers[index], x if index == 0 or memory is None else memory
         masks = (mask, padding, is_causal)
         q, k, v, mask, is_causal = heads_of([x, keys, keys], own.first[0], own.first[1], heads, batch_first, masks)
-        context = join_heads(attend(q, k, v, mask, is_causal, own.inner_drop).transpose(1, 2), x, batch_first)
+        context = join_heads(run_sdpa(q, k, v, mask, is_causal, own.inner_drop).transpose(1, 2), x, batch_first)
         normed_by = sublayers[index + 1] if norm_first else own
         x, total = _add_norm(gemm(context, own.last[0], None, True), own, residual, normed_by, norm_first)
         residual = total if norm_first else x

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanops._convert.layers import decomposed
-from leanops._convert.layers.decomposed import Attending, Sublayer
+from leanops._convert.layers.decomposed import AttentionCall, Sublayer
 
 
 def _affine(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -44,9 +44,9 @@ def encode(
             self.dropout2._drop(),
         ),
     ]
-    attending = [Attending(own.num_heads, src_mask, src_key_padding_mask, is_causal)]
+    calls = [AttentionCall(own.num_heads, src_mask, src_key_padding_mask, is_causal)]
     x = decomposed.normalise(src, sublayers[0]) if self.norm_first else src
-    return decomposed.run(x, src, None, sublayers, attending, self._activation, batch_first, bool(self.norm_first))
+    return decomposed.run(x, src, None, sublayers, calls, self._activation, batch_first, bool(self.norm_first))
 
 
 def decode(
@@ -93,9 +93,9 @@ def decode(
             self.dropout3._drop(),
         ),
     ]
-    attending = [
-        Attending(own.num_heads, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
-        Attending(cross.num_heads, memory_mask, memory_key_padding_mask, memory_is_causal),
+    calls = [
+        AttentionCall(own.num_heads, tgt_mask, tgt_key_padding_mask, tgt_is_causal),
+        AttentionCall(cross.num_heads, memory_mask, memory_key_padding_mask, memory_is_causal),
     ]
     x = decomposed.normalise(tgt, sublayers[0]) if self.norm_first else tgt
-    return decomposed.run(x, tgt, memory, sublayers, attending, self._activation, batch_first, bool(self.norm_first))
+    return decomposed.run(x, tgt, memory, sublayers, calls, self._activation, batch_first, bool(self.norm_first))

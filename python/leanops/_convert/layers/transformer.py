@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from leanops._convert.dropout.functions import is_watched
-from leanops._convert.layers import attention, decomposed, dropout, plain, scripts
-from leanops._convert.layers.decomposed import Attending, Sublayer
+from leanops._convert.layers import attention, decomposed, dropout, fusible, scripts
+from leanops._convert.layers.decomposed import AttentionCall, Sublayer
 from leanops._convert.layers.replacing import LayerReplacement
 from leanops._convert.state import replacement_of
 from leanops._ops.front import ops
@@ -74,34 +74,34 @@ class _Layer(LayerReplacement):
         self._endings = [(f"dropout{each}", f"norm{each}") for each in endings]
         self._parts: dict[str, Callable[[Any], bool]] = {
             **dict.fromkeys(self.attentions, _is_attention),
-            **dict.fromkeys(("linear1", "linear2"), plain.is_linear),
-            **{norm: plain.is_norm for _, norm in self._endings},
-            **dict.fromkeys(("dropout", *(name for name, _ in self._endings)), plain.is_dropout),
+            **dict.fromkeys(("linear1", "linear2"), fusible.is_linear),
+            **{norm: fusible.is_norm for _, norm in self._endings},
+            **dict.fromkeys(("dropout", *(name for name, _ in self._endings)), fusible.is_dropout),
         }
 
     def _activation(self, layer: Any) -> str | None:
         """The activation's name, if ops may do the work of every part."""
         children: Any = children_of(layer)
-        for name, is_plain in self._parts.items():
-            if name in layer.__dict__ or name not in children or not is_plain(children[name]):
+        for name, is_fusible in self._parts.items():
+            if name in layer.__dict__ or name not in children or not is_fusible(children[name]):
                 return None
         if len(self.attentions) > 1 and layer.self_attn.batch_first != layer.multihead_attn.batch_first:
             return None
         if replacement_of(layer) is None or self.is_patched(layer):
             return None
-        return plain.activation_name(layer.activation)
+        return fusible.activation_name(layer.activation)
 
     def unfused_parts(self, module: Any) -> Iterator[str]:
         for name in (*self._parts, "activation"):
             part = getattr(module, name, None)
-            if not (isinstance(part, nn.Module) and _is_attention(part)) and (reason := plain.obstacle(part)):
+            if not (isinstance(part, nn.Module) and _is_attention(part)) and (reason := fusible.fallback_reason(part)):
                 yield f"of {name}: {reason}"
 
     def script_source(self, module: Any) -> Callable[..., Any]:
         """A script cannot gain hooks or adapters later, so it is checked once."""
         for name in self.attributes:
             vars(module).pop(name, None)
-        dropouts = (getattr(module, name) for name, is_plain in self._parts.items() if is_plain is plain.is_dropout)
+        dropouts = (getattr(module, name) for name, check in self._parts.items() if check is fusible.is_dropout)
         if (activation := self._activation(module)) is None or not all(map(replacement_of, dropouts)):
             return type(module).forward  # type: ignore[no-any-return]
         vars(module).update(_activation=activation, stock_forward=script_only_method(type(module).forward))
@@ -131,13 +131,13 @@ class _Layer(LayerReplacement):
             _sublayer(*middle, parts[drop], parts[norm])
             for middle, (drop, norm) in zip(middles, self._endings)  # noqa: B905
         ]
-        attending = [Attending(each.num_heads, *own) for each, own in zip(attentions, masks)]  # noqa: B905
+        calls = [AttentionCall(each.num_heads, *own) for each, own in zip(attentions, masks)]  # noqa: B905
         batch_first, norm_first = bool(attentions[0].batch_first), bool(layer.norm_first)
         if not norm_first:
             x = attention.as_stock_saves(x, sublayers[0].first[0], batch_first)
         if memory is not None:
             memory = attention.as_stock_saves(memory, sublayers[1].first[0], batch_first)
-        arguments = (memory, sublayers, attending, activation, batch_first, norm_first)
+        arguments = (memory, sublayers, calls, activation, batch_first, norm_first)
         is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
         if not is_eager or (output := _run_in_one_call(x, *arguments)) is None:
             output = decomposed.run(decomposed.normalise(x, sublayers[0]) if norm_first else x, x, *arguments)
@@ -150,11 +150,11 @@ def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: A
 
 
 def _run_in_one_call(
-    x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], attending: list[Attending], *form: Any
+    x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], calls: list[AttentionCall], *form: Any
 ) -> Tensor | None:
     """None for a tensor subclass, which must see public ops. `ops/transformer_layer/op.cpp` orders the lists."""
     parameters = [tensor for each in sublayers for tensor in (*each.first, *each.last, *each.norm)]
-    masks = [mask for each in attending for mask in (each.mask, each.padding)]
+    masks = [mask for each in calls for mask in (each.mask, each.padding)]
     if not _REAL_TENSORS.issuperset(map(type, (x, memory, *parameters, *masks))):
         return None
     drops = [drop for each in sublayers for drop in (each.inner_drop, each.last_drop)]
@@ -166,8 +166,8 @@ def _run_in_one_call(
         [drop.p for drop in drops],
         [setting for drop in drops for setting in drop[1:]],
         masks,
-        [each.heads for each in attending],
-        [bool(each.is_causal) for each in attending],
+        [each.heads for each in calls],
+        [bool(each.is_causal) for each in calls],
         *form,
     )
     return output
@@ -176,7 +176,7 @@ def _run_in_one_call(
 def _is_attention(module: Any) -> bool:
     if module is None or replacement_of(module) is not attention.ATTENTION or not attention.has_usual_form(module):
         return False
-    return plain.is_unhooked(module, not (attention.ATTENTION.is_patched(module) or is_watched(module.sdpa)))
+    return fusible.is_unhooked(module, not (attention.ATTENTION.is_patched(module) or is_watched(module.sdpa)))
 
 
 class _Encoder(_Layer):

@@ -1,7 +1,6 @@
 """Converted models under the tools that people train with."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -10,7 +9,6 @@ from torch import nn
 
 import leanops
 from model_table import BATCH, MODELS, assert_same, each, ops_of, output_of, results_of, transformers
-from subjects import QUICK_INDUCTOR
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:.*torch.jit.*deprecated")
 
@@ -23,15 +21,6 @@ def test_gradient_checkpointing_recomputes_the_same_masks(row, reentrant, device
     expected = results_of(converted, arguments)
     converted.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_same(results_of(converted, arguments), expected)
-
-
-@pytest.mark.parametrize("portable", [False, True])
-@pytest.mark.parametrize("traced_in_training", [False, True])
-def test_a_symbolic_trace_follows_train_and_eval(portable, traced_in_training):
-    model, x = leanops.convert(nn.Sequential(nn.Dropout(0.25)), portable=portable), torch.randn(8, 32)
-    traced = torch.fx.symbolic_trace(model.train(traced_in_training))
-    assert torch.equal(traced.eval()(x), x)
-    assert_same(results_of(traced.train(), {"input": x.requires_grad_()}), results_of(model.train(), {"input": x}))
 
 
 @each("gpt2", "post_norm", "pre_norm")
@@ -53,72 +42,6 @@ def test_shards_of_a_batch_join_to_the_whole(row, device):
         outputs.append(output_of(converted, shard))
     assert outputs[0].size(row.batch_dim) == BATCH
     assert_same(torch.cat(outputs[1:], row.batch_dim), outputs[0])
-
-
-@each("bert", "gpt2", "vit", "t5", "pre_norm")
-def test_compiles_to_one_graph_with_eagers_masks(row):
-    _, converted = row.pair(0.1)
-    arguments = row.arguments()
-    # Without these the stock models break the graph: torch's decoder reads its mask, and T5's cache copies a config.
-    arguments |= {"pre_norm": {"tgt_is_causal": True}, "t5": {"use_cache": False}}.get(row.name, {})
-    # A reset would drop the blocks' graphs too.
-    compiled = torch.compile(lambda **arguments: converted(**arguments), fullgraph=True, backend="aot_eager")
-    actual, expected = results_of(converted, arguments, call=compiled), results_of(converted, arguments)
-    torch.testing.assert_close({name: actual[name] for name in expected}, expected, rtol=1e-3, atol=1e-3)
-
-
-@each("gpt2")
-def test_inductor_gives_eagers_loss_and_gradients(row, device):
-    _, converted = row.pair(0.1, device, torch.float32)
-    arguments = row.arguments(device)
-    del converted.transformer.h[1:]  # Inductor takes its time over each layer.
-    converted.loss_type = "ForCausalLM"  # Without it the stock model logs a warning, which breaks the graph.
-    arguments["labels"] = arguments["input_ids"]
-    compiled = torch.compile(lambda **arguments: converted(**arguments), fullgraph=True)
-    # torch's caches on disk do not notice a rebuilt library.
-    with torch._functorch.config.patch(enable_autograd_cache=False), torch._inductor.config.patch(QUICK_INDUCTOR):
-        actual = results_of(converted, arguments, call=compiled)
-    torch.testing.assert_close(actual, results_of(converted, arguments), rtol=1e-4, atol=1e-4)
-
-
-@each("post_norm", "pre_norm")
-def test_torch_layers_script_save_and_load_with_the_fused_ops(row, device):
-    _, converted = row.pair(0.1, device)
-    arguments = row.arguments(device)
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(converted), file)
-    script = torch.jit.load(io.BytesIO(file.getvalue()))
-    ops = ops_of(script, arguments)
-    assert ops.count("leanops::bias_dropout_add_norm") + ops.count("leanops::norm") == 7
-    for training in (True, False):
-        assert_same(*(results_of(model.train(training), arguments) for model in (script, converted)))
-    with torch.no_grad():
-        assert_same(output_of(script, arguments), output_of(converted, arguments))
-
-
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_a_traced_layer_takes_other_shapes():
-    stock = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
-    trace = torch.jit.trace(leanops.convert(copy.deepcopy(stock)), torch.randn(3, 2, 8))
-    x = torch.randn(5, 4, 8)
-    assert_same(trace(x), stock(x))
-
-
-def test_an_exported_model_holds_the_routed_ops():
-    row = MODELS["bert"]
-    _, converted = row.pair(0.1)
-    program = torch.export.export(converted, (), row.arguments())
-    assert "leanops.dropout" in str(program.graph)
-    assert "leanops._" not in str(program.graph).replace("leanops._draw_key", "")
-    assert_same(*(results_of(model, row.arguments())["output"] for model in (program.module(), converted)))
-
-
-def test_a_script_calls_the_parts_that_are_not_plain():
-    layer = leanops.convert(nn.TransformerEncoderLayer(8, 2, 8, 0.1).double())
-    layer.linear1 = nn.Sequential(layer.linear1, nn.Tanh())
-    layer.linear1.weight, layer.linear1.bias = layer.linear1[0].parameters()  # Torch's own code reads these.
-    arguments = {"src": torch.randn(3, 2, 8).double()}
-    assert_same(results_of(torch.jit.script(layer), arguments), results_of(layer, arguments))
 
 
 @each("gpt2")
@@ -143,6 +66,7 @@ def test_lora_adapters_train_and_merge_as_in_the_stock_model(row, order):
     assert_same(output_of(converted.merge_and_unload(), row.arguments()), expected["output"])
 
 
+@pytest.mark.slow
 def test_trainer_trains_and_saves_as_it_does_the_stock_model(tmp_path):
     pytest.importorskip("accelerate")
     row = MODELS["gpt2"]
@@ -175,6 +99,7 @@ def train_one_rank(rank, folder):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ddp_ranks_that_unpickle_the_model_get_the_gradients_of_one_process(tmp_path):
     row = MODELS["gpt2"]
     _, converted = row.pair(0.1)

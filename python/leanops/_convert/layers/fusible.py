@@ -1,4 +1,4 @@
-"""Whether a module is plain: known, unhooked, unpatched and unquantised, so that an op may do its work.
+"""Whether a module is fusible: known, unhooked, unpatched and unquantised, so that an op may do its work.
 
 Hooks and adapters come and go, so fused layers ask on every call, and the `is_` functions must stay cheap.
 """
@@ -59,7 +59,7 @@ def is_dropout(module: Any) -> bool:
 
 
 def activation_name(activation: Any) -> str | None:
-    """The fused op's name for a plain activation, which may be a module or a function."""
+    """The fused op's name for a fusible activation, which may be a module or a function."""
     if not isinstance(activation, nn.Module):
         return ACTIVATIONS.get(activation) if activation in (F.relu, F.gelu, F.silu) else None
     if not is_unhooked(activation):
@@ -69,8 +69,8 @@ def activation_name(activation: Any) -> str | None:
     return ACTIVATIONS.get(type(activation))
 
 
-def obstacle(part: Any) -> str | None:
-    """Why a linear layer, norm, dropout or activation is not plain, if it is not."""
+def fallback_reason(part: Any) -> str | None:
+    """Why a linear layer, norm, dropout or activation is not fusible, if it is not."""
     if is_linear(part) or is_norm(part) or is_dropout(part) or activation_name(part):
         return None
     if not isinstance(part, nn.Module):
