@@ -56,11 +56,13 @@ bool multiply_on_cuda(const Matrix& to, const Matrix& left, const Matrix& right,
   if (to.dtype() != left.dtype() && to.dtype() != at::kFloat) return false;
   if (bias.defined() && !(holds_values(bias) && bias.is_contiguous())) return false;
   const std::optional<vendor::Operand> first = operand_of(right), second = operand_of(left);
-  if (!first || !second) return false;
+  const vendor::Product product{right.columns, left.rows, left.columns};
+  const void* bias_data = bias.defined() ? bias.const_data_ptr() : nullptr;
+  const vendor::Result result{to.holder, 0, to.row_stride, adds};
+  if (!first || !second || !vendor::supports_gemm(product, *first, *second, bias_data, result)) return false;
   RECORD_FUNCTION("leanops::_product", (std::vector<c10::IValue>{left.tensor(), right.tensor()}));
   const c10::cuda::CUDAGuard on_device(to.holder.device());
-  return vendor::try_gemm({right.columns, left.rows, left.columns}, *first, *second,
-                          bias.defined() ? bias.const_data_ptr() : nullptr, {to.holder, 0, to.row_stride, adds});
+  return vendor::try_gemm(product, *first, *second, bias_data, result);
 }
 
 }  // namespace leanops::ops::linear

@@ -150,6 +150,7 @@ Arguments attention(at::Device device) {
                       {"p", 0.3},
                       {"index_map", Sizes{140, 35, 7, 1, 0}},
                       {"is_causal", false},
+                      {"is_decomposed", false},
                       {"scale", 0.5},
                       {"grad", heads(5, 64)}};
   if (kPadded) arguments["padding"] = heads(5, 7).gt(-1);
@@ -173,6 +174,7 @@ Arguments packed_attention(at::Device device) {
                             {"p", 0.3},
                             {"index_map", Sizes{100, 25, 5, 1, 0}},
                             {"is_causal", false},
+                            {"is_decomposed", false},
                             {"scale", 0.5},
                             {"heads", 4},
                             {"key_heads", 4},

@@ -27,11 +27,11 @@ def operands(length, width, device, dtype):
 def ours(query, key, value, bias, seen, fill, p=0.0, dropout_key=None):
     masks = (seen, None) if bias is None else (bias, seen)
     fill = None if fill == -math.inf else fill
-    return attend(query, key, value, *masks, p, False, 0.2, dropout_key, None, None, fill=fill, is_decomposed=True)
+    return attend(query, key, value, *masks, p, False, None, dropout_key, None, None, fill=fill, is_decomposed=True)
 
 
 def by_hand(query, key, value, bias, seen, fill, p=0.0, dropout_key=None):
-    scores = query @ key.mT * 0.2 if bias is None else query @ key.mT * 0.2 + bias
+    scores = query @ key.mT / math.sqrt(query.size(-1)) + (0 if bias is None else bias)
     return leanops.dropout(scores.masked_fill(~seen, fill).softmax(-1), p, key=dropout_key) @ value
 
 
@@ -69,10 +69,10 @@ def test_a_query_that_sees_no_key_gets_nan_and_spoils_no_other_gradient(dtype, l
 def test_the_sum_with_a_16_bit_bias_is_rounded(dtype, device):
     query, key, value, _, seen = operands(100, 16, device, dtype)
     bias = torch.zeros(seen.shape, device=device, dtype=dtype).masked_fill(~seen, -30000)
-    output = attend(query, key, value, bias, None, 0.0, False, 0.2, None, None, None, is_decomposed=True)
+    output = attend(query, key, value, bias, None, 0.0, False, None, None, None, None, is_decomposed=True)
     # There the scores are lost in the sum, so every key weighs the same.
     torch.testing.assert_close(output[1, :, 0], value[1].double().mean(-2).to(dtype), atol=0.01, rtol=0.01)
-    torch.testing.assert_close(output, (query @ key.mT * 0.2 + bias).softmax(-1) @ value, atol=0.03, rtol=0.03)
+    torch.testing.assert_close(output, (query @ key.mT / 4 + bias).softmax(-1) @ value, atol=0.03, rtol=0.03)
 
 
 @pytest.mark.parametrize("fill", [-math.inf, -1e9])

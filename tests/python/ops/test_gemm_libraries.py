@@ -26,9 +26,9 @@ def test_either_library_gives_the_result(library, dtype):
 def test_a_gemm_takes_no_workspace_where_torch_allows_none():
     program = """
 import torch, leanops
-torch.backends.cuda.preferred_blas_library("cublaslt")
 x, weight = torch.randn(2, 64, 2**18, device="cuda", dtype=torch.bfloat16)  # So long a sum is split, given room.
 exact = x.double() @ weight.double().T
+torch.backends.cuda.preferred_blas_library("cublaslt")
 before = torch.cuda.memory_allocated()
 torch.cuda.reset_peak_memory_stats()
 y = leanops.linear(x, weight)
