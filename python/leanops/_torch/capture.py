@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule
 
 from leanops._torch import capturing, routing
-from leanops._torch.isolation import capture_lock, leaving_no_trace
+from leanops._torch.isolation import leaving_no_trace
 from leanops._torch.modes import present_modes, restoring_modes
 from leanops._torch.observer import Observation, Observer
 
@@ -117,7 +117,7 @@ class Tracer:
         self._name = f"leanops_block_{next(_serial)}"  # Dynamo remembers sizes by name.
 
     def capture(self, client: Client, *call: Any) -> Trace:
-        """Takes the arguments of `Trace.run`, and runs nothing. Raises if Dynamo or the client refuses."""
+        """Takes the arguments of `Trace.run`, and runs nothing. It needs `capture_lock`, and raises a refusal."""
         names: dict[str, Any] = {"is_dynamo_compiling": is_dynamo_compiling, "empty": empty}
         names |= {"__name__": __name__, "__builtins__": vars(builtins)}
         entry = FunctionType(_enter.__code__.replace(co_name=self._name), names)
@@ -139,7 +139,7 @@ class Tracer:
         def needed(guards: Sequence[Any]) -> list[bool]:
             return [not _is_redundant(guard.name, guard.value, names, clients[0]) for guard in guards]
 
-        with capture_lock(), _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running():
+        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running():
             try:
                 capturing.optimize(backend, nopython=True, guard_filter_fn=needed)(entry)(*call)
             except _Captured:

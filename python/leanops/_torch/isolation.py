@@ -16,26 +16,36 @@ import torch
 
 from leanops._torch import capturing
 
-_no_fork = threading.RLock()
+_no_fork, _forking = threading.RLock(), threading.Lock()
 _TRITON_CHECKS = ("has_triton", "has_triton_experimental_host_tma", "has_triton_tensor_descriptor_host_tma")
 
 
 @contextmanager
 def capture_lock() -> Iterator[None]:
     """One thread captures at a time, and a fork waits for it: a child would inherit Dynamo halfway, and its lock."""
-    _hold_back_forks()
     with capturing.lock, _no_fork:
+        _hold_back_forks()
         yield
+    with _forking:  # Or a fork that has waited would come just as the new graph's first op holds a weight's mutex.
+        pass
 
 
 @functools.cache
 def _hold_back_forks() -> None:
-    def after_fork_in_child() -> None:
+    def before() -> None:
+        _forking.acquire()
+        _no_fork.acquire()
+
+    def after() -> None:
         _no_fork.release()
+        _forking.release()
+
+    def after_in_child() -> None:
         if not capturing.lock._is_owned():
             capturing.lock._at_fork_reinit()
+        after()
 
-    os.register_at_fork(before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=after_fork_in_child)
+    os.register_at_fork(before=before, after_in_parent=after, after_in_child=after_in_child)
 
 
 class Overrides(ExitStack):
