@@ -30,6 +30,7 @@ _SETTINGS = {
     "skip_fsdp_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    "use_lamba_guard_for_object_aliasing": False,  # The C++ form is faster.
     # Patterns read rates, scales and widths as constants. Other sizes become symbols once they are seen to change.
     "specialize_float": True,
     "allow_unspec_int_on_nn_module": False,
@@ -52,7 +53,10 @@ _DIFFER_BY_LAYER = r".*\.layer_idx$"
 """Attributes that are symbols from the start, so that one graph serves all layers."""
 _GLOBAL = re.compile(r"G\['(__import_\w+)'\]((?:\.\w+)*)(.*)")
 """How Dynamo names a Python module, the attributes that follow, and the rest of the way to a value."""
-_GLOBAL_HOOKS = re.compile(r"G\['__import_torch_dot_nn_dot_modules_dot_module'\]\._global_\w+_hooks$")
+_SPARE_HOOK_TABLES = re.compile(r"(^G\['__import_torch_dot_nn_dot_modules_dot_module'\]\._global_\w+|_hooks_with_kwargs)$")
+"""The caller checks the global hooks, and a table of keyword flags is empty if its table of hooks is."""
+_CLASS_MEMBER = re.compile(r"(dict\()?type\([^()]*\)(\.__mro__(\[\d+\])?)?(\.__dict__\))?(\.\w+|\['\w+'\])?")
+"""How it names a class's bases, their dicts, and one member."""
 _serial = itertools.count()
 
 
@@ -75,6 +79,9 @@ class Client(Observer, Protocol):
 
     def takes_over(self, namespace: dict[str, Any], name: str) -> bool:
         """Whether the client will check this global itself, so that Dynamo's guard on it can go."""
+
+    def takes_over_member(self, name: str, value: object) -> bool:
+        """The same for a member of the class of an object that the trace has used."""
 
 
 class Trace:
@@ -161,9 +168,11 @@ def _function_of(module: GraphModule) -> Callable[..., Any]:
 
 def _is_redundant(source: str, value: object, roots: dict[str, Any], client: Client) -> bool:
     """Half of a block's guards, and of their time, would go to our own constants and to what the caller checks."""
-    if source.startswith("G['__builtins") or _GLOBAL_HOOKS.match(source):
+    if source.startswith("G['__builtins") or _SPARE_HOOK_TABLES.search(source):
         return True
-    if not (path := _GLOBAL.fullmatch(source)):
+    if (member := _CLASS_MEMBER.fullmatch(source)) and any(member.groups()):
+        return not member[5] or client.takes_over_member(member[5].strip(".[']"), value)
+    if not (path := _GLOBAL.fullmatch(source.removeprefix("list(dict.keys("))):
         return False
     home, names = roots[path[1]], path[2].split(".")[1:]
     while len(names) > 1 and isinstance(vars(home).get(names[0]), ModuleType):

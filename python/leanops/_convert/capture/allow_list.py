@@ -107,8 +107,6 @@ class Inspector:
 
     def read_global(self, frame: Frame, name: str) -> None:
         """Checks and records a global or a builtin."""
-        if frame.module.partition(".")[0] in sys.stdlib_module_names:
-            return
         self.reads.add_global(frame.globals, name)
         if name not in frame.globals:
             self._read_member(frame, builtins, name)
@@ -160,6 +158,11 @@ class Inspector:
         """Records the global, if `CodeGuard` can stand in for Dynamo's guard on it."""
         self.reads.add_global(namespace, name)
         return name in namespace and is_pinned(namespace[name])
+
+    def takes_over_member(self, name: str, value: object) -> bool:
+        """The same for a member of a class."""
+        self.reads.attributes.add(name)
+        return is_pinned(value)
 
     def check_graph(self, graph: Graph, inputs: Sequence[object]) -> None:
         """Checks the finished graph, and records the functions that it calls."""

@@ -5,6 +5,7 @@ They refer to classes and functions weakly, since a closure may hold a whole mod
 
 import enum
 import gc
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
@@ -21,6 +22,7 @@ from leanops._torch import capturing
 _CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented), CodeType)
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
+_MACHINERY = ("leanops.", "torch._dynamo", "torch._higher_order_ops", "torch._ops", "torch.ops", "torch.overrides")
 _IMMUTABLE_CLASS = 1 << 8
 _CALLS_A_MODULE = ("forward", "__call__", "_call_impl", "_wrapped_call_impl", "__getattr__")
 """The names that Dynamo looks up without a step in the code."""
@@ -29,7 +31,6 @@ _PATCHED_BY_TORCH_COMPILE = ("__init__", "__setstate__")
 _STOCK_DEFAULTS = {each: each.__defaults__ for each in vars(F).values() if isinstance(each, FunctionType)}
 """The patterns take these for granted."""
 
-_alive = weakref.ref.__call__
 _definition = attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
@@ -43,6 +44,12 @@ def is_constant(value: object) -> bool:
 def is_pinned(value: object) -> bool:
     """Whether `CodeGuard` notices when a name no longer has this value. Other values need Dynamo's guards."""
     return isinstance(value, _CODE) or is_constant(value)
+
+
+def _may_change(module: str) -> bool:
+    """Each namespace costs time in each call, so the insides of Python, of Dynamo and of leanops are taken as fixed."""
+    is_python = module.partition(".")[0] in sys.stdlib_module_names and module not in ("builtins", "math")
+    return not (is_python or module.startswith(_MACHINERY)) or module.startswith("leanops.nn.")
 
 
 def _fingerprint(value: Any) -> object:
@@ -66,11 +73,14 @@ class Reads:
 
     def add_global(self, namespace: dict[str, Any], name: str) -> None:
         """The name may be absent."""
-        self.globals.setdefault(id(namespace), (namespace, set()))[1].add(name)
+        if _may_change(str(namespace.get("__name__"))):
+            self.globals.setdefault(id(namespace), (namespace, set()))[1].add(name)
 
     def add_class(self, cls: type) -> None:
         """Its bases are added too."""
-        self.classes.update(dict.fromkeys(each for each in cls.__mro__ if not each.__flags__ & _IMMUTABLE_CLASS))
+        for base in cls.__mro__:
+            if not base.__flags__ & _IMMUTABLE_CLASS and _may_change(home_of(base)):
+                self.classes[base] = None
 
     def patched(self) -> str | None:
         """A function of torch's among these that is not torch's own. A graph would go round it, or outlive it."""
@@ -123,10 +133,10 @@ class CodeGuard:
 
     def _namespaces(self) -> list[dict[str, Any]]:
         # A class shows only a proxy of its dict, which has no version.
-        return self._globals + gc.get_referents(*map(vars, map(_alive, self._classes)))
+        return self._globals + gc.get_referents(*[each().__dict__ for each in self._classes])
 
     def _present_definitions(self) -> list[tuple[Any, ...]]:
-        return list(map(_definition, map(_alive, self._functions)))
+        return [_definition(each()) for each in self._functions]
 
     def _search(self, index: int, namespace: Mapping[str, Any]) -> dict[str, object]:
         if index < len(self._globals):
