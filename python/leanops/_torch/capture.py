@@ -53,7 +53,9 @@ _DIFFER_BY_LAYER = r".*\.layer_idx$"
 """Attributes that are symbols from the start, so that one graph serves all layers."""
 _GLOBAL = re.compile(r"G\['(__import_\w+)'\]((?:\.\w+)*)(.*)")
 """How Dynamo names a Python module, the attributes that follow, and the rest of the way to a value."""
-_SPARE_HOOK_TABLES = re.compile(r"(^G\['__import_torch_dot_nn_dot_modules_dot_module'\]\._global_\w+|_hooks_with_kwargs)$")
+_SPARE_HOOK_TABLES = re.compile(
+    r"(^G\['__import_torch_dot_nn_dot_modules_dot_module'\]\._global_\w+|_hooks_with_kwargs)$"
+)
 """The caller checks the global hooks, and a table of keyword flags is empty if its table of hooks is."""
 _CLASS_MEMBER = re.compile(r"(dict\()?type\([^()]*\)(\.__mro__(\[\d+\])?)?(\.__dict__\))?(\.\w+|\['\w+'\])?")
 """How it names a class's bases, their dicts, and one member."""

@@ -112,8 +112,9 @@ def _spare_generators(overrides: Overrides) -> None:
 
 def _spare_cuda(overrides: Overrides) -> None:
     """Dynamo asks about the GPU whatever the tensors. Even counting devices keeps a forked child from using one."""
-    accelerator = _Overlay(torch.accelerator, is_available=lambda: False)
-    overrides.set(capturing.streams, "torch", _Overlay(torch, accelerator=accelerator))
+    accelerator = _Overlay(torch.accelerator, is_available=lambda: False, current_accelerator=_nothing)
+    for home in (capturing.streams, capturing.convert_frame):
+        overrides.set(home, "torch", _Overlay(home.torch, accelerator=accelerator))
     overrides.set(capturing.fake_tensors.FakeTensorMode, "avoid_device_init", True)
     overrides.set_for_thread(capturing.fake_tensors, "_avoid_device_init", lambda: True)
     for home in (capturing.triton, capturing.utils):

@@ -65,10 +65,13 @@ class Observer(Protocol):
         """The frame reads an attribute, or asks whether there is one."""
 
     def write(self, frame: Frame, owner: Owner | None, name: str) -> None:
-        """The frame sets or deletes an attribute, or without an owner a global."""
+        """The frame sets or deletes an attribute, or without an owner a global or a variable of its closure."""
 
-    def use(self, frame: Frame, value: object, home: str) -> None:
-        """A value from outside is used. `home` is the Python module whose globals led to it, or empty."""
+    def use(self, frame: Frame, value: object, home: str) -> bool:
+        """A value from outside is used. Returns whether a write to it counts.
+
+        `home` is the Python module whose globals led to it, or empty.
+        """
 
     def catch(self, frame: Frame) -> None:
         """A tensor op runs inside one of the frame's `try` statements."""
@@ -120,7 +123,7 @@ class Observation:
         try:
             if instruction.opname == "LOAD_GLOBAL":
                 self._observer.read_global(frame, instruction.argval)
-            elif instruction.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            elif _writes_outside(frame, instruction.opname, instruction.argval):
                 self._observer.write(frame, None, instruction.argval)
             elif instruction.opname in _READS:
                 self._read(tx, tx.stack[-1], instruction.argval)
@@ -178,13 +181,21 @@ class Observation:
     def _use(self, tx: Any, source: Any, value: object) -> None:
         if not self._stack:
             return
-        self._outside.append(value)
-        self._observer.use(self._stack[-1], value, _root_of(source.name))
-        if isinstance(value, MethodType):  # Dynamo guards neither its function nor what it is bound to.
-            checks = capturing.guards.GuardBuilder
+        if self._observer.use(self._stack[-1], value, _root_of(source.name)):
+            self._outside.append(value)
+        checks = capturing.guards.GuardBuilder
+        if isinstance(value, type) and "cell_contents" in source.name:  # Dynamo takes a closure's class as fixed.
+            _guard(source, checks.ID_MATCH)
+        elif isinstance(value, MethodType):  # It guards neither the function nor what that is bound to.
             is_ours = package_of(value.__func__) == "leanops"  # Each module has its own copy.
             _guard(capturing.AttrSource(source, "__func__"), checks.CLOSURE_MATCH if is_ours else checks.ID_MATCH)
             capturing.Builder(tx, capturing.AttrSource(source, "__self__"))(value.__self__)
+
+
+def _writes_outside(frame: Frame, opname: str, name: object) -> bool:
+    if opname in ("STORE_DEREF", "DELETE_DEREF"):
+        return frame.function is not None and name in frame.code.co_freevars
+    return opname in ("STORE_GLOBAL", "DELETE_GLOBAL")
 
 
 def _guard(source: Any, check: Any) -> None:

@@ -1,18 +1,24 @@
 """A graph follows every Python value that its block reads, or the block is not captured and `explain` says why."""
 
+import argparse
 import collections
 import contextlib
 import copy
+import dataclasses
 import enum
 import functools
+import itertools
+import operator
 import os
 import random
 import sys
 import threading
 import time
 import types
+import typing
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -43,10 +49,10 @@ def blocks(step, prepare=lambda block: None):
         def forward(self, x):
             return step(self, F.gelu(self.linear(x)))
 
-        def double(self, x, factor=2):
+        def twice(self, x, factor=2):
             return x * factor
 
-        def triple(self, x):
+        def thrice(self, x):
             return x * 3
 
         @property
@@ -73,9 +79,6 @@ class Settings:
 
     def __init__(self):
         self.own = 2.0
-
-    def __rmul__(self, x):
-        return x * 2
 
 
 class Inherits(Settings):
@@ -120,29 +123,93 @@ def assigned(owner, name, value):
     setattr(owner, name, before)
 
 
-def with_child(make):
-    return lambda block: setattr(block, "child", make())
-
-
 def calls_child(self, x):
     return self.child(x)
 
 
-def stock_class(block):
-    return next(cls for cls in type(block).__mro__ if "scales" in vars(cls))
+class Meta(type):
+    scale = 2.0
 
+
+class WithMeta(metaclass=Meta):
+    pass
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+
+class Three:
+    scale = 3.0
+
+
+@dataclasses.dataclass
+class Result:
+    value: torch.Tensor
+    scale: float = 2.0
+    extras: list = dataclasses.field(default_factory=list)
+
+
+class Pair(typing.NamedTuple):
+    value: torch.Tensor
+    scale: float = 2.0
+
+
+def scaling_by(settings):
+    return lambda x: x * settings.scale
+
+
+def holding(name, make):
+    return lambda block: setattr(block, name, make())
+
+
+def slotted():
+    (settings := Slotted()).scale = 2.0
+    return settings
+
+
+def reads_settings(self, x):
+    return x * self.settings.scale
+
+
+def new_scale(block):
+    return assigned(block.settings, "scale", 3.0)
+
+
+helper.scale = 2.0
 
 # The step, the change, and how the block is prepared.
 FOLLOWED = {
     "class_attribute": (lambda self, x: x * Settings.scale, lambda _: patched(Settings, "scale", 3.0)),
-    "by_type": (lambda self, x: x * type(self).scale, lambda m: patched(stock_class(m), "scale", 3.0)),
+    "by_type": (lambda self, x: x * type(self).scale, lambda m: patched(type(m), "scale", 3.0)),
     "by_getattr": (lambda self, x: x * getattr(Settings, "late", 2), lambda _: patched(Settings, "late", 3)),
-    "classmethod": (lambda self, x: self.scaled(x), lambda m: patched(stock_class(m), "scale", 3.0)),
+    "by_dunder_class": (lambda self, x: x * self.__class__.scale, lambda m: patched(type(m), "scale", 3.0)),
+    "by_attrgetter": (
+        lambda self, x: x * operator.attrgetter("scale")(Settings),
+        lambda _: patched(Settings, "scale", 3.0),
+    ),
+    "metaclass": (lambda self, x: x * WithMeta.scale, lambda _: patched(Meta, "scale", 3.0)),
+    "new_instance": (lambda self, x: x * Inherits().scale, lambda _: patched(Settings, "scale", 3.0)),
+    "new_dataclass": (lambda self, x: Result(x).value * Pair(x).scale * SCALE, lambda _: patched(THIS, "SCALE", 3.0)),
+    "function_attribute": (lambda self, x: x * helper.scale, lambda _: patched(helper, "scale", 3.0)),
+    "namespace": (reads_settings, new_scale, holding("settings", lambda: argparse.Namespace(scale=2.0))),
+    "slots": (reads_settings, new_scale, holding("settings", slotted)),
+    "class_in_closure": (
+        lambda self, x: self.function(x),
+        lambda m: assigned(m, "function", scaling_by(Three)),
+        holding("function", lambda: scaling_by(Settings)),
+    ),
+    "partial": (
+        lambda self, x: self.function(x),
+        lambda m: mock.patch.dict(m.function.keywords, factor=3.0),
+        holding("function", lambda: functools.partial(helper, factor=2.0)),
+    ),
+    "classmethod": (lambda self, x: self.scaled(x), lambda m: patched(type(m), "scale", 3.0)),
     "hidden_by_subclass": (lambda self, x: x * SETTINGS.scale, lambda _: patched(Inherits, "scale", 3.0)),
     "hidden_by_instance": (lambda self, x: x * SETTINGS.scale, lambda _: patched(SETTINGS, "scale", 3.0)),
     "hidden_by_property": (lambda self, x: x * SETTINGS.own, lambda _: patched(Inherits, "own", property(lambda _: 3))),
-    "property": (lambda self, x: x * self.gain, lambda m: patched(stock_class(m), "gain", property(lambda _: 3))),
-    "class_list": (lambda self, x: x * self.scales[0], lambda m: patched(stock_class(m), "scales", [3.0])),
+    "property": (lambda self, x: x * self.gain, lambda m: patched(type(m), "gain", property(lambda _: 3))),
+    "class_list": (lambda self, x: x * self.scales[0], lambda m: patched(type(m), "scales", [3.0])),
     "global": (lambda self, x: x * SCALE, lambda _: patched(THIS, "SCALE", 3.0)),
     "global_enum": (lambda self, x: x * MODE.value, lambda _: patched(THIS, "MODE", Mode.TRIPLE)),
     "global_dict": (lambda self, x: x * OPTIONS["gain"], lambda _: mock.patch.dict(OPTIONS, gain=3.0)),
@@ -153,9 +220,9 @@ FOLLOWED = {
     "hidden_builtin": (lambda self, x: x * abs(-2), lambda _: patched(THIS, "abs", lambda _: 3)),
     "module_attribute": (lambda self, x: x * flags.scale, lambda _: patched(flags, "scale", 3.0)),
     "default": (lambda self, x: helper(x), lambda _: assigned(helper, "__defaults__", (3.0,))),
-    "method_default": (lambda self, x: self.double(x), lambda m: assigned(type(m).double, "__defaults__", (3,))),
-    "child_default": (calls_child, lambda _: assigned(Child.forward, "__defaults__", (3.0,)), with_child(Child)),
-    "keyword": (calls_child, lambda _: mock.patch.dict(Child.forward.__kwdefaults__, shift=1), with_child(Child)),
+    "method_default": (lambda self, x: self.twice(x), lambda m: assigned(type(m).twice, "__defaults__", (3,))),
+    "child_default": (calls_child, lambda _: assigned(Child.forward, "__defaults__", (3.0,)), holding("child", Child)),
+    "keyword": (calls_child, lambda _: mock.patch.dict(Child.forward.__kwdefaults__, shift=1), holding("child", Child)),
     "torch_default": (
         lambda self, x: F.layer_norm(x, (WIDTH,)),
         lambda _: assigned(F.layer_norm, "__defaults__", (None, None, 1.0)),
@@ -163,17 +230,17 @@ FOLLOWED = {
     "reloaded_code": (
         calls_child,
         lambda _: assigned(Child.forward, "__code__", (lambda self, x, factor, *, shift: -x).__code__),
-        with_child(Child),
+        holding("child", Child),
     ),
     "child_closure": (
         calls_child,
         lambda _: mock.patch.dict(OPTIONS, gain=3.0),
-        with_child(lambda: closing_over(OPTIONS)),
+        holding("child", lambda: closing_over(OPTIONS)),
     ),
     "bound_method": (
         lambda self, x: self.mix(x),
-        lambda m: assigned(m, "mix", m.triple),
-        lambda m: setattr(m, "mix", m.double),
+        lambda m: assigned(m, "mix", m.thrice),
+        lambda m: setattr(m, "mix", m.twice),
     ),
     "bound_elsewhere": (
         lambda self, x: self.again(x),
@@ -231,7 +298,7 @@ def test_layers_that_hold_different_methods_each_run_their_own():
     stock, _ = blocks(lambda self, x: self.mix(x))
     layers = [copy.deepcopy(stock) for _ in range(4)]
     for index, layer in enumerate(layers):
-        layer.mix = layer.double if index % 2 else layer.triple
+        layer.mix = layer.twice if index % 2 else layer.thrice
     stock, model = pair(nn.Sequential(*layers))
     assert_close(model(batch()), stock(batch()))
     assert not leanops.explain(model, batch()).stock
@@ -311,6 +378,26 @@ def untraced(x):
     return x * 2
 
 
+class Caches(nn.Module):
+    @functools.cache  # noqa: B019
+    def noise(self):
+        return torch.ones(WIDTH)
+
+    def forward(self, x):
+        return x + self.noise()
+
+
+def counting():
+    calls = 0
+
+    def count(x):
+        nonlocal calls
+        calls += 1
+        return x * calls
+
+    return count
+
+
 local = threading.local()
 local.scale = 2.0
 
@@ -328,9 +415,15 @@ REFUSED = {
     "deque": (remembers, "collections.deque", lambda m: setattr(m, "past", collections.deque(maxlen=2))),
     "thread_local": (lambda self, x: x * local.scale, "_thread._local"),
     "cache": (lambda self, x: x * cached_noise(), "cached_noise, whose result is cached"),
+    "cached_method": (calls_child, "noise, whose result is cached", holding("child", Caches)),
+    "iterator": (lambda self, x: x * next(self.steps), "itertools.count", holding("steps", itertools.count)),
+    "closure_write": (lambda self, x: self.count(x), "sets calls", holding("count", counting)),
     "assumed_constant": (lambda self, x: x * assumed_constant(), "whose result is cached"),
     "allowed_in_graph": (lambda self, x: untraced(x), "calls untraced"),
     "class_dict": (lambda self, x: x * Settings.table["scale"], "reads Settings.table"),
+    "dict_of_class": (lambda self, x: x * Settings.__dict__["scale"], "__dict__ of a Settings"),
+    "dict_of_instance": (lambda self, x: x * self.__dict__.get("late", 2), "__dict__ of a Block"),
+    "vars": (lambda self, x: x * vars(self).get("late", 2), "calls vars"),
     "class_write": (counts_on_its_class, "sets scale"),
     "global_write": (counts_in_a_global, "sets SCALE"),
     "identity": (lambda self, x: x * (id(self) > 0), "calls id"),
@@ -383,6 +476,13 @@ def test_a_try_statement_around_no_tensor_op_is_captured():
     assert is_fused(model)
     stock.missing = model.missing = 3
     assert_close(model(batch()), stock(batch()))
+
+
+def test_a_numpy_number_is_followed():
+    stock, model = blocks(reads_settings, holding("settings", lambda: types.SimpleNamespace(scale=np.sqrt(2))))
+    for scale in (np.sqrt(2), np.sqrt(3), np.float32(5)):
+        stock.settings.scale = model.settings.scale = scale
+        assert_close(model(batch()), stock(batch()))
 
 
 def test_a_cached_parametrisation_runs_once():

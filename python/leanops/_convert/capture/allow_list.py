@@ -15,7 +15,7 @@ import builtins
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -29,6 +29,7 @@ from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._patches import home_of, package_of
 from leanops._torch.graphs import example_of, has_subgraph
 from leanops._torch.modes import MODE_SWITCHES
+from leanops._torch.modules import ORDINARY_TENSORS
 from leanops._torch.observer import Frame, Owner, asks_if_compiling, is_taken_as_constant, is_tensor_op
 
 
@@ -45,12 +46,13 @@ _PURE_NAMES = {
     "builtins": _words("""
         abs all any bool bytes callable complex delattr dict divmod enumerate filter float format frozenset getattr
         hasattr int isinstance issubclass iter len list map max min next object pow range repr reversed round set
-        setattr slice sorted str sum super tuple type vars zip
+        setattr slice sorted str sum super tuple type zip
         classmethod staticmethod property function getset_descriptor member_descriptor method_descriptor
         wrapper_descriptor method-wrapper NoneType
     """),
+    "argparse": _words("Namespace _AttributeHolder"),
     "collections": _words("OrderedDict namedtuple"),
-    "contextlib": _words("nullcontext AbstractContextManager AbstractAsyncContextManager"),
+    "contextlib": _words("nullcontext ContextDecorator AbstractContextManager AbstractAsyncContextManager"),
     "functools": _words("partial wraps"),
     "_functools": _words("reduce"),
     "weakref": _words("ReferenceType"),
@@ -65,7 +67,8 @@ _TORCH_NAMES = _words("""
     is_tensor is_floating_point is_complex numel promote_types result_type sym_int sym_float sym_max sym_min
     is_grad_enabled is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype get_default_dtype
     is_tracing is_fx_tracing is_in_onnx_export annotate is_available get_device_capability get_device_properties
-    _assert _check _check_is_size _check_with _log_api_usage_once record_function DeviceContext TorchFunctionMode
+    _assert _check _check_is_size _check_with _log_api_usage_once
+    record_function _ContextDecorator DeviceContext TorchFunctionMode
 """)
 _TENSOR_MEMBERS = _words("""
     shape size dim ndim ndimension numel nelement stride is_contiguous dtype element_size itemsize is_floating_point
@@ -100,10 +103,13 @@ class Inspector:
         if (function := frame.function) is None:
             return
         self.reads.functions[function] = None
-        if not frame.is_tracked:
+        is_dataclass_init = frame.code.co_name == "__init__" and frame.code.co_filename == "<string>"
+        if not (frame.is_tracked or is_dataclass_init):
             defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
             if set(frame.code.co_freevars) - {"__class__"} or not all(map(is_pinned, defaults)):
                 self._refuse(frame, "no guard reaches the closure or the defaults of a function that it calls")
+            for default in defaults:
+                self._check(frame, default)
 
     def read_global(self, frame: Frame, name: str) -> None:
         """Checks and records a global or a builtin."""
@@ -128,8 +134,11 @@ class Inspector:
         cls = owner.value if is_class else owner.cls
         self.reads.attributes.add(name)
         self.reads.add_class(cls)
+        self.reads.add_class(owner.cls)
         if _is_trusted(frame):
             return
+        if name == "__dict__" and owner.is_tracked:
+            self._refuse(frame, f"it reads the __dict__ of a {cls.__name__}, which no guard covers")
         member = inspect.getattr_static(cls, name, None)
         if issubclass(cls, Tensor) and hasattr(Tensor, name):
             if not (name in _TENSOR_MEMBERS or is_tensor_op(name) or is_tensor_op(name.strip("_"))):
@@ -139,15 +148,18 @@ class Inspector:
 
     def write(self, frame: Frame, owner: Owner | None, name: str) -> None:
         """Only instances may be written to."""
-        if owner is None or isinstance(owner.value, type | ModuleType):
-            self._refuse(frame, f"it sets {name}, which is a global or belongs to a class")
+        is_shared = owner is None or isinstance(owner.value, type | ModuleType)
+        if is_shared or (owner and owner.cls is FunctionType and owner.is_tracked):
+            self._refuse(frame, f"it sets {name}, which belongs to a Python module, a class or a function")
 
-    def use(self, frame: Frame, value: object, home: str) -> None:
-        """Checks a value that comes from outside the trace."""
+    def use(self, frame: Frame, value: object, home: str) -> bool:
+        """Checks a value that comes from outside the trace. Returns False for one of trusted code's own."""
         self.reads.add_class(value if isinstance(value, type) else type(value))
         is_librarys_own = id(value) in self._read_by_trusted or home.partition(".")[0] in _TRUSTED_PACKAGES
-        if not (is_librarys_own and _is_trusted(frame)):
-            self._check(frame, value)
+        if is_librarys_own and _is_trusted(frame):
+            return False
+        self._check(frame, value)
+        return True
 
     def catch(self, frame: Frame) -> None:
         """A graph has no handlers."""
@@ -173,6 +185,13 @@ class Inspector:
         # Our ops may save an operand that torch's do not.
         if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.is_inference() for x in inputs):
             self._refuse(None, "it reads a tensor that was made under inference_mode, which backward cannot save")
+        # Dynamo reaches a cached method without using it as a value.
+        for cls in self.reads.classes:
+            for name in vars(cls).keys() & self.reads.attributes:
+                member = vars(cls)[name]
+                function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+                if _is_cached(function) and (problem := _problem_with_function(function)):
+                    self._refuse(None, problem)
         for node in graph.nodes:
             if node.op == "call_method":
                 self.reads.attributes.add(node.target)
@@ -205,8 +224,11 @@ class Inspector:
                 self._refuse(frame, f"it reads {module.__name__}.{name}, which is computed on each use")
             self._check(frame, vars(module)[name])
 
-    def _check(self, frame: Frame, value: object) -> None:
-        if problem := _problem_with(value):
+    def _check(self, frame: Frame, value: Any) -> None:
+        if _asks_if_compiling(value):
+            if not any(each.may_ask_if_compiling(frame.module, frame.code.co_name) for each in INTEGRATIONS):
+                self._refuse(frame, f"it asks {value.__name__}(), to which a capture would answer True")
+        elif problem := _problem_with(value):
             self._refuse(frame, problem)
 
     def _refuse(self, frame: Frame | None, reason: str) -> NoReturn:
@@ -220,9 +242,16 @@ def _is_trusted(frame: Frame) -> bool:
     return is_library or any(each.trusts(module, frame.code.co_name) for each in INTEGRATIONS)
 
 
+def _asks_if_compiling(value: object) -> bool:
+    if not isinstance(value, FunctionType):
+        return False
+    home, name = home_of(value), value.__name__
+    return asks_if_compiling(value) or any(each.asks_if_compiling(home, name) for each in INTEGRATIONS)
+
+
 def _problem_with(value: Any) -> str | None:
     """Why a graph may not depend on the value. A container's items are checked when they are used."""
-    if is_constant(value) or type(value) in _CONTAINERS or isinstance(value, Tensor):
+    if is_constant(value) or type(value) in (*_CONTAINERS, *ORDINARY_TENSORS):
         return None
     if isinstance(value, ModuleType):
         name = value.__name__
@@ -233,20 +262,26 @@ def _problem_with(value: Any) -> str | None:
     if isinstance(value, FunctionType | BuiltinFunctionType) or hasattr(type(value), "cache_info"):
         return _problem_with_function(value)
     cls = value if isinstance(value, type) else type(value)
-    if issubclass(cls, BaseException | Tensor) or all(map(_is_listed, cls.__mro__)):
+    if value is cls and issubclass(cls, BaseException | Tensor):
+        return None
+    if all(map(_is_listed, cls.__mro__)) and (value is cls or not isinstance(value, Tensor | Iterator)):
         return None
     return f"it uses a {cls.__module__}.{cls.__qualname__}, whose state no guard covers"
 
 
 def _problem_with_function(function: Any) -> str | None:
     home, name = home_of(function), function.__name__
-    if asks_if_compiling(function) or any(each.asks_if_compiling(home, name) for each in INTEGRATIONS):
-        return f"it asks {name}(), to which a capture would answer True"
     if any(each.trusts(home, name) for each in INTEGRATIONS) or package_of(function) == "leanops":
         return None
-    if hasattr(function, "cache_info") or is_taken_as_constant(function):
+    if _is_cached(function):
         return f"it calls {name}, whose result is cached"
     return None if _is_listed(function) else f"it calls {name}, which may depend on a state that no guard covers"
+
+
+def _is_cached(function: object) -> bool:
+    return hasattr(type(function), "cache_info") or (
+        isinstance(function, FunctionType) and is_taken_as_constant(function)
+    )
 
 
 def _is_listed(code: Any) -> bool:

@@ -40,11 +40,15 @@ class Integration:
         return None
 
     def trusts(self, module: str, function: str) -> bool:
-        """Whether the library's function gives eager's result whatever `is_compiling()` says, and may be cached."""
+        """Whether the library's function is exempt from the allow-list, as torch's own are."""
         return False
 
     def asks_if_compiling(self, module: str, function: str) -> bool:
         """Whether the library's function passes on the answer of `is_compiling()`."""
+        return False
+
+    def may_ask_if_compiling(self, module: str, function: str) -> bool:
+        """Whether the library's function gives eager's result whatever that answer is."""
         return False
 
 

@@ -8,22 +8,22 @@ from leanops._convert.capture.integration import INTEGRATIONS, Integration
 _FEATURE_TESTS = "transformers.utils.import_utils"
 """Its `is_` functions tell which packages and versions there are, and cache the answer."""
 _ASK = ("is_torchdynamo_compiling", "is_torchdynamo_exporting", "is_tracing", "is_fake_tensor")
-_CHOOSE_BETWEEN_EQUALS = {
-    ("transformers.integrations.moe", "_can_use_grouped_mm"),
-    ("transformers.utils.generic", "_register_model_output_pytree_node"),
-}
 
 
 class CompileChecks(Integration):
     """Sorts transformers' functions by what they do with the answer."""
 
     def trusts(self, module: str, function: str) -> bool:
-        """True for a test of a feature, and for a choice between kernels that compute the same."""
-        return (module == _FEATURE_TESTS and function.startswith("is_")) or (module, function) in _CHOOSE_BETWEEN_EQUALS
+        """True for a test of a feature, and for the package `kernels`, which wraps attention if it is installed."""
+        return (module == _FEATURE_TESTS and function.startswith("is_")) or module.startswith("kernels.")
 
     def asks_if_compiling(self, module: str, function: str) -> bool:
         """True for transformers' own spellings of the question."""
         return module == _FEATURE_TESTS and function in _ASK
+
+    def may_ask_if_compiling(self, module: str, function: str) -> bool:
+        """True where the answer chooses between kernels that compute the same, or skips a registration."""
+        return module.startswith("transformers.integrations.") or function == "_register_model_output_pytree_node"
 
 
 INTEGRATIONS.append(CompileChecks())
