@@ -36,7 +36,7 @@ WITH_TESTS := $(if $(filter-out library wheel demo bench bench-cpp format clean,
 KEEP_TESTS := $(if $(wildcard build/$(PRESET)/$(CPP_TESTS)),ON,$(WITH_TESTS))
 
 .PHONY: build library wheel configure tools emulator arm-tools test test-emulated test-arm test-pip test-consumer
-.PHONY: sanitize demo bench bench-cpp lint format clean
+.PHONY: test-fast sanitize demo bench bench-cpp lint format clean
 .NOTPARALLEL:
 
 build library: configure
@@ -67,6 +67,10 @@ $(VENV)/installed: requirements-dev.txt
 
 test: build
 	tools/test.sh build/$(PRESET)/$(CPP_TESTS) $(ARGS)
+
+# One CPU level, without the tests that are marked slow.
+test-fast: build
+	FAST=1 tools/test.sh build/$(PRESET)/$(CPP_TESTS) $(ARGS)
 
 emulator:
 	$(call need,command -v qemu-x86_64,The emulated tests need qemu-x86_64. Install qemu-user.)

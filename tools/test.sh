@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: tools/test.sh CPP_TESTS [PYTEST_ARGUMENT...]
 # Runs every test at this machine's best CPU level, and those of the CPU kernels again at each lower one.
-# With ONLY_CPP_BELOW=1, only the C++ tests are repeated.
+# With ONLY_CPP_BELOW=1, only the C++ tests are repeated. With FAST=1 nothing is, and slow tests are left out.
 set -euo pipefail
 
 cpp_tests=$1
@@ -24,6 +24,7 @@ esac
 
 echo "== CPU level $best"
 "$cpp_tests" --gtest_brief=1
+if [[ ${FAST:-} == 1 ]]; then exec "${pytest[@]}" -m "not slow and not large" "$@"; fi
 "${pytest[@]}" "$@"
 
 no_test_selected=5
