@@ -359,3 +359,20 @@ def test_accelerates_hooks_keep_our_masks():
     assert_close(seeded(copy.deepcopy(model)), expected)
     hooks.remove_hook_from_module(model, recurse=True)
     assert_close(seeded(model), expected)
+
+
+@pytest.mark.usefixtures("no_collector")
+def test_a_language_model_keeps_its_children_and_its_loss_and_is_freed():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}
+    stock, model = pair(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2)))
+    tokens = torch.randint(9, (2, 5))
+    assert dict(model.named_modules()).keys() == dict(stock.named_modules()).keys()
+    assert isinstance(model.model.layers[0].self_attn.sdpa, leanops.nn.ScaledDotProductAttention)
+    copies = [copy.copy(model), copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    assert_close([each(tokens, labels=tokens).loss for each in copies], 3 * [stock(tokens, labels=tokens).loss])
+    model.loss_function = lambda **_: torch.zeros(())
+    assert copy.deepcopy(model)(tokens, labels=tokens).loss == leanops.restore(model)(tokens, labels=tokens).loss == 0
+    weight = weakref.ref(copies[1].lm_head.weight)
+    del copies
+    assert weight() is None
