@@ -100,6 +100,7 @@ each_block = each(
     flattened_rows=with_flattened_rows,
     views=with_views,
     rms_norm_of_a_transpose=lambda m, x: (F.rms_norm(x.transpose(0, 1), [WIDTH], m.w),),
+    filled_in_place=lambda m, x: ((m.a(x).mT * 2).masked_fill_(m.later[0], 0),),
     sum_of_transposes=lambda m, x: (x.transpose(0, 1).sin() + m.a(x.transpose(0, 1)),),
 )
 

@@ -80,6 +80,52 @@ def test_a_call_with_other_effects_keeps_them(function, device):
     assert fused_in(converted, x)
 
 
+def rotated(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def heads_of(m, x):
+    return (f(x).unflatten(-1, (HEADS, -1)).transpose(1, 2) for f in (m.a, m.b, m.c))
+
+
+def cos_edited_between(m, x):
+    q, k, _ = heads_of(m, x)
+    before = m.cos * 2
+    m.cos.add_(1)
+    return rotated(q, before, m.sin) * rotated(k, m.cos * 2, m.sin)
+
+
+def key_edited_after_its_repeat(m, x):
+    q, k, v = heads_of(m, x)
+    repeated = [each[:, :1].repeat_interleave(HEADS, 1) for each in (k, v)]
+    k.neg_()
+    return F.scaled_dot_product_attention(q, *repeated, dropout_p=0.25)
+
+
+def halves_edited_after_their_copies(m, x):
+    both = m.wide(x)
+    gate, up = (each.contiguous() for each in both.chunk(2, -1))
+    both.neg_()
+    return F.silu(gate) * up
+
+
+@each(cos=cos_edited_between, key=key_edited_after_its_repeat, halves=halves_edited_after_their_copies)
+def test_no_read_moves_past_an_edit(function):
+    (converted, stock), x = pair(function, dtype=torch.float64), torch.randn(BATCH, LENGTH, WIDTH).double()
+    for _ in range(3):
+        torch.testing.assert_close(results(converted, x), stock_results(stock, x))
+
+
+def test_an_unknown_call_leaves_the_patterns_before_it_fused():
+    def function(m, x):
+        q, k, v = heads_of(m, x)
+        q, k = (rotated(each, m.cos, m.sin) for each in (q, k))
+        return torch.digamma(F.scaled_dot_product_attention(q, k, v, dropout_p=0.25).exp())
+
+    assert "rotary + attention" in fused_in(pair(function)[0], torch.randn(BATCH, LENGTH, WIDTH))
+
+
 def test_a_draw_in_memory_order_sees_stocks_strides():
     def function(m, x):
         y = F.rms_norm(x.transpose(0, 1), [WIDTH], m.w)

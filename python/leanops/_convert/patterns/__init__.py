@@ -63,9 +63,9 @@ def fuse(graph: Graph) -> Summary:
     """Edits the graph. Its results stay the same to rounding, with the same dtypes and the same masks."""
     note_routed_attention(graph)
     escapes.fence_grad_modes(graph)
+    traced = set(graph.nodes)
     tidy(graph)
-    escapes.fence_escapes(graph)
-    stock_operands = escapes.operands_in(graph)
+    stock_operands = escapes.fence_escapes(graph, traced)
     for each in _PASSES:
         each(graph)
         effects.remove_unused(graph)

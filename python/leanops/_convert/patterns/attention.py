@@ -8,9 +8,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.epilogues import dropout_of
-from leanops._convert.patterns.ir import effects, views
+from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import (
-    before_widening,
     call,
     dtype_of,
     first,
@@ -85,13 +84,8 @@ def spare_copies(graph: Graph) -> None:
         keys, values = _before_repeating(key), _before_repeating(value)
         if not (keys and values and same(shape_of(keys)[:2], shape_of(values)[:2]) and _has_same_heads(query, key)):
             continue
-        if _may_save(node, keys, values):
+        if effects.is_undisturbed(min(keys, values), node):
             sdpa.update(node, key=keys, value=values, enable_gqa=True)
-
-
-def _may_save(attention: Node, *originals: Node) -> bool:
-    """Whether it may read these in place of their copies, and keep them for backward."""
-    return effects.is_unwritten(attention, *(views.origin_of(each).source for each in originals))
 
 
 def _has_same_heads(query: Node, key: Node) -> bool:
@@ -102,9 +96,11 @@ def spare_casts(graph: Graph) -> None:
     """Autocast would only undo these."""
     for node, sdpa in Sdpa.all_in(graph):
         operands = sdpa.query, sdpa.key, sdpa.value
-        narrow = [before_widening(x) if dtype_of(before_widening(x)) == dtype_of(node) else x for x in operands]
-        if _may_save(node, *narrow):
-            sdpa.update(node, query=narrow[0], key=narrow[1], value=narrow[2])
+        sources = (effects.narrow_form(x, node) for x in operands)
+        query, key, value = (
+            new if dtype_of(new) == dtype_of(node) else x for x, new in zip(operands, sources, strict=True)
+        )
+        sdpa.update(node, query=query, key=key, value=value)
 
 
 def _part_bias_from_padding(node: Node, sdpa: Sdpa) -> None:

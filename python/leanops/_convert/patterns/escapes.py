@@ -51,18 +51,14 @@ def _crossing(x: Tensor) -> Tensor:
     return x
 
 
-def fence_escapes(graph: Graph) -> None:
-    """Puts a fence after each tensor that leaves, and after its base."""
+def fence_escapes(graph: Graph, traced: set[Node]) -> dict[Node, list[Node]]:
+    """Fences each tensor that leaves, and its base. Returns what each fence and each traced node now reads."""
     seen = [*graph.output_node().all_input_nodes, *(x for node in graph.nodes for x in memory.edited_by(node))]
     bases = {node: memory.base_of(node) for node in seen if is_tensor(node)}
     for node in dict.fromkeys([*bases, *bases.values()]):
         if not memory.is_seen(node):
             replace(node, call(node.next, memory.fence, node, node in bases.values(), like=node))
-
-
-def operands_in(graph: Graph) -> dict[Node, list[Node]]:
-    """What each node reads, by which `restore_layouts` can tell later what the patterns changed."""
-    return {node: node.all_input_nodes for node in graph.nodes}
+    return {node: node.all_input_nodes for node in graph.nodes if node in traced or memory.is_fence(node)}
 
 
 def restore_layouts(graph: Graph, stock_operands: dict[Node, list[Node]]) -> None:

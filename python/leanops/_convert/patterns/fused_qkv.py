@@ -34,7 +34,7 @@ def fuse_qkv(graph: Graph) -> None:
                     continue
                 turning += (HeadNorms(norms[:2][sides[0]], norms[:2][sides[1]], norms.eps, norms.weight_offset),)
         packed = origins[0].source
-        if not (is_projection(packed) and _holds_heads(packed, operands, origins) and effects.is_unwritten(packed)):
+        if not (is_projection(packed) and _holds_heads(packed, operands, origins)):
             continue
         if dtype_of(packed) != dtype_of(node) or not same(shape_of(node), shape_of(operands[0])):
             continue

@@ -58,7 +58,7 @@ def join_gate_halves(graph: Graph) -> None:
         if whole is not up.source or gate.factor != 1 or up.factor != 1 or not isinstance(width, int):
             continue
         holds_both = is_float(whole) and same(shape_of(whole), [*rows, 2 * width]) and is_contiguous(whole)
-        if holds_both and effects.is_unwritten(whole):
+        if holds_both and effects.is_undisturbed(whole, node):
             strides = views.significant(shape_of(node), example_of(whole).stride())
             places = [views.placement(whole, origin.views) for origin in origins]
             if places in ([(strides, 0), (strides, width)], [(strides, width), (strides, 0)]):

@@ -61,7 +61,7 @@ def _norm_before(heads: Node, rotation: Node) -> Node | None:
         return None
     if norm.kind != "rms" or norm.bias is not None:
         return None
-    return node if effects.is_undisturbed(node, rotation) and effects.is_unwritten(first(node)) else None
+    return node if effects.is_undisturbed(node, rotation) else None
 
 
 def _keeps_channels(node: Node) -> bool:

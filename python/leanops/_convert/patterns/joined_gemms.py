@@ -27,7 +27,7 @@ def join_gemms(graph: Graph) -> None:
             continue
         # Passes from a cache's keys and from its values meet in x anyway, if that has a gradient.
         reached = gradients.reached_but_for_cache(node) if requires_grad(gemm.x) else gradients.reached_by(node)
-        if bool(reached) == requires_grad(node) and not _needs_own_rows(node) and effects.is_unwritten(node):
+        if bool(reached) == requires_grad(node) and not _needs_own_rows(node):
             dtypes = dtype_of(gemm.weight), dtype_of(gemm.bias or gemm.weight), dtype_of(node)
             groups[gemm.x, reached, requires_grad(gemm.weight), dtypes].append(node)
     for attention, sdpa in Sdpa.all_in(graph):

@@ -78,7 +78,8 @@ def _first_twin(table: Node, twins: dict[str, Node], depth: int = 5) -> Node:
     if not (depth and is_pure and (is_float(table) or is_complex(table))):
         return table
     arguments = map_arg((table.args, table.kwargs), lambda each: _first_twin(each, twins, depth - 1))
-    return twins.setdefault(repr((table.target, arguments, dtype_of(table), example_of(table).requires_grad)), table)
+    traits = dtype_of(table), requires_grad(table), effects.last_write_before(table)
+    return twins.setdefault(repr((table.target, arguments, traits)), table)
 
 
 def _heads_dim(table: Node, x: Node) -> int | None:
@@ -101,7 +102,9 @@ def _tables_of(x: Node, calls: list[Node], twins: dict[str, Node]) -> _Tables | 
     inputs = {
         each: None for node in calls for each in formulas.operands_of(node) if each is not x and each not in calls
     }
-    if not inputs or not same(shape_of(calls[-1]), shape_of(x)) or not effects.is_unwritten(calls[-1]):
+    if not inputs or not same(shape_of(calls[-1]), shape_of(x)):
+        return None
+    if not all(effects.is_undisturbed(each, calls[-1]) for each in inputs if name_of(each) == "neg"):
         return None
     sources = {each: _first_twin(first(each) if name_of(each) == "neg" else each, twins) for each in inputs}
     tables = list(dict.fromkeys(sources.values()))

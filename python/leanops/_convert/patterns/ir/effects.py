@@ -16,7 +16,7 @@ from leanops._convert.patterns.ir.nodes import (
     name_of,
     operand,
 )
-from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Lora, Step
+from leanops._convert.patterns.ir.steps import Step
 from leanops._torch.graphs import example_of
 
 
@@ -96,36 +96,13 @@ def between(start: Node, end: Node) -> Iterator[Node]:
 
 
 def is_functional(graph: Graph) -> bool:
-    """If no tensor is written, none can tell a view from a copy, so layouts may change."""
-    return _first_write(graph) is None
+    """Whether the graph writes no tensor."""
+    return all(_only_switches(node) for node in filter(writes, graph.nodes))
 
 
-def is_unwritten(*nodes: Node) -> bool:
-    """The same for these tensors: all that may share their memory, or take their layout, comes before any write."""
-    first_write, waiting, seen = _first_write(nodes[0].graph), list(nodes), set(nodes)
-    while first_write and waiting:
-        node = waiting.pop()
-        if node.op != "output" and node >= first_write:
-            return False
-        users = {user for user in node.users if not (forgets_layout(user) and user < first_write)} - seen
-        waiting += users
-        seen |= users
-    return True
-
-
-def _first_write(graph: Graph) -> Node | None:
-    return next((node for node in graph.nodes if writes(node) and not _only_switches(node)), None)
-
-
-def forgets_layout(node: Node) -> bool:
-    """Whether the result is the same, in values and strides, whatever the strides of the operands."""
-    return is_gemm(node) or name_of(node) == "size"
-
-
-def is_gemm(node: Node) -> bool:
-    """Whether it is a step that starts with a GEMM. Its result is fresh and row-major."""
-    step = Step.at(node)
-    return isinstance(step, JoinedLinear | Lora) or (isinstance(step, LinearEpilogue) and step.weight is not None)
+def last_write_before(node: Node) -> Node | None:
+    """Two equal calls give equal values if this is the same for both."""
+    return max((each for each in node.graph.nodes if each < node and writes(each)), default=None)
 
 
 def remove_unused(graph: Graph) -> None:
