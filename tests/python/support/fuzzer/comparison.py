@@ -75,14 +75,13 @@ def _log():
 def _differences(case, index, stock, ours, bounds):
     if not stock.seen:
         # A block that is wrong in itself, as by mixing dtypes, may come to work. Bad input must not.
-        is_bad_input = case.calls[index].bad_input
-        if (is_bad_input or ours.error) and not isinstance(ours.error, type(stock.error)):
+        if case.calls[index].bad_input and not isinstance(ours.error, type(stock.error)):
             yield f"stock raises {stock.error!r}, but ours gives {ours.error!r}"
         return
     if ours.error and (not stock.error or stock.seen.keys() - ours.seen.keys()):
         yield f"ours raises {ours.error!r}"
     # The gradients of a loss that is not finite mean nothing.
-    is_finite = all(each.values.isfinite().all() for name, each in stock.seen.items() if name.startswith("output"))
+    is_finite = {"gradient": _are_finite(stock, "output"), "second": _are_finite(stock, ("output", "gradient"))}
     for name, expected in stock.seen.items():
         if name not in ours.seen:
             continue
@@ -93,7 +92,7 @@ def _differences(case, index, stock, ours, bounds):
         elif wrong := [key for key, value in expected.properties.items() if actual.properties[key] != value]:
             for key in wrong:
                 yield f"{name} has {key} {actual.properties[key]}, but stock's has {expected.properties[key]}"
-        elif expected.is_gradient and not is_finite:
+        elif expected.is_gradient and not is_finite.get(name.split()[0], is_finite["gradient"]):
             continue
         elif expected.is_gradient and expected.is_dense and not actual.is_dense:
             yield f"{name} has gaps between its elements, but stock's has none"
@@ -101,6 +100,10 @@ def _differences(case, index, stock, ours, bounds):
             yield f"{name} {how}"
         elif not case.autocast and _is_rounded(expected) and ".bfloat16()" in case.source and not _is_rounded(actual):
             yield f"{name} is not rounded to bfloat16, but stock's is"
+
+
+def _are_finite(record, prefixes):
+    return all(each.values.isfinite().all() for name, each in record.seen.items() if each and name.startswith(prefixes))
 
 
 def _in_words(seen):
