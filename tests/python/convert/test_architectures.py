@@ -11,19 +11,19 @@ from model_table import results_of
 
 RELATIVE = {"relative_attention": True, "position_buckets": 4, "pos_att_type": ["p2c", "c2p"]}
 ARCHITECTURES = {
-    "xlm-roberta": ({}, {"3 products as one", "product + bias + dropout + residual + layer norm", "attention"}),
-    "mpnet": ({}, {"attention", "product + bias + gelu"}),
+    "xlm-roberta": ({}, {"3 GEMMs as one", "GEMM + bias + dropout + residual + layer norm", "attention"}),
+    "mpnet": ({}, {"attention", "GEMM + bias + gelu"}),
     "deberta-v2": (RELATIVE, {"attention"}),
-    "modernbert": ({}, {"rotary + attention", "gelu gate + dropout", "product + dropout + residual + layer norm"}),
-    "mt5": ({}, {"gelu_tanh gate + dropout", "product + dropout + residual + rms norm"}),
-    "bart": ({}, {"product + bias + gelu + dropout"}),
+    "modernbert": ({}, {"rotary + attention", "gelu gate + dropout", "GEMM + dropout + residual + layer norm"}),
+    "mt5": ({}, {"gelu_tanh gate + dropout", "GEMM + dropout + residual + rms norm"}),
+    "bart": ({}, {"GEMM + bias + gelu + dropout"}),
     "dinov2": ({}, {"residual + layer norm"}),
-    "qwen3": ({"head_dim": 16}, {"rms norm of each head + rotary", "silu gate", "product + residual + rms norm"}),
+    "qwen3": ({"head_dim": 16}, {"rms norm of each head + rotary", "silu gate", "GEMM + residual + rms norm"}),
     "gemma3_text": ({"head_dim": 32, "use_cache": False}, {"rms norm of each head + rotary + attention"}),
     "gemma2": ({"attn_logit_softcapping": None}, {"rotary", "gelu_tanh gate", "rms norm"}),
     "phi3": ({}, {"rotary", "silu gate"}),
-    "mixtral": ({"num_local_experts": 3, "use_cache": False}, {"3 products as one", "rotary + attention"}),
-    "gpt_neox": ({}, {"rotary", "product + bias + gelu"}),
+    "mixtral": ({"num_local_experts": 3, "use_cache": False}, {"3 GEMMs as one", "rotary + attention"}),
+    "gpt_neox": ({}, {"rotary", "GEMM + bias + gelu"}),
 }
 each_architecture = pytest.mark.parametrize("name", ARCHITECTURES)
 

@@ -43,7 +43,7 @@ def test_it_reports_each_kind_of_block_once_at_its_first_call(report):
         output_of(model, row.arguments())
     fused = re.findall(r"INFO leanops.convert: fused (\w+): (.*) \((.*)\)", report())
     assert [kind for kind, _, _ in fused] == ["BertEmbeddings", "BertLayer", "BertPooler"]
-    assert "product + bias + dropout + residual + layer norm" in fused[1][1]
+    assert "GEMM + bias + dropout + residual + layer norm" in fused[1][1]
     assert fused[1][2] == "model.encoder.layer.0 and 1 more"
     assert "WARNING" not in report()
 

@@ -139,7 +139,7 @@ def test_adapters_are_fused_in_either_order(converted_first, device):
     stock, model = adapted(device, converted_first)
     inputs = labelled(stock, device)
     assert_as_stock(stock, model, inputs)
-    assert {"product + LoRA + dropout", "rotary", "silu gate", "cross entropy"} <= fused_in(model, inputs)
+    assert {"GEMM + LoRA + dropout", "rotary", "silu gate", "cross entropy"} <= fused_in(model, inputs)
 
 
 def test_adapters_that_come_after_convert_take_the_models_part_of_the_batch():

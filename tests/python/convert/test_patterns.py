@@ -45,7 +45,7 @@ def edited_between(m, x):
     return branch + residual
 
 
-def input_edited_after_its_product(m, x):
+def input_edited_after_its_gemm(m, x):
     y = x.detach().clone()
     z = F.linear(y, m.a.weight.detach())
     y.add_(1)
@@ -70,20 +70,20 @@ def parallel_branches(m, x):
 
 
 @cases(
-    linear=(lambda m, x: m.a(x), ["product + bias"]),
-    matmul=(lambda m, x: F.relu(x @ m.a.weight + m.w), ["product + bias + relu"]),
-    transposed=(lambda m, x: F.silu(torch.matmul(x, m.a.weight.T)), ["product + silu"]),
+    linear=(lambda m, x: m.a(x), ["GEMM + bias"]),
+    matmul=(lambda m, x: F.relu(x @ m.a.weight + m.w), ["GEMM + bias + relu"]),
+    transposed=(lambda m, x: F.silu(torch.matmul(x, m.a.weight.T)), ["GEMM + silu"]),
     conv1d=(
         lambda m, x: x + m.drop(torch.addmm(m.w, x.view(-1, WIDTH), m.a.weight).view(x.shape)),
-        ["product + bias + dropout + residual"],
+        ["GEMM + bias + dropout + residual"],
     ),
-    whole_chain=(lambda m, x: m.drop(F.gelu(m.a(x))) + x, ["product + bias + gelu + dropout + residual"]),
-    relu_in_place=(lambda m, x: m.drop(F.relu(m.a(x), inplace=True)), ["product + bias + relu + dropout"]),
-    post_norm=(lambda m, x: m.norm(x + m.drop(m.a(x))), ["product + bias + dropout + residual + layer norm"]),
-    pre_norm=(lambda m, x: x + m.drop(m.a(m.norm(x))), ["layer norm", "product + bias + dropout + residual"]),
+    whole_epilogue=(lambda m, x: m.drop(F.gelu(m.a(x))) + x, ["GEMM + bias + gelu + dropout + residual"]),
+    relu_in_place=(lambda m, x: m.drop(F.relu(m.a(x), inplace=True)), ["GEMM + bias + relu + dropout"]),
+    post_norm=(lambda m, x: m.norm(x + m.drop(m.a(x))), ["GEMM + bias + dropout + residual + layer norm"]),
+    pre_norm=(lambda m, x: x + m.drop(m.a(m.norm(x))), ["layer norm", "GEMM + bias + dropout + residual"]),
     pre_norm_whose_input_is_read_too=(
         lambda m, x: (x + m.a(y := m.norm(x)), x + m.drop(y), x.sin()),
-        ["dropout + residual", "layer norm", "product + bias + residual"],
+        ["dropout + residual", "layer norm", "GEMM + bias + residual"],
     ),
     sum_is_read_too=(
         lambda m, x: (m.norm(total := x + m.drop(x.sin())), total),
@@ -93,36 +93,36 @@ def parallel_branches(m, x):
         lambda m, x: m.norm(total := x + m.drop(x.sin())) * total,
         ["dropout + residual + layer norm"],
     ),
-    added_in_place=(added_in_place, ["product + bias + dropout + residual + layer norm"]),
-    projections=(lambda m, x: m.a(x) * m.b(x).view(BATCH, -1).view(x.shape) - m.c(x), ["3 products as one"]),
-    dropout_before_activation=(lambda m, x: F.gelu(m.drop(m.a(x))), ["gelu", "product + bias + dropout"]),
-    product_is_read_again=(lambda m, x: F.gelu(z := m.a(x)) - z, ["gelu", "product + bias"]),
-    added_to_itself=(lambda m, x: (z := m.drop(m.a(x))) + z, ["product + bias + dropout"]),
-    scaled_residual=(lambda m, x: torch.add(m.a(x), x, alpha=2), ["product + bias"]),
-    broadcast_residual=(lambda m, x: m.a(x) + x[:, :1], ["product + bias"]),
-    edited_between=(edited_between, ["product + bias + dropout"]),
-    input_edited=(input_edited_after_its_product, ["gelu gate", "product"]),
-    edited_through_a_view=(edited_through_a_view, ["gelu", "product + bias"]),
-    draws_keep_their_order=(parallel_branches, ["product + bias + dropout", "product + bias + dropout + residual"]),
+    added_in_place=(added_in_place, ["GEMM + bias + dropout + residual + layer norm"]),
+    projections=(lambda m, x: m.a(x) * m.b(x).view(BATCH, -1).view(x.shape) - m.c(x), ["3 GEMMs as one"]),
+    dropout_before_activation=(lambda m, x: F.gelu(m.drop(m.a(x))), ["gelu", "GEMM + bias + dropout"]),
+    gemm_is_read_again=(lambda m, x: F.gelu(z := m.a(x)) - z, ["gelu", "GEMM + bias"]),
+    added_to_itself=(lambda m, x: (z := m.drop(m.a(x))) + z, ["GEMM + bias + dropout"]),
+    scaled_residual=(lambda m, x: torch.add(m.a(x), x, alpha=2), ["GEMM + bias"]),
+    broadcast_residual=(lambda m, x: m.a(x) + x[:, :1], ["GEMM + bias"]),
+    edited_between=(edited_between, ["GEMM + bias + dropout"]),
+    input_edited=(input_edited_after_its_gemm, ["gelu gate", "GEMM"]),
+    edited_through_a_view=(edited_through_a_view, ["gelu", "GEMM + bias"]),
+    draws_keep_their_order=(parallel_branches, ["GEMM + bias + dropout", "GEMM + bias + dropout + residual"]),
 )
-def test_chains(function, expected, device):
-    assert fused_in(function, device) == expected
+def test_linear_epilogues(function, expected, device):
+    assert fused_in(function, device) == sorted(expected)
 
 
 @cases(
-    by_tanh=(lambda m, x: gelu_by_tanh(m.a(x)), "product + bias + gelu_tanh"),
+    by_tanh=(lambda m, x: gelu_by_tanh(m.a(x)), "GEMM + bias + gelu_tanh"),
     factored=(
         lambda m, x: (z := m.a(x)) * 0.5 * (1.0 + torch.tanh(z * 0.7978845608 * (1.0 + 0.044715 * z * z))),
-        "product + bias + gelu_tanh",
+        "GEMM + bias + gelu_tanh",
     ),
-    by_erf=(lambda m, x: (z := m.a(x)) * 0.5 * (1.0 + torch.erf(z / math.sqrt(2.0))), "product + bias + gelu"),
-    by_sigmoid=(lambda m, x: (z := m.a(x)) * z.sigmoid(), "product + bias + silu"),
-    by_exp=(lambda m, x: (z := m.a(x)) / (1 + (-z).exp()), "product + bias + silu"),
-    another_constant=(lambda m, x: gelu_by_tanh(m.a(x), cubic=0.0447), "product + bias"),
-    quick_gelu=(lambda m, x: (z := m.a(x)) * torch.sigmoid(1.702 * z), "product + bias"),
-    clamped=(lambda m, x: (z := m.a(x) * 9) * z.clamp(max=9).sigmoid(), "product + bias"),
-    detached=(lambda m, x: (z := m.a(x)) * z.detach().sigmoid(), "product + bias"),
-    read_again=(gelu_whose_gate_is_read, "product + bias"),
+    by_erf=(lambda m, x: (z := m.a(x)) * 0.5 * (1.0 + torch.erf(z / math.sqrt(2.0))), "GEMM + bias + gelu"),
+    by_sigmoid=(lambda m, x: (z := m.a(x)) * z.sigmoid(), "GEMM + bias + silu"),
+    by_exp=(lambda m, x: (z := m.a(x)) / (1 + (-z).exp()), "GEMM + bias + silu"),
+    another_constant=(lambda m, x: gelu_by_tanh(m.a(x), cubic=0.0447), "GEMM + bias"),
+    quick_gelu=(lambda m, x: (z := m.a(x)) * torch.sigmoid(1.702 * z), "GEMM + bias"),
+    clamped=(lambda m, x: (z := m.a(x) * 9) * z.clamp(max=9).sigmoid(), "GEMM + bias"),
+    detached=(lambda m, x: (z := m.a(x)) * z.detach().sigmoid(), "GEMM + bias"),
+    read_again=(gelu_whose_gate_is_read, "GEMM + bias"),
 )
 def test_activations(function, expected, device):
     assert fused_in(function, device) == [expected]
@@ -132,7 +132,7 @@ def unit(x, dim=-1, eps=1e-3):
     return x * torch.rsqrt(x.pow(2).mean(dim, keepdim=True) + eps)
 
 
-def spelled_layer_norm(m, x):
+def decomposed_layer_norm(m, x):
     centred = x - x.mean(-1, keepdim=True)
     return m.w * (centred / torch.sqrt(centred.square().mean(-1, keepdim=True) + 1e-3)) + m.v
 
@@ -153,9 +153,9 @@ def layer_norm_by_var(m, x, **options):
     llamas=(lambda m, x: m.w * unit(x), ["rms norm"]),
     gemmas=(lambda m, x: unit(x) * (1.0 + m.w), ["rms norm"]),
     by_a_sum=(lambda m, x: x / ((x * x).sum(-1, keepdim=True) / WIDTH + 1e-3) ** 0.5 * m.w, ["rms norm"]),
-    spelled_layer_norm=(spelled_layer_norm, ["layer norm"]),
+    decomposed_layer_norm=(decomposed_layer_norm, ["layer norm"]),
     by_var=(lambda m, x: layer_norm_by_var(m, x, unbiased=False), ["layer norm"]),
-    after_a_sum=(lambda m, x: m.w * unit(x + m.a(x)), ["product + bias + residual + rms norm"]),
+    after_a_sum=(lambda m, x: m.w * unit(x + m.a(x)), ["GEMM + bias + residual + rms norm"]),
     unbiased_variance=(layer_norm_by_var, []),
     eps_outside_the_root=(lambda m, x: m.w * x / (x.square().mean(-1, keepdim=True).sqrt() + 1e-6), []),
     another_dimension=(lambda m, x: m.w * unit(x, dim=1), []),
@@ -163,7 +163,7 @@ def layer_norm_by_var(m, x, **options):
     read_again=(norm_whose_variance_is_read, []),
 )
 def test_norms(function, expected, device):
-    assert fused_in(function, device) == expected
+    assert fused_in(function, device) == sorted(expected)
 
 
 def heads(x):
@@ -178,12 +178,12 @@ def attend(q, k, v, **options):
     return joined(F.scaled_dot_product_attention(q, k, v, dropout_p=P, **options))
 
 
-def spelled(m, x, edit=lambda m, scores: scores, after=lambda m, weights: m.drop(weights)):
+def decomposed(m, x, edit=lambda m, scores: scores, after=lambda m, weights: m.drop(weights)):
     q, k, v = map(heads, m.wide(x).chunk(3, -1))
     return joined(after(m, edit(m, q @ k.transpose(-1, -2) / 3).softmax(-1)) @ v)
 
 
-def spelled_with_folded_heads(m, x):
+def decomposed_with_folded_heads(m, x):
     q, k, v = (heads(each).reshape(BATCH * HEADS, LENGTH, -1) for each in (m.a(x) * 0.3, m.b(x), m.c(x)))
     scores = torch.bmm(q, k.transpose(1, 2)).view(BATCH, HEADS, LENGTH, LENGTH) + m.table
     weights = m.drop(F.softmax(scores.view(BATCH * HEADS, LENGTH, LENGTH), dim=-1))
@@ -225,22 +225,22 @@ ATTENTION = {
     "separate": (lambda m, x: attend(heads(m.a(x)), heads(m.b(x)), heads(m.c(x)), is_causal=True), True),
     "out_of_order": (lambda m, x: (lambda k, v, q: attend(q, k, v))(*(heads(f(x)) for f in (m.a, m.b, m.c))), True),
     "scaled_query": (lambda m, x: attend(heads(m.a(x) * 0.5), heads(m.b(x)), heads(m.c(x)), scale=0.7), True),
-    "packed": (lambda m, x: attend(*map(heads, m.wide(x).split(WIDTH, 2)), attn_mask=m.table), True),
-    "packed_backwards": (lambda m, x: attend(*map(heads, m.wide(x).split(WIDTH, 2)[::-1])), True),
+    "fused_qkv": (lambda m, x: attend(*map(heads, m.wide(x).split(WIDTH, 2)), attn_mask=m.table), True),
+    "fused_qkv_backwards": (lambda m, x: attend(*map(heads, m.wide(x).split(WIDTH, 2)[::-1])), True),
     "interleaved_heads": (interleaved_heads, True),
-    "spelled": (spelled, True),
-    "biased_then_scaled": (lambda m, x: spelled(m, x, lambda m, s: (s + m.table) * 0.5 + m.table.sin()), True),
-    "hidden": (lambda m, x: spelled(m, x, lambda m, s: s.masked_fill(m.later, -math.inf)), True),
-    "a_row_sees_nothing": (lambda m, x: spelled(m, x, lambda m, s: (s + m.table).masked_fill(~m.later, -1e9)), True),
-    "a_row_is_all_the_least_number": (lambda m, x: spelled(m, x, with_least_numbers, lambda m, w: w), True),
-    "folded_heads": (spelled_with_folded_heads, True),
+    "decomposed": (decomposed, True),
+    "biased_then_scaled": (lambda m, x: decomposed(m, x, lambda m, s: (s + m.table) * 0.5 + m.table.sin()), True),
+    "hidden": (lambda m, x: decomposed(m, x, lambda m, s: s.masked_fill(m.later, -math.inf)), True),
+    "a_row_sees_nothing": (lambda m, x: decomposed(m, x, lambda m, s: (s + m.table).masked_fill(~m.later, -1e9)), True),
+    "a_row_is_all_the_least_number": (lambda m, x: decomposed(m, x, with_least_numbers, lambda m, w: w), True),
+    "folded_heads": (decomposed_with_folded_heads, True),
     "einsum": (by_einsum, True),
     "einsum_with_length_first": (by_einsum_with_length_first, True),
     "repeated_keys": (with_repeated_keys, True),
-    "weak_fill": (lambda m, x: spelled(m, x, lambda m, s: s.masked_fill(m.later, -3)), True),
-    "positive_fill": (lambda m, x: spelled(m, x, lambda m, s: s.masked_fill(m.later, 3)), False),
-    "soft_cap": (lambda m, x: spelled(m, x, lambda m, s: s.tanh()), False),
-    "weights_edited": (lambda m, x: spelled(m, x, after=lambda m, w: w * m.table), False),
+    "weak_fill": (lambda m, x: decomposed(m, x, lambda m, s: s.masked_fill(m.later, -3)), True),
+    "positive_fill": (lambda m, x: decomposed(m, x, lambda m, s: s.masked_fill(m.later, 3)), False),
+    "soft_cap": (lambda m, x: decomposed(m, x, lambda m, s: s.tanh()), False),
+    "weights_edited": (lambda m, x: decomposed(m, x, after=lambda m, w: w * m.table), False),
     "weights_read_again": (returns_its_weights, False),
 }
 
@@ -254,19 +254,19 @@ def test_a_softmax_over_the_queries_is_no_attention(device):
     def function(m, x):
         return joined((heads(x) @ heads(m.a(x)).mT).softmax(-2) @ heads(x))
 
-    assert fused_in(function, device) == ["product + bias"]
+    assert fused_in(function, device) == ["GEMM + bias"]
 
 
-def half_turn(x):
+def rotate_half(x):
     first, second = x.chunk(2, -1)
     return torch.cat([-second, first], -1)
 
 
-def turn_in_pairs(x):
+def rotate_pairs(x):
     return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
 
 
-def with_tables(rotate, edit):
+def with_cos_sin(rotate, edit):
     def function(m, x):
         cos, sin = edit(m.cos), edit(m.sin)
         return rotate(heads(x), cos, sin) * rotate(heads(x.sin())[:, :1], cos, sin)
@@ -275,7 +275,7 @@ def with_tables(rotate, edit):
 
 
 def by_halves(x, cos, sin):
-    return x * cos + half_turn(x) * sin
+    return x * cos + rotate_half(x) * sin
 
 
 def on_first_channels(x, cos, sin):
@@ -309,7 +309,7 @@ def by_complex_numbers(m, x):
     return torch.view_as_real(torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2)) * table).flatten(3)
 
 
-def with_a_negated_table(m, x):
+def with_a_negated_sin(m, x):
     (first, second), cos, sin = x.chunk(2, -1), m.cos[:, None, :4], m.sin[:, None, :4]
     return torch.cat([first * cos + second * (-sin), second * cos + first * sin], -1)
 
@@ -320,13 +320,13 @@ def with_pairs_reshaped(m, x):
 
 def with_heads_and_length_mixed(m, x):
     mixed = x.reshape(BATCH, HEADS, LENGTH, -1).flip(1).reshape(x.shape)
-    return x * m.cos[:, None] + half_turn(mixed) * m.sin[:, None]
+    return x * m.cos[:, None] + rotate_half(mixed) * m.sin[:, None]
 
 
 def later_pair_first(m, x):
     inputs = [heads(x * factor) for factor in (2, 3, 4, 5)]
-    turned = [by_halves(each, m.cos[None, None], m.sin[None, None]) for each in inputs[::-1]]
-    return turned[0] * turned[1], turned[2] * turned[3]
+    rotated = [by_halves(each, m.cos[None, None], m.sin[None, None]) for each in inputs[::-1]]
+    return rotated[0] * rotated[1], rotated[2] * rotated[3]
 
 
 def length_first(m, x):
@@ -336,31 +336,31 @@ def length_first(m, x):
 
 
 @cases(
-    halves=(with_tables(by_halves, lambda table: table[None, None]), ["rotary"]),
-    interleaved=(with_tables(lambda x, cos, sin: x * cos + turn_in_pairs(x) * sin, lambda table: table), ["rotary"]),
-    partial=(with_tables(on_first_channels, lambda table: table[:, :4]), ["rotary"]),
-    a_table_entry_for_each_pair=(with_tables(by_pairs, lambda table: table[:, :4]), ["rotary"]),
+    halves=(with_cos_sin(by_halves, lambda table: table[None, None]), ["rotary"]),
+    interleaved=(with_cos_sin(lambda x, cos, sin: x * cos + rotate_pairs(x) * sin, lambda table: table), ["rotary"]),
+    partial=(with_cos_sin(on_first_channels, lambda table: table[:, :4]), ["rotary"]),
+    an_angle_for_each_pair=(with_cos_sin(by_pairs, lambda table: table[:, :4]), ["rotary"]),
     stacked_pairs=(on_query_and_key(by_stacked_pairs), ["rotary"]),
     complex_numbers=(on_query_and_key(by_complex_numbers), ["rotary"]),
-    negated_table=(on_query_and_key(with_a_negated_table), ["rotary"]),
+    negated_sin=(on_query_and_key(with_a_negated_sin), ["rotary"]),
     pairs_reshaped=(on_query_and_key(with_pairs_reshaped), ["rotary"]),
     heads_and_length_mixed=(on_query_and_key(with_heads_and_length_mixed), []),
     later_pair_first=(later_pair_first, ["rotary", "rotary"]),
     length_first=(length_first, ["rotary"]),
-    other_tables_for_the_key=(
+    other_cos_sin_for_the_key=(
         lambda m, x: by_halves(heads(x), m.cos * 2, m.sin) * by_halves(heads(x.sin()), m.cos * 3, m.sin),
         [],
     ),
-    the_other_way=(with_tables(lambda x, cos, sin: x * cos - half_turn(x) * sin, lambda table: table), []),
+    the_other_way=(with_cos_sin(lambda x, cos, sin: x * cos - rotate_half(x) * sin, lambda table: table), []),
 )
 def test_rotary(function, expected, device):
-    assert fused_in(function, device) == expected
+    assert fused_in(function, device) == sorted(expected)
 
 
 def rotated_attention(m, x, rotate=by_halves, edit=lambda table: table, kept=lambda q, k, v: ()):
     q, k, v = m.wide(x).view(BATCH, LENGTH, 3, HEADS, -1).permute(2, 0, 3, 1, 4).unbind(0)
-    turned = [rotate(each, edit(m.cos), edit(m.sin)) for each in (q, k)]
-    return attend(*turned, v), *kept(q, turned[1], v)
+    rotated = [rotate(each, edit(m.cos), edit(m.sin)) for each in (q, k)]
+    return attend(*rotated, v), *kept(q, rotated[1], v)
 
 
 def rotated_with_one_key_head(m, x):
@@ -388,7 +388,7 @@ def rotated_without_gradients(m, x):
     return attend(q, k, v)
 
 
-def edited_after_its_product(m, x):
+def edited_after_its_gemm(m, x):
     y = m.a(rotated_attention(m, x)[0]).sin().clone()
     y.view(BATCH, -1)[:, 0] = 1
     return y
@@ -403,11 +403,11 @@ def value_edited_after_attention(m, x):
 
 
 ROTATED = {
-    "edited_after_its_product": (edited_after_its_product, True),
+    "edited_after_its_gemm": (edited_after_its_gemm, True),
     "rotated": (rotated_attention, True),
-    "rotated_in_pairs": (lambda m, x: rotated_attention(m, x, lambda x, c, s: x * c + turn_in_pairs(x) * s), True),
+    "rotated_in_pairs": (lambda m, x: rotated_attention(m, x, lambda x, c, s: x * c + rotate_pairs(x) * s), True),
     "rotated_in_part": (lambda m, x: rotated_attention(m, x, on_first_channels, lambda table: table[:, :4]), True),
-    "rotated_by_learned_tables": (lambda m, x: rotated_attention(m, x, edit=lambda table: table * m.w[:8]), True),
+    "rotated_by_learned_cos_sin": (lambda m, x: rotated_attention(m, x, edit=lambda table: table * m.w[:8]), True),
     "rotated_with_one_key_head": (rotated_with_one_key_head, True),
     "query_is_read_again": (lambda m, x: rotated_attention(m, x, kept=lambda q, k, v: [q.sin()]), False),
     "key_is_cached": (lambda m, x: rotated_attention(m, x, kept=lambda q, k, v: [k]), False),
@@ -418,18 +418,18 @@ ROTATED = {
 
 
 @cases(**ROTATED)
-def test_attention_turns_a_product_that_nothing_else_reads(function, expected):
+def test_attention_applies_rope_to_a_gemm_that_nothing_else_reads(function, expected):
     fused = set(fused_in(function, "cpu"))
     assert fused >= ({"rotary + attention"} if expected else {"rotary", "attention"})
 
 
-def normed_heads(m, x, norms=None, before=lambda heads: heads, after=lambda q, k: (q, k), turned=WIDTH):
-    """Qwen3's attention, with one head. `before` follows the products, and `after` the norms."""
+def normed_heads(m, x, norms=None, before=lambda heads: heads, after=lambda q, k: (q, k), rotated=WIDTH):
+    """Qwen3's attention, with one head. `before` follows the GEMMs, and `after` the norms."""
     norms = norms or (lambda z: unit(z) * m.w, lambda z: unit(z) * m.v)
     q, k, v = (before(f(x).view(BATCH, LENGTH, 1, WIDTH)) for f in (m.a, m.b, m.c))
     q, k, *kept = after(*(norm(each).transpose(1, 2) for norm, each in zip(norms, (q, k), strict=True)))
-    cos, sin = (table.repeat(1, 2)[:, :turned] for table in (m.cos, m.sin))
-    rotate = by_halves if turned == WIDTH else on_first_channels
+    cos, sin = (table.repeat(1, 2)[:, :rotated] for table in (m.cos, m.sin))
+    rotate = by_halves if rotated == WIDTH else on_first_channels
     return attend(rotate(q, cos, sin), rotate(k, cos, sin), v.transpose(1, 2)), *kept
 
 
@@ -437,8 +437,8 @@ def normed_as_gemma(m, x, key_first=False):
     q, k, v = (each.unflatten(-1, (1, WIDTH)).transpose(1, 2) for each in m.wide(x).chunk(3, -1))
     cos, sin = m.cos.repeat(1, 2), m.sin.repeat(1, 2)
     pairs = [(q, m.w), (k, m.v)][:: -1 if key_first else 1]
-    turned = [by_halves(unit(z) * (1 + weight), cos, sin) for z, weight in pairs][:: -1 if key_first else 1]
-    return attend(*turned, v)
+    rotated = [by_halves(unit(z) * (1 + weight), cos, sin) for z, weight in pairs][:: -1 if key_first else 1]
+    return attend(*rotated, v)
 
 
 def normed_and_cached(m, x):
@@ -452,18 +452,18 @@ def weight_edited_before_the_rotation(m, x):
     return normed_heads(m, x, norms, after=lambda q, k: (weight.mul_(2), (q, k))[1])
 
 
-PACKED, APART = "rms norm of each head + rotary + attention", "rms norm of each head + rotary"
+IN_ATTENTION, APART = "rms norm of each head + rotary + attention", "rms norm of each head + rotary"
 
 
 @cases(
-    qwen3=(normed_heads, [PACKED]),
-    gemma3=(normed_as_gemma, [PACKED]),
-    key_first=(lambda m, x: normed_as_gemma(m, x, key_first=True), [PACKED]),
+    qwen3=(normed_heads, [IN_ATTENTION]),
+    gemma3=(normed_as_gemma, [IN_ATTENTION]),
+    key_first=(lambda m, x: normed_as_gemma(m, x, key_first=True), [IN_ATTENTION]),
     scaled_before=(lambda m, x: normed_heads(m, x, before=lambda heads: heads * 0.01), [APART]),
     cached=(normed_and_cached, [APART]),
     scaled_after=(lambda m, x: normed_heads(m, x, after=lambda q, k: (q * 0.5, k)), []),
     read_again=(lambda m, x: normed_heads(m, x, after=lambda q, k: (q, k, k.sin())), []),
-    turned_in_part=(lambda m, x: normed_heads(m, x, turned=4), []),
+    rotated_in_part=(lambda m, x: normed_heads(m, x, rotated=4), []),
     layer_norms=(lambda m, x: normed_heads(m, x, (m.norm, m.norm)), []),
     one_norm=(lambda m, x: normed_heads(m, x, (lambda z: unit(z) * m.w, torch.sin)), []),
     other_eps=(lambda m, x: normed_heads(m, x, [lambda z, e=e: F.rms_norm(z, [WIDTH], m.w, e) for e in (1, 2)]), []),
@@ -473,14 +473,14 @@ def test_the_norms_of_heads_join_their_rotation(function, expected):
     assert [each for each in fused_in(function, "cpu") if "each head" in each] == expected
 
 
-def test_heads_that_autocast_widens_are_normed_in_their_packed_rows(device):
+def test_heads_that_autocast_upcasts_are_normed_in_their_fused_qkv(device):
     block, x = leanops.convert(Formula(normed_heads).to(device)), torch.randn(BATCH, LENGTH, WIDTH, device=device)
     with torch.autocast(device, torch.bfloat16):
-        assert PACKED in [line.what for line in leanops.explain(block, x.requires_grad_()).fused]
+        assert IN_ATTENTION in [line.what for line in leanops.explain(block, x.requires_grad_()).fused]
 
 
-def test_a_product_that_is_edited_later_keeps_its_layout(device):
-    assert not [each for each in fused_in(value_edited_after_attention, device) if "3 products" in each]
+def test_a_gemm_that_is_edited_later_keeps_its_layout(device):
+    assert not [each for each in fused_in(value_edited_after_attention, device) if "3 GEMMs" in each]
 
 
 def test_a_rotation_that_asks_for_sizes_is_fused_at_any_size():
@@ -498,15 +498,15 @@ def halves(m, x, order=1):
 
 
 @cases(
-    separate=(lambda m, x: F.silu(m.a(x)) * m.b(x), ["2 products as one", "silu gate"]),
-    spelled=(lambda m, x: m.drop(x * gelu_by_tanh(m.a(x))), ["gelu_tanh gate + dropout", "product + bias"]),
-    halves=(halves, ["gelu gate + dropout", "product + bias"]),
-    gate_last=(lambda m, x: halves(m, x, -1), ["gelu gate + dropout", "product + bias"]),
-    broadcast=(lambda m, x: F.silu(m.a(x)) * x[:1], ["product + bias + silu"]),
-    read_again=(lambda m, x: (z := F.silu(m.a(x))) * x - z, ["product + bias + silu"]),
+    separate=(lambda m, x: F.silu(m.a(x)) * m.b(x), ["2 GEMMs as one", "silu gate"]),
+    decomposed=(lambda m, x: m.drop(x * gelu_by_tanh(m.a(x))), ["gelu_tanh gate + dropout", "GEMM + bias"]),
+    halves=(halves, ["gelu gate + dropout", "GEMM + bias"]),
+    gate_last=(lambda m, x: halves(m, x, -1), ["gelu gate + dropout", "GEMM + bias"]),
+    broadcast=(lambda m, x: F.silu(m.a(x)) * x[:1], ["GEMM + bias + silu"]),
+    read_again=(lambda m, x: (z := F.silu(m.a(x))) * x - z, ["GEMM + bias + silu"]),
 )
 def test_gates(function, expected, device):
-    assert fused_in(function, device) == expected
+    assert fused_in(function, device) == sorted(expected)
 
 
 def low_rank_is_read(m, x):
@@ -515,17 +515,17 @@ def low_rank_is_read(m, x):
 
 
 @cases(
-    lora=(lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 1.5, ["product + LoRA + dropout"]),
-    unscaled=(lambda m, x: x @ m.down.weight.T @ m.up.weight.T + m.a(x), ["product + LoRA"]),
+    lora=(lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 1.5, ["GEMM + LoRA + dropout"]),
+    unscaled=(lambda m, x: x @ m.down.weight.T @ m.up.weight.T + m.a(x), ["GEMM + LoRA"]),
     another_base=(lambda m, x: x.sin() + 2 * m.up(m.down(m.drop(x))), ["LoRA + dropout"]),
     two_adapters=(
         lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 2 + m.up(m.down(m.drop(x))) * 3,
-        ["LoRA + dropout", "product + LoRA + dropout"],
+        ["LoRA + dropout", "GEMM + LoRA + dropout"],
     ),
-    read_again=(low_rank_is_read, ["product", "product + bias", "product + residual"]),
+    read_again=(low_rank_is_read, ["GEMM", "GEMM + bias", "GEMM + residual"]),
 )
-def test_adapters(function, expected, device):
-    assert fused_in(function, device) == expected
+def test_lora(function, expected, device):
+    assert fused_in(function, device) == sorted(expected)
 
 
 @cases(
@@ -541,22 +541,22 @@ def test_losses(function, expected, device):
     assert ("cross entropy" in fused_in(function, device)) == expected
 
 
-def widened_norm(m, x):
+def upcast_norm(m, x):
     wide = m.a(x).float()
     return m.b(m.w * unit(wide).to(x.dtype))
 
 
 MIXED = {
     "bias_apart": lambda m, x: F.gelu(x @ m.a.weight + m.w),
-    "widened_activation": lambda m, x: m.b(gelu_by_tanh(m.a(x).float()).type_as(x)),
-    "narrow_residual": lambda m, x: m.a(x) + m.drop(m.b(x).float()),
+    "upcast_activation": lambda m, x: m.b(gelu_by_tanh(m.a(x).float()).type_as(x)),
+    "low_precision_residual": lambda m, x: m.a(x) + m.drop(m.b(x).float()),
     "post_norm": lambda m, x: (y := m.norm(x + m.drop(m.a(x)))) + m.b(y),
-    "widened_norm": widened_norm,
+    "upcast_norm": upcast_norm,
     "gate": lambda m, x: F.silu(m.a(x).float()) * m.b(x),
-    "rotary": lambda m, x: with_tables(by_halves, lambda table: table)(m, m.a(x)),
+    "rotary": lambda m, x: with_cos_sin(by_halves, lambda table: table)(m, m.a(x)),
     "lora": lambda m, x: m.a(x) + m.up(m.down(m.drop(x))) * 1.5 + m.b(x),
     "loss": lambda m, x: F.cross_entropy(m.a(x).float().view(-1, WIDTH), m.labels),
-    **{name: ATTENTION[name][0] for name in ("separate", "packed", "a_row_sees_nothing", "folded_heads")},
+    **{name: ATTENTION[name][0] for name in ("separate", "fused_qkv", "a_row_sees_nothing", "folded_heads")},
     **{name: ROTATED[name][0] for name in ("rotated", "rotated_with_one_key_head")},
     "pre_norm": lambda m, x: x + m.drop(m.a(m.norm(x))),
     "normed_heads": normed_heads,
@@ -583,15 +583,15 @@ def test_mixed_precision_keeps_stocks_dtypes_and_accuracy(name, autocast, device
             assert (ours - truth).norm() <= 2 * (theirs - truth).norm() + 2**-7 * size
 
 
-def widened_gelu(z):
+def upcast_gelu(z):
     """CUDA's autocast does this to `pow`."""
     return 0.5 * z * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (z + 0.044715 * z.float() ** 3)))
 
 
 @pytest.mark.parametrize("is_gated", [False, True])
-def test_a_result_is_not_widened_for_a_product_that_would_narrow_it(is_gated, device):
+def test_a_result_is_not_upcast_for_a_gemm_that_would_downcast_it(is_gated, device):
     def function(m, x):
-        hidden = widened_gelu(m.a(x))
+        hidden = upcast_gelu(m.a(x))
         return m.c(hidden * m.b(x) if is_gated else hidden)
 
     model, x = leanops.convert(Formula(function).to(device)), torch.randn(BATCH, LENGTH, WIDTH, device=device)
@@ -604,11 +604,11 @@ def test_a_result_is_not_widened_for_a_product_that_would_narrow_it(is_gated, de
     assert outermost.count("leanops::linear") + outermost.count("leanops::_gated_halves") == 2
 
 
-@pytest.mark.parametrize("name", ["separate", "spelled"])
+@pytest.mark.parametrize("name", ["separate", "decomposed"])
 def test_a_graph_for_any_size_fuses_as_much_as_one_for_a_single_size(name):
     def function(m, x):
         q, k, v = (each.view(*x.shape[:2], HEADS, -1).transpose(1, 2) for each in m.wide(m.norm(x)).chunk(3, -1))
-        if name == "spelled":
+        if name == "decomposed":
             context = m.drop((q @ k.mT).softmax(-1)) @ v
         else:
             context = F.scaled_dot_product_attention(q, k, v, dropout_p=P)

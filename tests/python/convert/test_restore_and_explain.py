@@ -77,7 +77,7 @@ def test_explain_tells_what_ran_fused_and_why_the_rest_did_not(device):
     model.encoder.layer[1].output.LayerNorm.register_forward_hook(lambda *_: None)
     report = leanops.explain(model, **row.arguments(device))
     text = str(report)
-    assert "2 x BertLayer: product + bias + dropout + residual + layer norm (model.encoder.layer.0)" in text
+    assert "2 x BertLayer: GEMM + bias + dropout + residual + layer norm (model.encoder.layer.0)" in text
     assert "1 x BertAttention: attention (model.encoder.layer.1.attention)" in text
     assert (
         "1 x LayerNorm: norm, because BertOutput ran its stock code: its LayerNorm has hooks, or a forward of its own "

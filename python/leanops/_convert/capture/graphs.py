@@ -54,7 +54,7 @@ class _Fuser(Inspector):
 
         self.check_graph(graph, inputs)
         self.is_functional = is_functional(graph)
-        self.summary = Summary(*patterns.fuse(graph))
+        self.summary = patterns.fuse(graph)
         if not self.summary.fused:
             raise Refusal(NOTHING_TO_FUSE)
 

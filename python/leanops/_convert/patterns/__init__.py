@@ -1,9 +1,8 @@
 """Puts leanops' ops in a captured graph, by what the graph computes. Each pattern stands alone, in its own file."""
 
-from typing import NamedTuple
-
 from torch.fx import Graph
 
+from leanops._convert.log import Summary
 from leanops._convert.patterns import escapes
 from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
@@ -50,13 +49,6 @@ _PASSES = (
     fuse_qkv,
     join_gate_halves,
 )
-
-
-class Summary(NamedTuple):
-    """What a graph runs, in words, with a line for each call."""
-
-    fused: tuple[str, ...]
-    stock: tuple[str, ...]
 
 
 def fuse(graph: Graph) -> Summary:

@@ -9,20 +9,9 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.epilogues import dropout_of
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import (
-    call,
-    dtype_of,
-    first,
-    is_float,
-    is_number,
-    is_tensor,
-    name_of,
-    named,
-    operand,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, operand
 from leanops._convert.patterns.ir.steps import Masking, Sdpa
+from leanops._convert.patterns.ir.tensors import dtype_of, is_float, is_tensor, same, shape_of
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
 
@@ -93,10 +82,10 @@ def _has_same_heads(query: Node, key: Node) -> bool:
 
 
 def spare_casts(graph: Graph) -> None:
-    """Autocast would only undo these."""
+    """Skips the upcasts of query, key and value that autocast would only undo."""
     for node, sdpa in Sdpa.all_in(graph):
         operands = sdpa.query, sdpa.key, sdpa.value
-        sources = (effects.narrow_form(x, node) for x in operands)
+        sources = (effects.before_upcast_at(x, node) for x in operands)
         query, key, value = (
             new if dtype_of(new) == dtype_of(node) else x for x, new in zip(operands, sources, strict=True)
         )

@@ -9,23 +9,9 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.attention import rounded, runs_own_kernel
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import (
-    call,
-    dtype_of,
-    first,
-    is_cast,
-    is_float,
-    is_number,
-    is_tensor,
-    name_of,
-    named,
-    only_user,
-    operand,
-    replace,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, only_user, operand, replace
 from leanops._convert.patterns.ir.steps import LinearEpilogue, Masking, Sdpa
+from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_float, is_tensor, same, shape_of
 from leanops._torch.graphs import example_of
 
 _MASKS = ("bias", "hide")
@@ -40,7 +26,7 @@ class _Step(NamedTuple):
 
 
 def find_decomposed_attention(graph: Graph) -> None:
-    """Its dropout draws the mask that it drew alone."""
+    """Makes an `Sdpa` of each hand-written attention. Its dropout draws the mask that it drew alone."""
     for result in named(graph, "matmul"):
         if len(result.args) == 2 and not result.kwargs and all(map(is_float, result.args)):
             path = _path_to(first(result), is_weights=True)
@@ -97,8 +83,8 @@ def _fill_in(scores: Node, fill: Any) -> float | None:
 def _operands(path: list[_Step], result: Node) -> tuple[Node, Node, Node]:
     """Query, transposed key and value."""
     operands: list[Any] = [*path[0].node.args, result.args[1]]
-    is_widened = dtype_of(path[0].node) != dtype_of(result)
-    query, keys, value = (effects.narrow_form(each, result) if is_widened else each for each in operands)
+    is_upcast = dtype_of(path[0].node) != dtype_of(result)
+    query, keys, value = (effects.before_upcast_at(each, result) if is_upcast else each for each in operands)
     return query, keys, value
 
 
@@ -167,8 +153,8 @@ def _fuse(path: list[_Step], result: Node) -> None:
     own_value = _regroup(value, call(result, _batch_of, query), scores, result) if is_regrouped else value
     seen = hidden and call(result, "logical_not", hidden[0], like=~example_of(hidden[0]))
     masking = Masking(hidden[1] if hidden and hidden[1] != -math.inf else None, is_decomposed=True)
-    masks = (mask, seen) if mask else (seen, None)
-    output = Sdpa(query, key, own_value, *masks, drop, scale=scale, masking=masking).insert(result, like=result)
+    mask, padding = (mask, seen) if mask else (seen, None)
+    output = Sdpa(query, key, own_value, mask, padding, drop, scale=scale, masking=masking).insert(result, like=result)
     if is_regrouped:
         output = _regroup(output, call(result, _batch_of, value), result, result)
     replace(result, output)

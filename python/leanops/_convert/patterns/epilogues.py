@@ -6,24 +6,18 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import (
-    before_widening,
+from leanops._convert.patterns.ir.nodes import first, is_number, name_of, named, only_user, operand, replace
+from leanops._convert.patterns.ir.steps import STAGES, Dropout, LinearEpilogue, Norm
+from leanops._convert.patterns.ir.tensors import (
+    before_upcast,
     dtype_of,
-    first,
     is_cast,
     is_contiguous,
     is_float,
-    is_number,
-    name_of,
-    named,
-    only_user,
-    operand,
-    replace,
     runs_along,
     same,
     shape_of,
 )
-from leanops._convert.patterns.ir.steps import STAGES, Dropout, LinearEpilogue, Norm
 from leanops._torch.graphs import example_of, set_example
 
 
@@ -43,7 +37,7 @@ def find_dropouts(graph: Graph) -> None:
 
 
 def join_epilogues(graph: Graph) -> None:
-    """The joined call runs where its last stage did."""
+    """Joins each step to the one that gives its input. The joined call runs where its last stage did."""
     for node in list(graph.nodes):
         if step := LinearEpilogue.at(node):
             _extend(step, node)
@@ -68,7 +62,7 @@ def _extend(tail: LinearEpilogue, node: Node) -> bool:
 
 
 def _before_private_upcast(x: Node) -> Node:
-    return before_widening(x) if only_user(before_widening(x)) is x else x
+    return before_upcast(x) if only_user(before_upcast(x)) is x else x
 
 
 def _take_sum(node: Node) -> None:

@@ -13,21 +13,9 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects, memory
 from leanops._convert.patterns.ir.gradients import StockGradients
-from leanops._convert.patterns.ir.nodes import (
-    call,
-    dtype_of,
-    first,
-    is_cast,
-    is_contiguous,
-    is_helper,
-    is_tensor,
-    name_of,
-    named,
-    replace,
-    requires_grad,
-    surviving,
-)
+from leanops._convert.patterns.ir.nodes import call, first, is_helper, name_of, named, replace, surviving
 from leanops._convert.patterns.ir.steps import FusedQkvSdpa, Sdpa, Step
+from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_contiguous, is_tensor, requires_grad
 from leanops._convert.patterns.ir.views import is_view
 from leanops._convert.patterns.mask_copies import shared_copy
 from leanops._torch.graphs import example_of, sample_of
@@ -145,6 +133,6 @@ def _parameters_in(graph: Graph) -> list[Node]:
 
 
 def remove_fences(graph: Graph) -> None:
-    """They would cost a call each."""
+    """Erases the fences, which would cost a call each."""
     for node in surviving(graph, lambda node: memory.is_fence(node) or node.target is _crossing):
         replace(node, first(node))

@@ -1,4 +1,4 @@
-"""Where one GEMM holds query, key and value, attention reads it as it is, and does any rotary embedding itself."""
+"""Where one GEMM holds query, key and value, attention reads it as it is, and applies any RoPE itself."""
 
 import math
 from typing import Any
@@ -7,8 +7,9 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.attention import runs_own_kernel
 from leanops._convert.patterns.ir import effects, views
-from leanops._convert.patterns.ir.nodes import call, dtype_of, first, name_of, replace, requires_grad, same, shape_of
+from leanops._convert.patterns.ir.nodes import call, first, name_of, replace
 from leanops._convert.patterns.ir.steps import FusedQkvSdpa, HeadNorms, Rope, Sdpa
+from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, same, shape_of
 from leanops._convert.patterns.joined_gemms import is_projection
 from leanops._torch.graphs import example_of
 
@@ -21,26 +22,26 @@ def fuse_qkv(graph: Graph) -> None:
             continue
         origins = [views.origin_of(each) for each in operands]
         factor = origins[0].factor * origins[1].factor
-        turning: tuple[Any, ...] = ()
+        rope_fields: tuple[Any, ...] = ()
         rotation = _rotation_of(operands, origins)
         if rope := Rope.at(rotation):
             sides: list[Any] = [origin.source.args[1] for origin in origins[:2]]
             operands[:2] = [(rope.query, rope.key)[side] for side in sides]
             origins[:2] = map(views.origin_of, operands[:2])
             factor *= origins[0].factor * origins[1].factor
-            turning = (rope.cos, rope.sin, rope.interleaved)
+            rope_fields = (rope.cos, rope.sin, rope.interleaved)
             if norms := rope.norms:
                 if origins[0].factor != 1 or origins[1].factor != 1:  # No factor passes through a norm.
                     continue
-                turning += (HeadNorms(norms[:2][sides[0]], norms[:2][sides[1]], norms.eps, norms.weight_offset),)
-        packed = origins[0].source
-        if not (is_projection(packed) and _holds_heads(packed, operands, origins)):
+                rope_fields += (HeadNorms(norms[:2][sides[0]], norms[:2][sides[1]], norms.eps, norms.weight_offset),)
+        qkv = origins[0].source
+        if not (is_projection(qkv) and _holds_heads(qkv, operands, origins)):
             continue
-        if dtype_of(packed) != dtype_of(node) or not same(shape_of(node), shape_of(operands[0])):
+        if dtype_of(qkv) != dtype_of(node) or not same(shape_of(node), shape_of(operands[0])):
             continue
         # A step between the two may run without gradients.
-        if effects.is_undisturbed(packed, node) and (rotation is None or _only_reaches(packed, node, rotation)):
-            _pack(node, sdpa, packed, shape_of(operands[1])[1], factor, turning)
+        if effects.is_undisturbed(qkv, node) and (rotation is None or _only_reaches(qkv, node, rotation)):
+            _fuse(node, sdpa, qkv, shape_of(operands[1])[1], factor, rope_fields)
             effects.remove_unused(graph)
 
 
@@ -60,10 +61,10 @@ def _rotation_of(operands: list[Node], origins: list[views.Origin]) -> Node | No
     return rotation if are_unmoved else None
 
 
-def _holds_heads(packed: Node, operands: list[Node], origins: list[views.Origin]) -> bool:
-    if len(shape_of(packed)) != 3 or any(len(shape_of(each)) != 4 for each in operands) or origins[2].factor != 1:
+def _holds_heads(qkv: Node, operands: list[Node], origins: list[views.Origin]) -> bool:
+    if len(shape_of(qkv)) != 3 or any(len(shape_of(each)) != 4 for each in operands) or origins[2].factor != 1:
         return False
-    (batch, length, pitch), width = shape_of(packed), shape_of(operands[0])[-1]
+    (batch, length, pitch), width = shape_of(qkv), shape_of(operands[0])[-1]
     heads, key_heads = (shape_of(each)[1] for each in operands[:2])
     if not all(isinstance(size, int) and size > 0 for size in (pitch, heads, key_heads, width)):
         return False
@@ -71,9 +72,9 @@ def _holds_heads(packed: Node, operands: list[Node], origins: list[views.Origin]
         return False
     parts = (heads, 0), (key_heads, heads), (key_heads, heads + key_heads)
     return all(
-        origin.source is packed
+        origin.source is qkv
         and same(shape_of(operand), shape := (batch, count, length, width))
-        and views.placement(packed, origin.views)
+        and views.placement(qkv, origin.views)
         == (views.significant(shape, (length * pitch, width, pitch, 1)), start * width)
         for operand, origin, (count, start) in zip(operands, origins, parts, strict=True)
     )
@@ -91,13 +92,13 @@ def _only_reaches(node: Node, attention: Node, rotation: Node) -> bool:
     return True
 
 
-def _pack(node: Node, sdpa: Sdpa, packed: Node, key_heads: int, factor: float, rotation: tuple[Any, ...]) -> None:
+def _fuse(node: Node, sdpa: Sdpa, qkv: Node, key_heads: int, factor: float, rope_fields: tuple[Any, ...]) -> None:
     _, heads, _, width = shape_of(node)
     scale = sdpa.scale if factor == 1 else factor * (1 / math.sqrt(width) if sdpa.scale is None else sdpa.scale)
     step = FusedQkvSdpa(
-        packed, heads, key_heads, sdpa.mask, sdpa.padding, sdpa.dropout, sdpa.is_causal, scale, sdpa.masking, *rotation
+        qkv, heads, key_heads, sdpa.mask, sdpa.padding, sdpa.dropout, sdpa.is_causal, scale, sdpa.masking, *rope_fields
     )
-    like = example_of(node).new_empty((*shape_of(packed)[:2], heads * width)).requires_grad_(requires_grad(node))
+    like = example_of(node).new_empty((*shape_of(qkv)[:2], heads * width)).requires_grad_(requires_grad(node))
     rows = step.insert(node, like=like)
     by_row = call(node, "unflatten", rows, -1, (heads, width), like=like.unflatten(-1, (heads, width)))
     by_head = call(node, "transpose", by_row, 1, 2, like=node)

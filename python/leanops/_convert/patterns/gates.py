@@ -6,17 +6,9 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects, views
-from leanops._convert.patterns.ir.nodes import (
-    dtype_of,
-    first,
-    is_contiguous,
-    is_float,
-    named,
-    only_user,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import first, named, only_user
 from leanops._convert.patterns.ir.steps import GatedActivation, LinearEpilogue
+from leanops._convert.patterns.ir.tensors import dtype_of, is_contiguous, is_float, same, shape_of
 from leanops._torch.graphs import example_of
 
 

@@ -5,23 +5,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import (
-    RESHAPES,
-    call,
-    dtype_of,
-    first,
-    is_cast,
-    is_float,
-    name_of,
-    named,
-    only_user,
-    operand,
-    replace,
-    runs_along,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import RESHAPES, call, first, name_of, named, only_user, operand, replace
 from leanops._convert.patterns.ir.steps import LinearEpilogue
+from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_float, runs_along, same, shape_of
 from leanops._torch.graphs import example_of, set_example
 
 
@@ -36,8 +22,8 @@ def find_gemms(graph: Graph) -> None:
         if name_of(node) in ("addmm", "matmul"):
             weight = _transposed(weight, node)
         # Autocast would only undo this cast.
-        if dtype_of(narrow := effects.narrow_form(x, node)) == dtype_of(node):
-            x = narrow
+        if dtype_of(source := effects.before_upcast_at(x, node)) == dtype_of(node):
+            x = source
         _without_flattening(LinearEpilogue(x, weight, bias, dtype=dtype_of(node)).replace(node))
 
 

@@ -1,4 +1,4 @@
-"""An RMS norm of each head of query and key, just before their rotation, becomes part of that."""
+"""An RMS norm of each head of query and key, just before RoPE, becomes part of that step."""
 
 from typing import Any
 
@@ -6,21 +6,13 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects, views
-from leanops._convert.patterns.ir.nodes import (
-    dtype_of,
-    first,
-    name_of,
-    only_user,
-    replace,
-    requires_grad,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import first, name_of, only_user, replace
 from leanops._convert.patterns.ir.steps import HeadNorms, Norm, Rope, Sdpa
+from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, same, shape_of
 from leanops._torch.graphs import example_of, set_example
 
 _WIDTHS = (16, 32, 64, 128, 256, 512)
-"""Those that the GPU's kernel takes."""
+"""The head widths that the GPU's kernel takes."""
 
 
 def join_head_norms(graph: Graph) -> None:
@@ -37,14 +29,14 @@ def join_head_norms(graph: Graph) -> None:
             continue
         if width not in _WIDTHS or not same(shape_of(rope.cos)[-1:], [width]):
             continue
-        if {dtype_of(first_norm), dtype_of(second_norm)} == {dtype} or _is_narrowed_by_attention(rotation, dtype):
+        if {dtype_of(first_norm), dtype_of(second_norm)} == {dtype} or _is_downcast_by_attention(rotation, dtype):
             rope.update(rotation, norms=HeadNorms(of_query.weight, of_key.weight, of_query.eps, of_query.weight_offset))
             for norm in (first_norm, second_norm):
                 _bypass(norm, rotation)
 
 
 def _bypass(norm: Node, rotation: Node) -> None:
-    """The transposes after it become views of its input."""
+    """Takes the norm out, so that the transposes after it are views of its input."""
     node = only_user(norm)
     replace(norm, first(norm))
     while node and node is not rotation:
@@ -53,7 +45,7 @@ def _bypass(norm: Node, rotation: Node) -> None:
 
 
 def _norm_before(heads: Node, rotation: Node) -> Node | None:
-    """One whose result only the rotation reads, with its channels still last."""
+    """The RMS norm whose result only RoPE reads, with its channels still last."""
     node, reader = heads, rotation
     while only_user(node) is reader and _keeps_channels(node):
         node, reader = first(node), node
@@ -70,8 +62,8 @@ def _keeps_channels(node: Node) -> bool:
     return is_swap and all(dim not in (-1, len(shape_of(node)) - 1) for dim in dims)
 
 
-def _is_narrowed_by_attention(node: Node, dtype: torch.dtype) -> bool:
-    """Under autocast a float32 weight widens the heads, and attention takes them back to this dtype."""
+def _is_downcast_by_attention(node: Node, dtype: torch.dtype) -> bool:
+    """Under autocast a float32 weight upcasts the heads, and attention takes them back to this dtype."""
     for user in node.users:
         if Sdpa.at(user) or name_of(user) == "scaled_dot_product_attention":
             if (
@@ -83,6 +75,6 @@ def _is_narrowed_by_attention(node: Node, dtype: torch.dtype) -> bool:
                 return False
         elif name_of(user) != "size":
             is_passed_on = Rope.at(node) or views.is_view(user) or name_of(user) == "expand"
-            if not (is_passed_on and _is_narrowed_by_attention(user, dtype)):
+            if not (is_passed_on and _is_downcast_by_attention(user, dtype)):
                 return False
     return True

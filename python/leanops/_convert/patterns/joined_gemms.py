@@ -11,15 +11,16 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects, memory, views
 from leanops._convert.patterns.ir.gradients import StockGradients
-from leanops._convert.patterns.ir.nodes import call, dtype_of, first, replace, requires_grad, shape_of
+from leanops._convert.patterns.ir.nodes import call, first, replace
 from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Norm, Sdpa
+from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, shape_of
 from leanops._torch.graphs import example_of
 
 _SMALL_WEIGHT = 2**21
 
 
 def join_gemms(graph: Graph) -> None:
-    """Joins those that the same backward passes reach. Their one node runs for all of them, or for none."""
+    """Joins the GEMMs that the same backward passes reach. Their one node runs for all of them, or for none."""
     gradients = StockGradients(graph)
     groups: dict[object, list[Node]] = defaultdict(list)
     for node, gemm in LinearEpilogue.all_in(graph):
@@ -50,7 +51,7 @@ def is_projection(node: Node) -> bool:
 
 
 def _is_worth_joining(node: Node, *parameters: Any) -> bool:
-    """It copies the weights. A backward pass repays that, and so on a GPU do the launches saved, if they are small."""
+    """Joining copies the weights. Backward repays that, and so do the launches saved for small weights on a GPU."""
     if any(each and each.op != "placeholder" for each in parameters) or not isinstance(shape_of(node)[-1], int):
         return False
     weight = example_of(parameters[0])

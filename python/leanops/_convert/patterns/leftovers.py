@@ -30,7 +30,7 @@ _REASONS = {
 
 
 def leftovers(graph: Graph) -> list[str]:
-    """A line for each call."""
+    """Gives a line for each such call in the graph."""
     # A grouped matmul has several names, among them that of transformers' own op.
     names = ("grouped_mm" if "grouped_mm" in str(node.target) else name_of(node) for node in graph.nodes)
     return [_REASONS[name] for name in names if name in _REASONS]

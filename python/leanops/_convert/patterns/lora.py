@@ -7,23 +7,9 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import (
-    before_widening,
-    call,
-    dtype_of,
-    first,
-    holds,
-    is_cast,
-    is_float,
-    is_number,
-    name_of,
-    named,
-    only_user,
-    replace,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, only_user, replace
 from leanops._convert.patterns.ir.steps import LinearEpilogue, Lora
+from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, holds, is_cast, is_float, same, shape_of
 from leanops._torch.graphs import example_of
 
 
@@ -59,7 +45,7 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
         x, dropout, start = dropped.x, dropped.dropout, x
     if not effects.is_undisturbed(x, result) or not effects.can_sink(start, result):
         return False
-    x, base = before_widening(x), effects.narrow_form(base, result)
+    x, base = before_upcast(x), effects.before_upcast_at(base, result)
     dtype = dtype_of(base)
     is_low_rank = isinstance(rank := shape_of(low)[-1], int) and rank <= min(shape_of(x)[-1], shape_of(base)[-1])
     if not is_low_rank or (dtype == torch.float64) != (dtype_of(result) == torch.float64):

@@ -10,17 +10,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.gradients import StockGradients
-from leanops._convert.patterns.ir.nodes import (
-    call,
-    dtype_of,
-    first,
-    is_cast,
-    name_of,
-    only_user,
-    replace,
-    requires_grad,
-    rewrite,
-)
+from leanops._convert.patterns.ir.nodes import call, first, name_of, only_user, replace, rewrite
 from leanops._convert.patterns.ir.steps import (
     CrossEntropy,
     Dropout,
@@ -35,6 +25,7 @@ from leanops._convert.patterns.ir.steps import (
     Sdpa,
     Step,
 )
+from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, requires_grad
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of, set_example
 
@@ -66,7 +57,7 @@ def _keep_stock_precision(node: Node, step: Step) -> None:
 
 
 def _words_for(step: LinearEpilogue) -> str:
-    words = {"weight": "product", "activation": step.activation}
+    words = {"weight": "GEMM", "activation": step.activation}
     return " + ".join(words.get(stage) or stage for stage in step.stages)
 
 
@@ -220,7 +211,7 @@ def _lower_fused_qkv_sdpa(node: Node, step: FusedQkvSdpa) -> str:
 
 def _lower_joined_linear(node: Node, step: JoinedLinear) -> str:
     rewrite(node, ops._projections.default, step.x, list(step.weights), list(step.biases))
-    return f"{len(step.weights)} products as one"
+    return f"{len(step.weights)} GEMMs as one"
 
 
 def _lower_gate(node: Node, step: GatedActivation) -> str:
@@ -267,7 +258,7 @@ def _lower_lora(node: Node, step: Lora) -> str:
         rewrite(node, ops._lora_added.default, step.base, x, *rest, **_keywords(dropout))
     else:
         rewrite(node, ops.lora_linear.default, x, step.weight, step.bias, *rest, **_keywords(dropout))
-    return f"{'' if step.base else 'product + '}LoRA{' + dropout' if dropout.p else ''}"
+    return f"{'' if step.base else 'GEMM + '}LoRA{' + dropout' if dropout.p else ''}"
 
 
 def _lower_cross_entropy(node: Node, step: CrossEntropy) -> str:

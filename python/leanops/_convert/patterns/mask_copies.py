@@ -16,7 +16,7 @@ def shared_copy(mask: Tensor, layer: Tensor | None) -> Tensor:
     """`layer` is a parameter of the calling block. One that comes again is in a new forward pass."""
     if current_checkpoint()[0] is not None:  # It saves nothing, and the stock code too would read the mask again.
         return mask
-    copy = _copies.get(id(mask))
+    copy: Any = _copies.get(id(mask))
     # An edit through `.data` or NumPy leaves the version as it was, so no copy serves two passes.
     if copy is None or copy.source() is not mask or copy.source_version != version_of(mask) or id(layer) in copy.layers:
         unexpanded = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm over the last dimension, by torch's functions or spelled out."""
+"""LayerNorm and RMSNorm over the last dimension, by torch's functions or decomposed."""
 
 import itertools
 import math
@@ -9,24 +9,17 @@ from torch.fx import Graph, Node
 from torch.nn import functional as F
 
 from leanops._convert.patterns.ir import effects, formulas
-from leanops._convert.patterns.ir.nodes import (
-    before_widening,
-    call,
+from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, only_user, operand, replace
+from leanops._convert.patterns.ir.steps import Norm
+from leanops._convert.patterns.ir.tensors import (
+    before_upcast,
     dtype_of,
-    first,
     is_cast,
     is_contiguous,
     is_float,
-    is_number,
-    name_of,
-    named,
-    only_user,
-    operand,
-    replace,
     runs_along,
     shape_of,
 )
-from leanops._convert.patterns.ir.steps import Norm
 from leanops._torch.graphs import example_of, set_example
 
 _SUMS = {"mean", "sum", "var", "norm"}
@@ -41,7 +34,7 @@ def find_norms(graph: Graph) -> None:
     if any(named(graph, *_SUMS)):
         for x in list(graph.nodes):
             if x.users and is_float(x) and 1 < len(shape_of(x)) <= _MOST_DIMENSIONS:
-                _find_spelled(x)
+                _find_decomposed(x)
     for node, _ in Norm.all_in(graph):
         while (user := only_user(node)) and is_cast(user) and first(user) is node:
             if dtype_of(user).itemsize >= dtype_of(node).itemsize or not effects.is_undisturbed(node, user):
@@ -61,7 +54,7 @@ def _take_call(node: Node) -> None:
         eps = torch.finfo(torch.promote_types(dtype_of(x), torch.float32)).eps if eps is None else eps
     if not _is_eps(eps) or not all(each is None or runs_along(each, x) for each in (weight, bias)):
         return
-    x = effects.narrow_form(x, node)
+    x = effects.before_upcast_at(x, node)
     if kind == "layer" and not is_contiguous(x):  # As torch's result is.
         x = call(node, "contiguous", x, like=node)
         set_example(x, example_of(node).to(dtype_of(first(x))))
@@ -75,7 +68,7 @@ def _is_eps(eps: Any) -> bool:
 def _normalise(result: Node, x: Node, kind: str, eps: float, weight: Node | None, bias: Node | None) -> None:
     offset = 0.0
     if weight is not None and effects.is_functional(result.graph):
-        weight, offset = _without_offset(before_widening(weight))
+        weight, offset = _without_offset(before_upcast(weight))
     Norm(x, weight, bias, kind, float(eps), offset).replace(result)
 
 
@@ -85,11 +78,11 @@ def _without_offset(weight: Node) -> tuple[Node, float]:
         operands: Any = weight.args
         for stored, offset in (operands, reversed(operands)):
             if is_number(offset) and math.isfinite(offset) and is_float(stored):
-                return before_widening(stored), float(offset)
+                return before_upcast(stored), float(offset)
     return weight, 0.0
 
 
-def _find_spelled(x: Node) -> None:
+def _find_decomposed(x: Node) -> None:
     if not isinstance(width := shape_of(x)[-1], int) or width < 2:
         return
     names = formulas.POINTWISE | _SUMS | {"unsqueeze"}

@@ -11,22 +11,8 @@ from torch.fx import Graph, Node
 from torch.nn import functional as F
 
 from leanops._convert.patterns.ir import effects, memory
-from leanops._convert.patterns.ir.nodes import (
-    before_widening,
-    call,
-    dtype_of,
-    first,
-    is_cast,
-    is_float,
-    is_tensor,
-    name_of,
-    named,
-    only_user,
-    replace,
-    rewrite,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import call, first, name_of, named, only_user, replace, rewrite
+from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, is_cast, is_float, is_tensor, same, shape_of
 from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
 
@@ -42,7 +28,7 @@ _OUT_OF_PLACE: dict[str, Any] = {
 
 
 def tidy(graph: Graph) -> None:
-    """Changes no value."""
+    """Simplifies the graph, and changes no value."""
     for node in list(graph.nodes):
         _as_method(node)
         if effects.is_idle_dropout(node) or (is_cast(node) and dtype_of(node) == dtype_of(first(node))):
@@ -54,7 +40,7 @@ def tidy(graph: Graph) -> None:
 
 
 def einsums_as_matmuls(graph: Graph) -> None:
-    """Respells those that multiply two stacks of matrices."""
+    """Writes as a matmul each einsum that multiplies two stacks of matrices."""
     for node in named(graph, "einsum"):
         _as_matmul(node)
 
@@ -62,7 +48,7 @@ def einsums_as_matmuls(graph: Graph) -> None:
 def remove_round_trips(graph: Graph) -> None:
     """Patterns give results their stock dtype, which the stock code may go on to undo."""
     for node in list(graph.nodes) if effects.is_functional(graph) else ():
-        if is_cast(node) and dtype_of(source := before_widening(first(node))) == dtype_of(node):
+        if is_cast(node) and dtype_of(source := before_upcast(first(node))) == dtype_of(node):
             replace(node, source)
 
 

@@ -6,17 +6,9 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import known_calls
-from leanops._convert.patterns.ir.nodes import (
-    before_widening,
-    dtype_of,
-    first,
-    is_float,
-    is_helper,
-    is_tensor,
-    name_of,
-    operand,
-)
+from leanops._convert.patterns.ir.nodes import first, is_helper, name_of, operand
 from leanops._convert.patterns.ir.steps import Step
+from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, is_float, is_tensor
 from leanops._torch.graphs import example_of
 
 
@@ -43,9 +35,8 @@ def writes(node: Node) -> bool:
 
 def _is_on_sizes(node: Node) -> bool:
     gives_size = isinstance(example_of(node), torch.SymInt | torch.SymFloat | torch.SymBool)
-    return node.target is torch.Size or (
-        gives_size and name_of(node) != "" and not any(map(is_tensor, node.all_input_nodes))
-    )
+    reads_sizes = name_of(node) != "" and not any(map(is_tensor, node.all_input_nodes))
+    return node.target is torch.Size or (gives_size and reads_sizes)
 
 
 def is_idle_dropout(node: Node) -> bool:
@@ -82,13 +73,13 @@ def is_undisturbed(start: Node, end: Node) -> bool:
     return not any(map(writes, between(start, end)))
 
 
-def narrow_form(x: Node, reader: Node) -> Node:
+def before_upcast_at(x: Node, reader: Node) -> Node:
     """What x is an exact float32 copy of, if that still holds the same values at the reader. Or else x."""
-    return before_widening(x) if is_undisturbed(x, reader) else x
+    return before_upcast(x) if is_undisturbed(x, reader) else x
 
 
 def between(start: Node, end: Node) -> Iterator[Node]:
-    """Without either end."""
+    """The nodes between the two, without either."""
     node = start.next
     while node is not end and start is not end:
         yield node
@@ -101,12 +92,12 @@ def is_functional(graph: Graph) -> bool:
 
 
 def last_write_before(node: Node) -> Node | None:
-    """Two equal calls give equal values if this is the same for both."""
+    """The last call before the node that writes. Two equal calls that share it give equal values."""
     return max((each for each in node.graph.nodes if each < node and writes(each)), default=None)
 
 
 def remove_unused(graph: Graph) -> None:
-    """Keeps whatever has an effect."""
+    """Erases the calls that nothing reads, unless they have an effect."""
     for node in reversed(graph.nodes):
         if node.users or node.op not in ("call_function", "call_method"):
             continue
@@ -115,7 +106,7 @@ def remove_unused(graph: Graph) -> None:
 
 
 def switches_gradients(node: Node) -> bool:
-    """Whether it turns them on or off. Dynamo records only a change."""
+    """Whether it turns gradients on or off. Dynamo records only a change."""
     return getattr(node.target, "__name__", "") == "_set_grad_enabled"
 
 

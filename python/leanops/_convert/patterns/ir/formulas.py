@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import dtype_of, first, holds, is_cast, is_complex, is_float, name_of, shape_of
+from leanops._convert.patterns.ir.nodes import first, name_of
+from leanops._convert.patterns.ir.tensors import dtype_of, holds, is_cast, is_complex, is_float, shape_of
 from leanops._torch.graphs import example_of
 
 POINTWISE = {
@@ -60,7 +61,7 @@ def _rounds_as_usual(x: Node, calls: list[Node]) -> bool:
 
 
 def operands_of(node: Node) -> list[Node]:
-    """Those whose values it reads."""
+    """The operands whose values the call reads."""
     return node.all_input_nodes[:1] if is_cast(node) or name_of(node) in _SIZED else node.all_input_nodes
 
 

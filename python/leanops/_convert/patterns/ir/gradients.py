@@ -5,7 +5,8 @@ from torch.autograd.graph import Node as GradFn
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import memory
-from leanops._convert.patterns.ir.nodes import first, is_float, is_tensor, name_of, named, operand, shape_of
+from leanops._convert.patterns.ir.nodes import first, name_of, named, operand
+from leanops._convert.patterns.ir.tensors import is_float, is_tensor, shape_of
 from leanops._torch.graphs import example_of, saved_by
 
 _SAVES = "saves"
@@ -47,10 +48,9 @@ class StockGradients:
 def note_routed_attention(graph: Graph) -> None:
     """Our op stands in the graph for torch's, which saves query, key and value, but a copy of a bool mask."""
     for node in named(graph, "leanops.scaled_dot_product_attention"):
+        operands = [operand(node, *each) for each in enumerate(("query", "key", "value"))]
         if grad_fn := example_of(node).grad_fn:
-            grad_fn.metadata[_SAVES] = [
-                example_of(operand(node, *each)) for each in enumerate(("query", "key", "value"))
-            ]
+            grad_fn.metadata[_SAVES] = list(map(example_of, operands))
 
 
 def _saved_by(grad_fn: GradFn) -> list[Tensor]:

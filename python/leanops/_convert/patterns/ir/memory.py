@@ -4,8 +4,9 @@ from torch import Tensor, UntypedStorage, strided
 from torch.fx import Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import first, is_tensor, name_of
+from leanops._convert.patterns.ir.nodes import first, name_of
 from leanops._convert.patterns.ir.steps import Step
+from leanops._convert.patterns.ir.tensors import is_tensor
 from leanops._torch.graphs import example_of
 
 ALLOCATING = {"linear", "addmm", "matmul", "add", "sub", "mul", "div", "masked_fill", "leanops.dropout", "gelu", "silu"}

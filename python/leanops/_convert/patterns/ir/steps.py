@@ -12,7 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import nodes
-from leanops._convert.patterns.ir.nodes import dtype_of, requires_grad
+from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad
 
 _Self = TypeVar("_Self", bound="Step")
 

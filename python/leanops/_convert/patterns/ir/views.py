@@ -6,18 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from leanops._convert.patterns.ir.nodes import (
-    RESHAPES,
-    dtype_of,
-    first,
-    is_number,
-    is_tensor,
-    name_of,
-    only_user,
-    operand,
-    same,
-    shape_of,
-)
+from leanops._convert.patterns.ir.nodes import RESHAPES, first, is_number, name_of, only_user, operand
+from leanops._convert.patterns.ir.tensors import dtype_of, is_tensor, same, shape_of
 from leanops._torch.graphs import example_of, sample_of
 
 _VIEWS = {*RESHAPES, "transpose", "permute", "split", "unsafe_split_with_sizes", "chunk", "unbind", "getitem", "narrow"}
@@ -34,18 +24,15 @@ class Origin(NamedTuple):
 
 def is_view(node: Node) -> bool:
     """Whether it only rearranges its first argument. It may copy."""
-    if (
-        name_of(node) not in _VIEWS
-        or not isinstance(first(node), Node)
-        or any(map(is_tensor, node.all_input_nodes[1:]))
-    ):
+    has_tensor_index = any(map(is_tensor, node.all_input_nodes[1:]))
+    if name_of(node) not in _VIEWS or not isinstance(first(node), Node) or has_tensor_index:
         return False
     is_part = isinstance(example_of(first(node)), tuple | list) and is_view(first(node))
     return is_part or (is_tensor(first(node)) and (not is_tensor(node) or dtype_of(node) == dtype_of(first(node))))
 
 
 def origin_of(node: Node) -> Origin:
-    """Goes back through views, and products with a number."""
+    """Follows the node back through views, and through multiplications by a number."""
     views, factor = [], 1.0
     while True:
         if is_view(node):
@@ -78,9 +65,7 @@ def placement(source: Node, views: list[Node]) -> tuple[tuple[int, ...], int] | 
 
 def significant(sizes: Any, strides: Any) -> tuple[int, ...]:
     """The strides of the sample, with zero for a dimension of one."""
-    return tuple(
-        0 if size == 1 else step for size, step in zip(*sample_of((tuple(sizes), tuple(strides))), strict=True)
-    )
+    return tuple(0 if sample_of(size) == 1 else sample_of(step) for size, step in zip(sizes, strides, strict=True))
 
 
 def last_same_as(source: Node, views: list[Node]) -> Node | None:

@@ -60,7 +60,7 @@ def scaled_unseen(m, x):
     norm_result=lambda m, x: m.b(x) * stopped(m.norm(m.a(x)).float),
     norm_weight=lambda m, x: F.rms_norm(m.a(x), [WIDTH], stopped(lambda: 1 + m.w)),
     transposed_weight=lambda m, x: x @ stopped(m.a.weight.t) + m.b(x),
-    flattened_product=lambda m, x: stopped(m.a(x.view(-1, WIDTH)).view, x.shape) * m.b(x),
+    flattened_gemm=lambda m, x: stopped(m.a(x.view(-1, WIDTH)).view, x.shape) * m.b(x),
     gate=stopped_gate,
     edit=scaled_unseen,
     comparison=lambda m, x: m.a(x) * (m.b(x).sign() != 2),
@@ -70,7 +70,7 @@ def test_gradients_stop_where_the_stock_ones_do(function, device):
     assert_as_stock(function, device)
 
 
-def test_a_product_that_is_only_returned_through_no_grad_gets_no_gradient(device):
+def test_a_gemm_that_is_only_returned_through_no_grad_gets_no_gradient(device):
     block = leanops.convert(Formula(lambda m, x: (m.a(x), stopped(m.b(x).abs))).to(device))
     block(torch.randn(BATCH, LENGTH, WIDTH, device=device))[0].sum().backward()
     assert (block.a.weight.grad is None, block.b.weight.grad is None) == (False, True)
@@ -104,14 +104,14 @@ def branch_added_to_the_input_of_its_norm(m, x):
 
 
 def query_edited_after_its_norm(m, x):
-    def normed_and_turned(rows):
+    def normed_and_rotated(rows):
         wide = rows.unflatten(-1, (1, WIDTH)).float()
         heads = ((wide * wide.pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()).to(x.dtype) * m.w).transpose(1, 2)
         first, second = heads.chunk(2, -1)
         return heads * cos + torch.cat([-second, first], -1) * sin
 
     cos, sin, query = m.cos.repeat(1, 2), m.sin.repeat(1, 2), m.a(x)
-    query += m.b((normed_and_turned(query) * normed_and_turned(m.c(x))).transpose(1, 2).flatten(2))
+    query += m.b((normed_and_rotated(query) * normed_and_rotated(m.c(x))).transpose(1, 2).flatten(2))
     return query
 
 
@@ -154,15 +154,15 @@ def test_a_gate_that_is_kept_in_float32_does_not_overflow_float16(device):
     assert_as_stock(function, device, torch.float16, scale=150)
 
 
-def turned_by_pairs(m, x):
+def rotated_by_pairs(m, x):
     cos, sin = (table[:, : WIDTH // HEADS // 2] for table in (m.cos, m.sin))
     halves = (layer(x).unflatten(-1, (HEADS, -1)).transpose(1, 2).chunk(2, -1) for layer in (m.a, m.b))
     return tuple(torch.cat([a * cos - b * sin, b * cos + a * sin], -1) for a, b in halves)
 
 
 @each(
-    rotary=turned_by_pairs,
-    after_rotary=lambda m, x: tuple(heads.sin() for heads in turned_by_pairs(m, x)),
+    rotary=rotated_by_pairs,
+    after_rotary=lambda m, x: tuple(heads.sin() for heads in rotated_by_pairs(m, x)),
     adapter=lambda m, x: (x.transpose(0, 1).sin() + m.up(m.down(x.transpose(0, 1))),),
     residual=lambda m, x: (x.transpose(0, 1).sin() + m.drop(m.a(x.transpose(0, 1))),),
     projections=lambda m, x: (m.a(x).transpose(0, 1), m.b(x)),
