@@ -20,14 +20,14 @@ struct CrossEntropy : DirectFunction<CrossEntropy, ops::cross_entropy::CopyingAr
   static ForwardArgs::Result record_with_copy(const ForwardArgs& args) {
     args.check();
     const int64_t pitch = args.bypasses_dispatcher() ? ops::linear::pitch_for_gradient_of(args.logits) : 0;
-    auto [loss, copy, statistics] = record({args, pitch});
-    return {std::move(loss), std::move(statistics)};
+    auto [loss, copy, softmax_stats] = record({args, pitch});
+    return {std::move(loss), std::move(softmax_stats)};
   }
 
   static Saved saved(const Args& args, const Result& result) {
-    const auto& [loss, copy, statistics] = result;
+    const auto& [loss, copy, softmax_stats] = result;
     const ForwardArgs forward{copy.defined() ? copy : args.logits, args.target, args.options};
-    return {{{}, forward, statistics}, args.pitch, args.pitch != 0 && !internals::has_saved_tensor_hooks()};
+    return {{{}, forward, softmax_stats}, args.pitch, args.pitch != 0 && !internals::has_saved_tensor_hooks()};
   }
 
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& /*wanted*/) {
@@ -38,7 +38,8 @@ struct CrossEntropy : DirectFunction<CrossEntropy, ops::cross_entropy::CopyingAr
  private:
   static at::Tensor gradient(const Saved& saved) {
     const BackwardArgs& args = saved;
-    const bool is_recorded = c10::GradMode::is_enabled() || !is_plain(args.grad) || !is_plain(args.statistics);
+    const bool is_recorded =
+        c10::GradMode::is_enabled() || !is_kernel_readable(args.grad) || !is_kernel_readable(args.softmax_stats);
     if (saved.pitch == 0 || is_recorded || !args.forward.bypasses_dispatcher()) return call(args);
     const at::Tensor& logits = args.forward.logits;
     if (saved.pitch != logits.size(-1) && !ops::linear::gets_next_gradient_unseen()) return call(args);

@@ -19,7 +19,7 @@
 namespace leanops::autograd {
 
 /// For each tensor among an op's arguments, its dtype if this backward pass needs its gradient.
-using Wanted = c10::SmallVector<WantedAs, 8>;
+using Wanted = c10::SmallVector<GradDtype, 8>;
 
 template <class Args>
 typename Args::Result call_below_autograd(const Args& args) {
@@ -82,7 +82,7 @@ struct Function : torch::autograd::Function<Self> {
     size_t inputs = 0;
     for (const char dtype : dtypes) {
       const bool is_wanted = dtype != kAbsent && context->needs_input_grad(inputs++);
-      wanted.push_back(is_wanted ? WantedAs(static_cast<at::ScalarType>(dtype - kFirstDtype)) : std::nullopt);
+      wanted.push_back(is_wanted ? GradDtype(static_cast<at::ScalarType>(dtype - kFirstDtype)) : std::nullopt);
     }
     variable_list results(inputs + kPointers);
     const auto given = std::find_if(grads.begin(), grads.end(), [](const at::Tensor& grad) { return grad.defined(); });
@@ -129,7 +129,8 @@ bool needs_gradient(const Args& args) {
          any_tensor(args, [](const at::Tensor& tensor) { return tensor.requires_grad(); });
 }
 
-/// One node for several calls, which `args.run()` makes. It is no op, so it serves only arguments that `is_direct`.
+/// Records one autograd node for several calls, which `args.run()` makes. It is no op, so it supports only arguments
+/// that `is_direct`.
 template <class Self, class Args, size_t kOutputs = 1>
 struct DirectFunction : Function<Self, Args, kOutputs> {
   static typename Args::Result run(const Args& args) {
@@ -148,7 +149,7 @@ typename Args::Result by_what_is_needed(const Args& args) {
   return needs_gradient(args) ? kRecorded(args) : kUnrecorded(args);
 }
 
-/// Registers a private op's derivatives. `kRecorded` serves calls that need a gradient, as a Function's `record` does.
+/// Registers a private op's derivatives. `kRecorded` handles calls that need a gradient, as a Function's `record` does.
 template <class Args, auto kRecorded = by_definition<Args>, auto kUnrecorded = call_below_autograd<Args>>
 void differentiate(torch::Library& library) {
   using Key = c10::DispatchKey;

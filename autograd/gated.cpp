@@ -14,7 +14,7 @@ struct Gated : Function<Gated, ops::gated::Args> {
     saved.grad = grads[0];
     saved.gate_dtype = wanted[0];
     saved.up_dtype = wanted[1];
-    return with_gaps(call(saved), {wanted[0], wanted[1]});
+    return with_undefined_grads(call(saved), {wanted[0], wanted[1]});
   }
 };
 

@@ -6,7 +6,7 @@
 namespace leanops::autograd {
 
 using ops::linear::kOp;
-using ops::linear::SavedProduct;
+using ops::linear::SavedGemm;
 using ops::linear::sum_of;
 using ops::linear::widest;
 
@@ -14,20 +14,20 @@ struct Linear : DirectFunction<Linear, ops::linear::Args, 4> {
   using Epilogue = ops::bias_dropout_add::BackwardArgs;
 
   struct Saved : Epilogue {
-    SavedProduct product;
+    SavedGemm gemm;
 
-    auto fields() { return std::tuple_cat(Epilogue::fields(), product.fields()); }
+    auto fields() { return std::tuple_cat(Epilogue::fields(), gemm.fields()); }
   };
 
   static Saved saved(const Args& args, const Result& result) {
     const auto& [y, z, x, weight] = result;
     Saved saved{Epilogue{{}, {}, {}, args.mask, static_cast<int64_t>(args.activation), {}, {}},
-                SavedProduct::of(args.product, {x, weight})};
+                SavedGemm::of(args.gemm, {x, weight})};
     if (args.keeps_output()) saved.x = y;
     if (z.defined()) {
       saved.x = z;
       // Only a single weight has an activation. Where z holds the bias, that is ReLU, whose slope has no derivative.
-      if (!args.product_adds_bias()) saved.bias = if_defined(args.biases[0]);
+      if (!args.gemm_adds_bias()) saved.bias = if_defined(args.biases[0]);
     }
     return saved;
   }
@@ -35,19 +35,19 @@ struct Linear : DirectFunction<Linear, ops::linear::Args, 4> {
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
     // The arguments are x, the weights, as many biases, and the residual.
     const size_t weights = wanted.size() / 2 - 1;
-    const c10::ArrayRef<WantedAs> all(wanted), operands = all.slice(0, 1 + weights);
+    const c10::ArrayRef<GradDtype> all(wanted), operands = all.slice(0, 1 + weights);
     variable_list before_bias(2);
     if (grads[0].defined()) {
       saved.grad = grads[0];
       // Offloading may have taken the bias since, and the error must name this op.
-      Leader(kOp, "the gradient", saved.grad).check_runs_along("bias", saved.bias, -1);
+      ReferenceOperand(kOp, "the gradient", saved.grad).check_runs_along("bias", saved.bias, -1);
       check_storage(kOp, "bias", or_undefined(saved.bias));
-      if (widest(operands)) saved.x_dtype = saved.product.dtype();
+      if (widest(operands)) saved.x_dtype = saved.gemm.dtype();
       saved.bias_dtype = widest(all.slice(1 + weights, weights));
       before_bias = ops::bias_dropout_add::gradients(saved);
     }
-    variable_list results = saved.product.gradients(sum_of(before_bias[0], grads[1]), {grads[2], grads[3]}, operands);
-    for (at::Tensor& bias : saved.product.parts_of(before_bias[1])) results.push_back(std::move(bias));
+    variable_list results = saved.gemm.gradients(sum_of(before_bias[0], grads[1]), {grads[2], grads[3]}, operands);
+    for (at::Tensor& bias : saved.gemm.parts_of(before_bias[1])) results.push_back(std::move(bias));
     // The residual's gradient goes on to the user, without the row padding that the loss may have given it.
     const at::Tensor& grad = grads[0];
     const bool is_padded = wanted.back() && grad.defined() && is_direct(grad) && grad.dim() > 1 &&
@@ -62,24 +62,24 @@ struct LinearThenNorm : DirectFunction<LinearThenNorm, ops::linear::ThenNormArgs
   using NormBackward = ops::bias_dropout_add_norm::BackwardArgs;
 
   struct Saved : NormBackward {
-    SavedProduct product;
+    SavedGemm gemm;
 
-    auto fields() { return std::tuple_cat(NormBackward::fields(), product.fields()); }
+    auto fields() { return std::tuple_cat(NormBackward::fields(), gemm.fields()); }
   };
 
   static Saved saved(const Args& args, const Result& result) {
-    const auto& [normed, total, copy, x, weight, statistics] = result;
-    return {NormBackward::after(args.norm, total, statistics), SavedProduct::of(args.product, {x, weight})};
+    const auto& [normed, total, copy, x, weight, rstd_mean] = result;
+    return {NormBackward::after(args.norm, total, rstd_mean), SavedGemm::of(args.gemm, {x, weight})};
   }
 
   static variable_list gradients(const Saved& saved, const variable_list& grads, const Wanted& wanted) {
     // The arguments are x, the weight, and the norm's own but for its x.
-    const c10::ArrayRef<WantedAs> operands = c10::ArrayRef<WantedAs>(wanted).slice(0, 2);
-    const WantedAs of_product = widest(operands) ? WantedAs(saved.product.dtype()) : std::nullopt;
-    const std::array of_norm{of_product, wanted[2], wanted[3], wanted[4], wanted[5]};
+    const c10::ArrayRef<GradDtype> operands = c10::ArrayRef<GradDtype>(wanted).slice(0, 2);
+    const GradDtype of_gemm = widest(operands) ? GradDtype(saved.gemm.dtype()) : std::nullopt;
+    const std::array of_norm{of_gemm, wanted[2], wanted[3], wanted[4], wanted[5]};
     const NormBackward& norm = saved;
     const variable_list from_norm = ops::bias_dropout_add_norm::gradients(norm, grads[0], grads[1], grads[2], of_norm);
-    variable_list results = saved.product.gradients(from_norm[0], {grads[3], grads[4]}, operands);
+    variable_list results = saved.gemm.gradients(from_norm[0], {grads[3], grads[4]}, operands);
     results.insert(results.end(), from_norm.begin() + 1, from_norm.end());
     return results;
   }

@@ -16,7 +16,7 @@ struct LoneNorm : Function<LoneNorm, ops::norm::Args> {
     saved.x_dtype = wanted[0];
     saved.weight_dtype = wanted[1];
     saved.bias_dtype = wanted[2];
-    return with_gaps(call(saved), {wanted[0], wanted[1], wanted[2]});
+    return with_undefined_grads(call(saved), {wanted[0], wanted[1], wanted[2]});
   }
 };
 
@@ -29,7 +29,7 @@ struct NormBesideResidual : DirectFunction<NormBesideResidual, ops::norm::Beside
 
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& wanted) {
     // To the fused norm, x is a residual to which nothing was added.
-    const std::array of_fused{WantedAs(), WantedAs(), wanted[0], wanted[1], wanted[2]};
+    const std::array of_fused{GradDtype(), GradDtype(), wanted[0], wanted[1], wanted[2]};
     const variable_list all = ops::bias_dropout_add_norm::gradients(std::move(saved), grads[0], grads[1], {}, of_fused);
     return {all.begin() + 2, all.end()};
   }

@@ -1,7 +1,7 @@
 #include "autograd/function.h"
 #include "ops/scaled_dot_product_attention/kernel_choice.h"
 #include "ops/scaled_dot_product_attention/packed.h"
-#include "ops/scaled_dot_product_attention/turned_heads.h"
+#include "ops/scaled_dot_product_attention/rotated_heads.h"
 
 namespace leanops::autograd {
 
@@ -28,10 +28,10 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
   using Saved = WithWatchedOutput<BackwardArgs>;
 
   static Saved saved(const Args& args, const Result& result) {
-    const auto& [output, statistics] = result;
+    const auto& [output, logsumexp] = result;
     Saved saved{};
     static_cast<Args&>(saved) = args;
-    saved.statistics = statistics;
+    saved.logsumexp = logsumexp;
     if (ops::attention::has_flash_kernel(args)) saved.keep(output);
     return saved;
   }
@@ -43,7 +43,7 @@ struct ScaledDotProductAttention : Function<ScaledDotProductAttention, ops::atte
     saved.value_dtype = wanted[2];
     saved.mask_dtype = wanted[3];
     saved.forget_if_written();
-    return with_gaps(call<BackwardArgs>(saved), {wanted[0], wanted[1], wanted[2], wanted[3]});
+    return with_undefined_grads(call<BackwardArgs>(saved), {wanted[0], wanted[1], wanted[2], wanted[3]});
   }
 };
 
@@ -59,10 +59,10 @@ struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedA
   };
 
   static Saved saved(const Args& args, const Result& result) {
-    const auto& [output, turned, statistics] = result;
+    const auto& [output, rotated, logsumexp] = result;
     const ops::attention::Args& split = args.split;
-    const at::Tensor& packed = turned.defined() ? turned : args.packed;
-    const BackwardArgs backward{{}, packed,       split.attn_mask, split.padding,     statistics,
+    const at::Tensor& packed = rotated.defined() ? rotated : args.packed;
+    const BackwardArgs backward{{}, packed,       split.attn_mask, split.padding,     logsumexp,
                                 {}, split.mask,   split.is_causal, split.given_scale, args.layout,
                                 {}, split.masking};
     Saved saved{{backward, {}}, args.rotation};
@@ -87,7 +87,7 @@ struct PackedAttention : DirectFunction<PackedAttention, ops::attention::PackedA
   }
 };
 
-struct TurnedHeads : DirectFunction<TurnedHeads, ops::attention::TurnedHeadsArgs, 3> {
+struct RotatedHeads : DirectFunction<RotatedHeads, ops::attention::RotatedHeadsArgs, 3> {
   using Saved = Args;
 
   static Saved saved(Args args, const Result& /*result*/) {
@@ -108,8 +108,8 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
 
 }  // namespace leanops::autograd
 
-leanops::ops::attention::Heads leanops::ops::attention::as_one_node(const TurnedHeadsArgs& args) {
-  return autograd::TurnedHeads::record_if_needed(args);
+leanops::ops::attention::Heads leanops::ops::attention::as_one_node(const RotatedHeadsArgs& args) {
+  return autograd::RotatedHeads::record_if_needed(args);
 }
 
 at::Tensor leanops::ops::attention::as_one_node(const PackedArgs& args) {

@@ -102,7 +102,7 @@ struct LayerReader {
     LEANOPS_CHECK_TYPE(mask.is_floating_point(), name, argument, " must be floating, with -inf where a query may not ",
                        "look, but got ", dtype_name(mask.scalar_type()),
                        ". LibTorch's own layer adds such a mask to the scores, so there it hides nothing");
-    check_served(name, argument, mask);
+    check_supported(name, argument, mask);
     if (queries.dim() == 0 || keys.dim() == 0) return mask;
     const std::array<int64_t, 2> scores{queries.size(0), keys.size(0)};
     const bool broadcasts = !mask.sizes().equals(scores) && at::is_expandable_to(mask.sizes(), scores);

@@ -15,7 +15,7 @@ for tool in ${SANITIZER_TOOLS:-memcheck racecheck initcheck}; do
     racecheck) left_out+=':*ManyThreads*' ;;
     initcheck)
       # It takes what some of cuBLAS's kernels store for unwritten, as it does every 16-bit product on Hopper.
-      left_out+=':*cublas*:*EveryProduct*:*UnderAutocast*:*adapter*:*odd_head*'
+      left_out+=':*cublas*:*EveryGemm*:*UnderAutocast*:*adapter*:*odd_head*'
       # It counts all 16 bytes of a short asynchronous copy as read, which is how a bias of an odd length ends.
       left_out+=':Attention.*InEachDtype*:EveryPrivateOp.*attention*'
       ;;

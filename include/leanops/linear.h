@@ -13,7 +13,7 @@ class LinearOptions : public KeyOptions<LinearOptions> {
 };
 
 /// residual + dropout(activation(x weight^T + bias)) as one autograd node. The result has the residual's dtype, else
-/// the product's.
+/// that of the matmul.
 LEANOPS_API at::Tensor linear(const at::Tensor& x, const at::Tensor& weight,
                               const std::optional<at::Tensor>& bias = std::nullopt,
                               const std::optional<at::Tensor>& residual = std::nullopt, double p = 0.0,

@@ -13,7 +13,7 @@ class NormOptions {
   LEANOPS_OPTION(NormOptions, double, eps) = 1e-5;
   /// Added to the weight before that is rounded. Gemma's is 1.
   LEANOPS_OPTION(NormOptions, double, weight_offset) = 0.0;
-  /// That of x if unset.
+  /// The output has the dtype of x if this is unset.
   LEANOPS_OPTION(NormOptions, std::optional<at::ScalarType>, out_dtype);
 };
 

@@ -12,8 +12,8 @@ class RotaryOptions {
   LEANOPS_OPTION(RotaryOptions, bool, interleaved) = false;
 };
 
-/// Query and key, both [..., heads, L, E], with their first R channels turned in pairs. cos and sin are [L, R], or have
-/// query's rank and one head.
+/// Query and key, both [..., heads, L, E], with their first R channels rotated in pairs (RoPE). cos and sin are [L, R],
+/// or have query's rank and one head.
 LEANOPS_API std::tuple<at::Tensor, at::Tensor> rotary(const at::Tensor& query, const at::Tensor& key,
                                                       const at::Tensor& cos, const at::Tensor& sin,
                                                       const RotaryOptions& options = {});

@@ -13,9 +13,9 @@ void check_dim(int64_t dim, const at::Tensor& tensor) {
 }
 
 at::Tensor public_op(const at::Tensor& x, const at::Tensor& bias, int64_t dim, std::string_view backend) {
-  const Leader leader(Args::kOp, "x", x);
+  const ReferenceOperand reference(Args::kOp, "x", x);
   const int64_t along = checked_dim(Args::kOp, "dim", dim, x.dim());
-  leader.check_runs_along("bias", bias, dim);
+  reference.check_runs_along("bias", bias, dim);
   // "auto" is "native": cuBLAS is no faster in either direction.
   checked_choice(Args::kOp, "backend", backend, {"auto", "native", "cublas"});
   return call(Args{x, bias, along, backend == "cublas"});
@@ -24,9 +24,9 @@ at::Tensor public_op(const at::Tensor& x, const at::Tensor& bias, int64_t dim, s
 }  // namespace
 
 void Args::check() const {
-  const Leader leader(kOp, "x", x);
+  const ReferenceOperand reference(kOp, "x", x);
   check_dim(dim, x);
-  leader.check_runs_along("bias", bias, dim);
+  reference.check_runs_along("bias", bias, dim);
 }
 
 at::Tensor Args::definition() const {

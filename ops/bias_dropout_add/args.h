@@ -40,7 +40,7 @@ struct BackwardArgs {
   OptionalTensor x, bias;
   Mask mask;
   int64_t activation;
-  WantedAs x_dtype, bias_dtype;
+  GradDtype x_dtype, bias_dtype;
 
   auto fields() { return std::tie(grad, x, bias, mask.key, mask.p, mask.index_map, activation, x_dtype, bias_dtype); }
   void check() const;
@@ -55,7 +55,7 @@ struct BackwardArgs {
   }
 };
 
-/// The same two gradients, undefined where they are not wanted, by whichever op does least work.
+/// Returns the gradients of x and the bias, undefined where they are not wanted, by whichever op does least work.
 std::vector<at::Tensor> gradients(const BackwardArgs& args);
 
 }  // namespace leanops::ops::bias_dropout_add

@@ -25,9 +25,9 @@ at::Tensor public_op(const at::Tensor& x, const OptionalTensor& bias, const Opti
 }  // namespace
 
 void Args::check(const char* op) const {
-  const Leader leader(op, "x", x);
-  leader.check_runs_along("bias", bias, -1);
-  leader.check_shaped_alike("residual", residual);
+  const ReferenceOperand reference(op, "x", x);
+  reference.check_runs_along("bias", bias, -1);
+  reference.check_shaped_alike("residual", residual);
   mask.check(op, x);
   checked_activation(op, activation);
 }
@@ -40,9 +40,9 @@ at::Tensor Args::definition() const {
 }
 
 void BackwardArgs::check() const {
-  const Leader leader(kOp, "the gradient", grad);
-  leader.check_shaped_alike("x", x);
-  leader.check_runs_along("bias", bias, -1);
+  const ReferenceOperand reference(kOp, "the gradient", grad);
+  reference.check_shaped_alike("x", x);
+  reference.check_runs_along("bias", bias, -1);
   mask.check(kOp, grad);
   LEANOPS_CHECK_VALUE(checked_activation(kOp, activation) == Activation::kNone || x, kOp,
                       "an activation's gradient needs x");
@@ -60,7 +60,7 @@ std::vector<at::Tensor> BackwardArgs::definition() const {
 std::vector<at::Tensor> gradients(const BackwardArgs& args) {
   const auto& [grad, x, bias, mask, activation, x_dtype, bias_dtype] = args;
   const bool passes_through = !x && !mask.drops() && (!x_dtype || x_dtype == grad.scalar_type());
-  if (!passes_through && (x_dtype || bias_dtype)) return with_gaps(call(args), {x_dtype, bias_dtype});
+  if (!passes_through && (x_dtype || bias_dtype)) return with_undefined_grads(call(args), {x_dtype, bias_dtype});
   return {
       x_dtype ? grad : at::Tensor(),
       bias_dtype ? call(bias_add::BackwardArgs{grad, grad.dim() - 1, *bias_dtype, /*cublas=*/false}) : at::Tensor()};

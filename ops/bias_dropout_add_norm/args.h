@@ -7,12 +7,10 @@ namespace leanops::ops::bias_dropout_add_norm {
 
 struct Outputs {
   RowMajorOutput normed, total;
-  at::Tensor statistics;
+  at::Tensor rstd_mean;
 
-  NormRows rows() const { return {normed.rows(), total.rows(), statistics, {}}; }
-  std::tuple<at::Tensor, at::Tensor, at::Tensor> result() const {
-    return {normed.result(), total.result(), statistics};
-  }
+  NormRows rows() const { return {normed.rows(), total.rows(), rstd_mean, {}}; }
+  std::tuple<at::Tensor, at::Tensor, at::Tensor> result() const { return {normed.result(), total.result(), rstd_mean}; }
 };
 
 struct Args {
@@ -40,8 +38,8 @@ struct Args {
   Result definition() const;
 
   at::ScalarType out_dtype() const { return static_cast<at::ScalarType>(out_dtype_id); }
-  at::ScalarType statistics_dtype() const {
-    return compute_dtype(total.x, total.bias, total.residual, norm_weight, norm_bias, WantedAs(out_dtype()));
+  at::ScalarType rstd_mean_dtype() const {
+    return compute_dtype(total.x, total.bias, total.residual, norm_weight, norm_bias, std::optional(out_dtype()));
   }
   Norm job() const { return {total.job(), {norm_weight}, or_undefined(norm_bias), centred, eps}; }
 };
@@ -49,11 +47,12 @@ struct Args {
 struct OutputsWithCopy : Outputs {
   at::Tensor copy;
 
-  NormRows rows() const { return {normed.rows(), total.rows(), statistics, copy}; }
+  NormRows rows() const { return {normed.rows(), total.rows(), rstd_mean, copy}; }
   auto result() const { return std::tuple_cat(Outputs::result(), std::tuple(copy)); }
 };
 
-/// Also writes `normed` in 16 bits, for the next product. It has no derivative: `linear`'s nodes call it from inside.
+/// This form of the op also writes `normed` in 16 bits, for the next GEMM. It has no derivative: `linear`'s nodes call
+/// it from inside.
 struct WithCopyArgs : Args {
   static constexpr const char* kSchema =
       "_bias_dropout_add_norm_with_copy(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
@@ -75,7 +74,7 @@ struct WithCopyArgs : Args {
 struct BackwardArgs {
   static constexpr const char* kOp = Args::kOp;
   static constexpr const char* kSchema =
-      "_bias_dropout_add_norm_backward(Tensor grad_normed, Tensor? grad_total, Tensor total, Tensor statistics, "
+      "_bias_dropout_add_norm_backward(Tensor grad_normed, Tensor? grad_total, Tensor total, Tensor rstd_mean, "
       "Tensor norm_weight, Tensor? key, float p, SymInt[] index_map, float eps, ScalarType? x_dtype, "
       "ScalarType? bias_dtype, ScalarType? residual_dtype, ScalarType? norm_weight_dtype, "
       "ScalarType? norm_bias_dtype, Tensor? grad_copy=None) -> Tensor[]";
@@ -83,14 +82,14 @@ struct BackwardArgs {
 
   at::Tensor grad_normed;
   OptionalTensor grad_total;
-  at::Tensor total, statistics, norm_weight;
+  at::Tensor total, rstd_mean, norm_weight;
   Mask mask;
   double eps;
-  WantedAs x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype;
+  GradDtype x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype;
   OptionalTensor grad_copy;
 
   auto fields() {
-    return std::tie(grad_normed, grad_total, total, statistics, norm_weight, mask.key, mask.p, mask.index_map, eps,
+    return std::tie(grad_normed, grad_total, total, rstd_mean, norm_weight, mask.key, mask.p, mask.index_map, eps,
                     x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype, grad_copy);
   }
   void check() const;
@@ -102,18 +101,18 @@ struct BackwardArgs {
     return {x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype};
   }
   NormBackward job() const {
-    return {grad_normed, or_undefined(grad_copy), or_undefined(grad_total), total, statistics, {norm_weight}, mask};
+    return {grad_normed, or_undefined(grad_copy), or_undefined(grad_total), total, rstd_mean, {norm_weight}, mask};
   }
 
-  /// With only what forward leaves for backward filled in.
-  static BackwardArgs after(const Args& args, const at::Tensor& total, const at::Tensor& statistics) {
-    return {{}, {}, total, statistics, args.norm_weight, args.total.mask, args.eps, {}, {}, {}, {}, {}, {}};
+  /// Fills in only what forward leaves for backward.
+  static BackwardArgs after(const Args& args, const at::Tensor& total, const at::Tensor& rstd_mean) {
+    return {{}, {}, total, rstd_mean, args.norm_weight, args.total.mask, args.eps, {}, {}, {}, {}, {}, {}};
   }
 };
 
 /// A gradient for each of the op's five operands, undefined unless it is `wanted`, from those of its results. Any of
 /// those may be undefined too.
 std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad_normed, const at::Tensor& grad_total,
-                                  const at::Tensor& grad_copy, c10::ArrayRef<WantedAs> wanted);
+                                  const at::Tensor& grad_copy, c10::ArrayRef<GradDtype> wanted);
 
 }  // namespace leanops::ops::bias_dropout_add_norm

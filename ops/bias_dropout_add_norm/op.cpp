@@ -19,7 +19,7 @@ std::tuple<at::Tensor, at::Tensor> public_op(const at::Tensor& x, const Optional
   args.out_dtype_id = static_cast<int64_t>(out_dtype.value_or(args.total.dtype()));
   args.check();
   args.total.mask = mask_for(Args::kOp, x, p, training, key, generator, {{}, global_size, global_offset});
-  auto [normed, total, statistics] = call(args);
+  auto [normed, total, rstd_mean] = call(args);
   return {std::move(normed), std::move(total)};
 }
 
@@ -27,9 +27,9 @@ std::tuple<at::Tensor, at::Tensor> public_op(const at::Tensor& x, const Optional
 
 void Args::check() const {
   total.check(kOp);
-  const Leader leader(kOp, "x", total.x);
-  leader.check_runs_along("norm_weight", norm_weight, -1);
-  leader.check_runs_along("norm_bias", norm_bias, -1);
+  const ReferenceOperand reference(kOp, "x", total.x);
+  reference.check_runs_along("norm_weight", norm_weight, -1);
+  reference.check_runs_along("norm_bias", norm_bias, -1);
   checked_dtype(kOp, "out_dtype", out_dtype_id);
   check_eps(kOp, eps);
 }
@@ -37,13 +37,13 @@ void Args::check() const {
 Outputs Args::allocate() const {
   const at::Tensor& x = total.x;
   return {RowMajorOutput(at::empty_like(x, out_dtype())), RowMajorOutput(total.allocate()),
-          empty_statistics(x, centred, statistics_dtype())};
+          empty_rstd_mean(x, centred, rstd_mean_dtype())};
 }
 
 Args::Result Args::definition() const {
   const at::Tensor sum = total.definition();
-  const auto [normed, statistics] = definition::normed(sum.to(statistics_dtype()), job());
-  return {normed.to(out_dtype()), sum, statistics};
+  const auto [normed, rstd_mean] = definition::normed(sum.to(rstd_mean_dtype()), job());
+  return {normed.to(out_dtype()), sum, rstd_mean};
 }
 
 void WithCopyArgs::check() const {
@@ -58,30 +58,30 @@ OutputsWithCopy WithCopyArgs::allocate() const {
 }
 
 WithCopyArgs::Result WithCopyArgs::definition() const {
-  const auto [normed, sum, statistics] = Args::definition();
-  return {normed, sum, statistics, normed.to(copy_dtype()).contiguous()};
+  const auto [normed, sum, rstd_mean] = Args::definition();
+  return {normed, sum, rstd_mean, normed.to(copy_dtype()).contiguous()};
 }
 
 void BackwardArgs::check() const {
-  const Leader leader(kOp, "total", total);
-  leader.check_shaped_alike("the gradient of normed", grad_normed);
-  leader.check_shaped_alike("the gradient of total", grad_total);
-  leader.check_shaped_alike("the gradient of the copy", grad_copy);
+  const ReferenceOperand reference(kOp, "total", total);
+  reference.check_shaped_alike("the gradient of normed", grad_normed);
+  reference.check_shaped_alike("the gradient of total", grad_total);
+  reference.check_shaped_alike("the gradient of the copy", grad_copy);
   LEANOPS_CHECK_TYPE(!grad_copy || (grad_copy->element_size() == 2 && grad_normed.scalar_type() == at::kFloat), kOp,
                      "the gradient of the copy must have 16 bits, beside one of float32, but got ",
                      dtype_name(grad_copy->scalar_type()), " and ", dtype_name(grad_normed.scalar_type()));
-  leader.check_runs_along("norm_weight", norm_weight, -1);
+  reference.check_runs_along("norm_weight", norm_weight, -1);
   mask.check(kOp, total);
   check_eps(kOp, eps);
   check_wanted(kOp, {x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype});
   const at::ScalarType least = compute_dtype(grad_normed, grad_total, total, norm_weight, x_dtype, bias_dtype,
                                              residual_dtype, norm_weight_dtype, norm_bias_dtype);
-  check_statistics(kOp, statistics, "total", total, least);
+  check_rstd_mean(kOp, rstd_mean, "total", total, least);
 }
 
 std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad_normed, const at::Tensor& grad_total,
-                                  const at::Tensor& grad_copy, c10::ArrayRef<WantedAs> wanted) {
-  const WantedAs x = wanted[0], bias = wanted[1], residual = wanted[2];
+                                  const at::Tensor& grad_copy, c10::ArrayRef<GradDtype> wanted) {
+  const GradDtype x = wanted[0], bias = wanted[1], residual = wanted[2];
   std::vector<at::Tensor> results;
   if (!grad_normed.defined() && !grad_copy.defined()) {
     if (grad_total.defined()) {
@@ -101,7 +101,7 @@ std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad_nor
   saved.residual_dtype = shared ? std::nullopt : residual;
   saved.norm_weight_dtype = wanted[3];
   saved.norm_bias_dtype = wanted[4];
-  results = with_gaps(call(saved), {x, bias, saved.residual_dtype, wanted[3], wanted[4]});
+  results = with_undefined_grads(call(saved), {x, bias, saved.residual_dtype, wanted[3], wanted[4]});
   if (shared) results[2] = results[0];
   return results;
 }

@@ -36,7 +36,7 @@ void check_floating(const char* op, const char* name, at::ScalarType dtype) {
                      name, " must be float32, float64, float16 or bfloat16, but got ", dtype_name(dtype));
 }
 
-void check_served(const char* op, const char* name, const at::Tensor& tensor) {
+void check_supported(const char* op, const char* name, const at::Tensor& tensor) {
   LEANOPS_CHECK_VALUE(tensor.defined(), op, name, " is an undefined tensor");
   LEANOPS_CHECK_TYPE(tensor.layout() == at::kStrided, op, name, " must be a strided tensor, but its layout is ",
                      tensor.layout());
@@ -46,7 +46,7 @@ void check_served(const char* op, const char* name, const at::Tensor& tensor) {
 }
 
 void check_floating(const char* op, const char* name, const at::Tensor& tensor) {
-  check_served(op, name, tensor);
+  check_supported(op, name, tensor);
   check_floating(op, name, tensor.scalar_type());
 }
 
@@ -63,16 +63,17 @@ void check_wanted(const char* op, std::initializer_list<std::optional<at::Scalar
   }
 }
 
-Leader::Leader(const char* op, const char* name, const at::Tensor& tensor) : op_(op), name_(name), tensor_(tensor) {
+ReferenceOperand::ReferenceOperand(const char* op, const char* name, const at::Tensor& tensor)
+    : op_(op), name_(name), tensor_(tensor) {
   check_floating(op, name, tensor);
 }
 
-void Leader::check_same_device(const char* name, const at::Tensor& tensor) const {
+void ReferenceOperand::check_same_device(const char* name, const at::Tensor& tensor) const {
   LEANOPS_CHECK_VALUE(tensor.device() == tensor_.device(), op_, name, " is on ", tensor.device(), ", but ", name_,
                       " is on ", tensor_.device());
 }
 
-void Leader::check_runs_along(const char* name, const at::Tensor& vector, int64_t dim) const {
+void ReferenceOperand::check_runs_along(const char* name, const at::Tensor& vector, int64_t dim) const {
   check_floating(op_, name, vector);
   check_same_device(name, vector);
   LEANOPS_CHECK_VALUE(vector.dim() == 1, op_, name, " must be 1-D, but its shape is ", vector.sym_sizes());
@@ -82,18 +83,18 @@ void Leader::check_runs_along(const char* name, const at::Tensor& vector, int64_
                       tensor_.sym_sizes(), ")");
 }
 
-void Leader::check_runs_along(const char* name, const OptionalTensor& vector, int64_t dim) const {
+void ReferenceOperand::check_runs_along(const char* name, const OptionalTensor& vector, int64_t dim) const {
   if (vector) check_runs_along(name, *vector, dim);
 }
 
-void Leader::check_shaped_alike(const char* name, const at::Tensor& tensor) const {
+void ReferenceOperand::check_shaped_alike(const char* name, const at::Tensor& tensor) const {
   check_floating(op_, name, tensor);
   check_same_device(name, tensor);
   LEANOPS_CHECK_VALUE(tensor.sym_sizes() == tensor_.sym_sizes(), op_, name, " is ", tensor.sym_sizes(), ", but ", name_,
                       " is ", tensor_.sym_sizes());
 }
 
-void Leader::check_shaped_alike(const char* name, const OptionalTensor& tensor) const {
+void ReferenceOperand::check_shaped_alike(const char* name, const OptionalTensor& tensor) const {
   if (tensor) check_shaped_alike(name, *tensor);
 }
 

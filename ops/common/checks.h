@@ -20,13 +20,13 @@ std::string dtype_name(at::ScalarType dtype);
 
 void check_probability(const char* op, double p, const char* name = "p");
 
-/// float32, float64, float16 or bfloat16.
+/// Checks that the dtype is float32, float64, float16 or bfloat16.
 void check_floating(const char* op, const char* name, at::ScalarType dtype);
 
-/// A defined, strided tensor on a device that this build serves.
-void check_served(const char* op, const char* name, const at::Tensor& tensor);
+/// Checks that the tensor is defined, strided, and on a device that this build supports.
+void check_supported(const char* op, const char* name, const at::Tensor& tensor);
 
-/// Both of the above.
+/// Checks that the tensor is supported, and that its dtype is a floating one that the kernels take.
 void check_floating(const char* op, const char* name, const at::Tensor& tensor);
 
 /// The dtype that a private op was given as a number.
@@ -35,14 +35,14 @@ at::ScalarType checked_dtype(const char* op, const char* name, int64_t id);
 /// Each dtype in which a backward op is to give a gradient.
 void check_wanted(const char* op, std::initializer_list<std::optional<at::ScalarType>> dtypes);
 
-/// The floating tensor that an op's other operands are held to. An operand that is missing passes every check.
-class Leader {
+/// An op's other operands are checked against this floating tensor. An operand that is missing passes every check.
+class ReferenceOperand {
  public:
-  Leader(const char* op, const char* name, const at::Tensor& tensor);
+  ReferenceOperand(const char* op, const char* name, const at::Tensor& tensor);
 
   void check_same_device(const char* name, const at::Tensor& tensor) const;
 
-  /// A floating 1-D tensor on the same device, as long as the leader is along `dim`.
+  /// A floating 1-D tensor on the same device, as long as the reference operand is along `dim`.
   void check_runs_along(const char* name, const at::Tensor& vector, int64_t dim) const;
   void check_runs_along(const char* name, const OptionalTensor& vector, int64_t dim) const;
 

@@ -58,7 +58,7 @@ bool ran_in_two_passes(const EpilogueBackward& job, const EpilogueGradients& out
 
 Activation checked_activation(const char* op, std::string_view name);
 
-/// From the number by which a private op takes it.
+/// Decodes an activation from the number by which a private op takes it.
 Activation checked_activation(const char* op, int64_t id);
 
 // The same stages in differentiable ATen calls.

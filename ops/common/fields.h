@@ -54,7 +54,7 @@ bool any_tensor(const Args& args, const Predicate& predicate) {
   return any;
 }
 
-/// For a kernel that takes no strides.
+/// Makes every tensor contiguous, for a kernel that takes no strides.
 template <class Args>
 Args with_contiguous_tensors(Args args) {
   for_each_field(args, [](auto& field, size_t /*position*/) {

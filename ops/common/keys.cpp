@@ -54,7 +54,7 @@ bool reaches_kernel(const at::Tensor& x) {
 }
 
 void check_key(const char* op, const at::Tensor& key, bool any_number) {
-  check_served(op, "key", key);
+  check_supported(op, "key", key);
   LEANOPS_CHECK_TYPE(key.scalar_type() == at::kLong || key.scalar_type() == at::kUInt64, op,
                      "key must be int64 or uint64, but got ", dtype_name(key.scalar_type()));
   LEANOPS_CHECK_VALUE((any_number ? key.dim() >= 1 : key.dim() == 1) && key.sym_size(-1) == 2, op,

@@ -17,7 +17,7 @@ at::DimVector filled(size_t count, int64_t value) {
 
 }  // namespace
 
-bool Walk::has_packs_of(int64_t count) const {
+bool Walk::has_vectors_of(int64_t count) const {
   if (axes[0].stride != 1 || start % count != 0) return false;
   const auto is_aligned = [count](const Axis& axis) { return axis.stride % count == 0; };
   return axes.size() == 1 || (axes[0].size % count == 0 && std::all_of(axes.begin() + 1, axes.end(), is_aligned));

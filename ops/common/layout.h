@@ -1,7 +1,7 @@
 #pragma once
 
 // Kernels run through their output in memory order. A Walk says where each other operand, and the mask index, is at
-// each of those flat positions, so one kernel serves every stride, broadcast and window.
+// each of those flat positions, so one kernel supports every stride, broadcast and window.
 
 #include <ATen/core/Tensor.h>
 
@@ -17,13 +17,13 @@ struct Walk {
   int64_t start = 0;
   c10::SmallVector<Axis, 4> axes;  // innermost first, merged where they can be; never empty
 
-  /// For an operand that is missing.
+  /// Returns the walk of an operand that is missing.
   static Walk standing_still() { return {0, {{1, 0}}}; }
 
   bool is_dense() const { return axes.size() == 1 && axes[0].stride == 1; }
 
   /// Whether every aligned group of `count` flat positions is an aligned, unbroken group here too.
-  bool has_packs_of(int64_t count) const;
+  bool has_vectors_of(int64_t count) const;
 };
 
 /// Memory seen as [..., rows, columns], where the mask index runs down the rows: channels-last, or a transpose.
@@ -31,7 +31,7 @@ struct Crossing {
   int64_t rows, columns;
 };
 
-/// One Philox block then serves eight rows, so kernels go tile by tile.
+/// One Philox block then masks eight rows, so kernels go tile by tile.
 std::optional<Crossing> crossing_of(const Walk& mask);
 
 class MemoryOrder {

@@ -68,7 +68,7 @@ std::vector<c10::SymInt> index_map_of(const char* op, c10::SymIntArrayRef size, 
   return index_map;
 }
 
-std::vector<c10::SymInt> spelled_out(c10::SymIntArrayRef index_map, c10::SymIntArrayRef size) {
+std::vector<c10::SymInt> explicit_index_map(c10::SymIntArrayRef index_map, c10::SymIntArrayRef size) {
   if (!index_map.empty()) return index_map.vec();
   std::vector<c10::SymInt> row_major(size.size() + 1, 1);
   row_major.back() = 0;

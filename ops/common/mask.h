@@ -1,6 +1,6 @@
 #pragma once
 
-// Turns the mask arguments of a public op into the three that the private ops take: key, p and index_map.
+// Converts the mask arguments of a public op to the three that the private ops take: key, p and index_map.
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
@@ -36,8 +36,8 @@ struct Window {
 /// Checks the window against a tensor of this size.
 std::vector<c10::SymInt> index_map_of(const char* op, c10::SymIntArrayRef size, const Window& window);
 
-/// The same map, or the one that an empty map stands for.
-std::vector<c10::SymInt> spelled_out(c10::SymIntArrayRef index_map, c10::SymIntArrayRef size);
+/// Returns `index_map`, or if it is empty the row-major map that it stands for.
+std::vector<c10::SymInt> explicit_index_map(c10::SymIntArrayRef index_map, c10::SymIntArrayRef size);
 
 /// Checks a private op's index map against a tensor of this size.
 void check_index_map(const char* op, c10::SymIntArrayRef size, c10::SymIntArrayRef index_map);
@@ -47,7 +47,7 @@ void check_index_map(const char* op, c10::SymIntArrayRef size, c10::SymIntArrayR
 Mask mask_for(const char* op, const at::Tensor& x, c10::SymIntArrayRef size, double p, bool training,
               const OptionalTensor& key, const std::optional<at::Generator>& generator, const Window& window);
 
-/// For a mask of x's own size.
+/// Builds a mask of x's own size.
 inline Mask mask_for(const char* op, const at::Tensor& x, double p, bool training, const OptionalTensor& key,
                      const std::optional<at::Generator>& generator, const Window& window) {
   return mask_for(op, x, x.sym_sizes(), p, training, key, generator, window);

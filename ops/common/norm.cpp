@@ -39,14 +39,14 @@ at::Tensor scaled_by(const NormScale& scale, const at::Tensor& rows) {
 }  // namespace
 
 NormGradients NormGradients::empty(const at::Tensor& total, const Dtypes& dtypes) {
-  const auto rows = [&](WantedAs dtype) {
+  const auto rows = [&](GradDtype dtype) {
     return dtype ? at::empty_symint(total.sym_sizes(), total.options().dtype(dtype)) : at::Tensor();
   };
   return {rows(dtypes.x), sums_along(total, -1, dtypes.bias), rows(dtypes.residual),
           sums_along(total, -1, dtypes.norm_weight), sums_along(total, -1, dtypes.norm_bias)};
 }
 
-at::Tensor empty_statistics(const at::Tensor& x, bool centred, at::ScalarType dtype) {
+at::Tensor empty_rstd_mean(const at::Tensor& x, bool centred, at::ScalarType dtype) {
   return at::empty_symint({centred ? 2 : 1, row_count(x.sym_sizes())}, x.options().dtype(dtype));
 }
 
@@ -58,17 +58,17 @@ void check_eps(const char* op, double eps) {
   LEANOPS_CHECK_VALUE(eps >= 0 && std::isfinite(eps), op, "eps must be finite and not negative, but got ", eps);
 }
 
-void check_statistics(const char* op, const at::Tensor& statistics, const char* name, const at::Tensor& rows,
-                      at::ScalarType least) {
-  check_served(op, "statistics", statistics);
-  Leader(op, name, rows).check_same_device("statistics", statistics);
-  LEANOPS_CHECK_TYPE(is_double(statistics) || statistics.scalar_type() == least, op, "statistics must be ",
-                     dtype_name(least), ", but got ", dtype_name(statistics.scalar_type()));
-  // A DTensor's statistics are those of its local rows, and are checked when the op reaches those.
-  LEANOPS_CHECK_VALUE(statistics.dim() == 2 && (statistics.sym_size(0) == 2 || statistics.sym_size(0) == 1) &&
-                          (python::is_distributed(rows) || statistics.sym_size(1) == row_count(rows.sym_sizes())),
-                      op, "statistics must be [1 or 2, ", row_count(rows.sym_sizes()), "], but got ",
-                      statistics.sym_sizes());
+void check_rstd_mean(const char* op, const at::Tensor& rstd_mean, const char* name, const at::Tensor& rows,
+                     at::ScalarType least) {
+  check_supported(op, "rstd_mean", rstd_mean);
+  ReferenceOperand(op, name, rows).check_same_device("rstd_mean", rstd_mean);
+  LEANOPS_CHECK_TYPE(is_double(rstd_mean) || rstd_mean.scalar_type() == least, op, "rstd_mean must be ",
+                     dtype_name(least), ", but got ", dtype_name(rstd_mean.scalar_type()));
+  // A DTensor's rstd and mean are those of its local rows, and are checked when the op reaches those.
+  LEANOPS_CHECK_VALUE(rstd_mean.dim() == 2 && (rstd_mean.sym_size(0) == 2 || rstd_mean.sym_size(0) == 1) &&
+                          (python::is_distributed(rows) || rstd_mean.sym_size(1) == row_count(rows.sym_sizes())),
+                      op, "rstd_mean must be [1 or 2, ", row_count(rows.sym_sizes()), "], but got ",
+                      rstd_mean.sym_sizes());
 }
 
 std::pair<at::Tensor, at::Tensor> definition::normed(const at::Tensor& rows, const Norm& job) {
@@ -78,9 +78,9 @@ std::pair<at::Tensor, at::Tensor> definition::normed(const at::Tensor& rows, con
           at::stack(only_defined({rstd, mean})).flatten(1).detach()};
 }
 
-// The statistics are worked out again, since a second derivative passes through them.
+// The rstd and mean are worked out again, since a second derivative passes through them.
 NormGradients definition::norm_gradients(const NormBackward& job, double eps, const NormGradients::Dtypes& dtypes) {
-  const at::ScalarType dtype = job.statistics.scalar_type();
+  const at::ScalarType dtype = job.rstd_mean.scalar_type();
   const auto [unit, mean, rstd] = normalise(job.total.to(dtype), job.centred(), eps);
   at::Tensor grad = job.grad_normed.to(dtype);
   if (job.grad_copy.defined()) grad = grad.add(job.grad_copy);

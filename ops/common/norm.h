@@ -12,15 +12,15 @@ struct NormScale {
   at::Tensor weight;
   double weight_offset = 0;
 
-  /// For a kernel that reads a missing weight as zeros. Adding -0 changes no bit.
+  /// Returns what a kernel adds to the weight, given that it reads a missing one as zeros. Adding -0 changes no bit.
   double addend() const { return !weight.defined() ? 1 : weight_offset == 0 ? -0.0 : weight_offset; }
 };
 
 struct NormRows {
   at::Tensor normed;
-  at::Tensor total;       // the epilogue's result. If undefined, the epilogue must have no stage, and x is normed
-  at::Tensor statistics;  // [1 or 2, rows]: 1 / standard deviation, then the mean if the norm is centred
-  at::Tensor copy;        // of a float32 `normed`, in 16 bits, if it is wanted
+  at::Tensor total;      // the epilogue's result. If undefined, the epilogue must have no stage, and x is normed
+  at::Tensor rstd_mean;  // [1 or 2, rows]: 1 / standard deviation, then the mean if the norm is centred
+  at::Tensor copy;       // of a float32 `normed`, in 16 bits, if it is wanted
 };
 
 /// Writes NormRows.
@@ -35,7 +35,7 @@ struct Norm {
 /// An undefined gradient is not wanted.
 struct NormGradients {
   struct Dtypes {
-    WantedAs x, bias, residual, norm_weight, norm_bias;
+    GradDtype x, bias, residual, norm_weight, norm_bias;
   };
 
   at::Tensor x, bias, residual, norm_weight, norm_bias;
@@ -46,11 +46,11 @@ struct NormGradients {
 
 /// Writes NormGradients. The gradients of `copy` and `total` may be undefined.
 struct NormBackward {
-  at::Tensor grad_normed, grad_copy, grad_total, total, statistics;
+  at::Tensor grad_normed, grad_copy, grad_total, total, rstd_mean;
   NormScale scale;
   Mask mask;
 
-  bool centred() const { return statistics.sym_size(0) == 2; }
+  bool centred() const { return rstd_mean.sym_size(0) == 2; }
 };
 
 /// The kernels write whole rows in order, so an output in another format is copied from a contiguous stand-in.
@@ -67,20 +67,20 @@ class RowMajorOutput {
   at::Tensor output_, rows_;
 };
 
-at::Tensor empty_statistics(const at::Tensor& x, bool centred, at::ScalarType dtype);
+at::Tensor empty_rstd_mean(const at::Tensor& x, bool centred, at::ScalarType dtype);
 
-/// From the argument `norm`.
+/// Whether the argument `norm` names a norm that subtracts the mean.
 bool is_centred(const char* op, std::string_view norm);
 
 void check_eps(const char* op, double eps);
 
 /// As a backward op gets them, for the tensor that was normed. They must be `least` or wider.
-void check_statistics(const char* op, const at::Tensor& statistics, const char* name, const at::Tensor& rows,
-                      at::ScalarType least);
+void check_rstd_mean(const char* op, const at::Tensor& rstd_mean, const char* name, const at::Tensor& rows,
+                     at::ScalarType least);
 
 namespace definition {
 
-/// The norm of `rows` and its statistics, both in the dtype of `rows`. It ignores the job's epilogue.
+/// The norm of `rows`, and its rstd and mean, all in the dtype of `rows`. It ignores the job's epilogue.
 std::pair<at::Tensor, at::Tensor> normed(const at::Tensor& rows, const Norm& job);
 
 NormGradients norm_gradients(const NormBackward& job, double eps, const NormGradients::Dtypes& dtypes);

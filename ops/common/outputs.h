@@ -13,7 +13,7 @@
 
 namespace leanops {
 
-using WantedAs = std::optional<at::ScalarType>;
+using GradDtype = std::optional<at::ScalarType>;
 
 inline bool is_double(const at::Tensor& tensor) {
   return tensor.defined() && tensor.scalar_type() == at::kDouble;
@@ -21,7 +21,7 @@ inline bool is_double(const at::Tensor& tensor) {
 inline bool is_double(const OptionalTensor& tensor) {
   return is_double(or_undefined(tensor));
 }
-inline bool is_double(WantedAs dtype) {
+inline bool is_double(std::optional<at::ScalarType> dtype) {
   return dtype == at::kDouble;
 }
 
@@ -31,23 +31,24 @@ at::ScalarType compute_dtype(const Operands&... operands) {
   return (is_double(operands) || ...) ? at::kDouble : at::kFloat;
 }
 
-inline at::Tensor gradient_like(const at::Tensor& like, WantedAs dtype) {
+inline at::Tensor gradient_like(const at::Tensor& like, GradDtype dtype) {
   return dtype ? at::empty_like(like, like.options().dtype(dtype)) : at::Tensor();
 }
 
-/// For a sum of `grad` over every dimension but `dim`. No kernel runs on an empty `grad`, so that sum is zeroed here.
-inline at::Tensor sums_along(const at::Tensor& grad, int64_t dim, WantedAs dtype) {
+/// Allocates the sum of `grad` over every dimension but `dim`. No kernel runs on an empty `grad`, so that sum is zeroed
+/// here.
+inline at::Tensor sums_along(const at::Tensor& grad, int64_t dim, GradDtype dtype) {
   if (!dtype) return {};
   at::Tensor sums = at::empty_symint({grad.sym_size(dim)}, grad.options().dtype(dtype));
   return !grad.is_meta() && grad.numel() == 0 ? sums.zero_() : sums;
 }
 
-inline at::Tensor converted(const at::Tensor& gradient, WantedAs dtype) {
+inline at::Tensor converted(const at::Tensor& gradient, GradDtype dtype) {
   return dtype ? gradient.to(*dtype) : at::Tensor();
 }
 
 /// The definition of `sums_along`'s sum.
-inline at::Tensor summed_along(const at::Tensor& grad, int64_t dim, WantedAs dtype) {
+inline at::Tensor summed_along(const at::Tensor& grad, int64_t dim, GradDtype dtype) {
   if (!dtype) return {};
   return grad.to(compute_dtype(grad, dtype)).movedim(dim, -1).sum_to_size_symint({grad.sym_size(dim)}).to(*dtype);
 }
@@ -62,11 +63,12 @@ inline std::vector<at::Tensor> only_defined(std::initializer_list<at::Tensor> te
 }
 
 /// Undoes `only_defined`.
-inline std::vector<at::Tensor> with_gaps(std::vector<at::Tensor> defined, std::initializer_list<WantedAs> wanted) {
+inline std::vector<at::Tensor> with_undefined_grads(std::vector<at::Tensor> defined,
+                                                    std::initializer_list<GradDtype> wanted) {
   std::vector<at::Tensor> all;
   all.reserve(wanted.size());
   auto next = defined.begin();
-  for (const WantedAs& dtype : wanted) all.push_back(dtype ? std::move(*next++) : at::Tensor());
+  for (const GradDtype& dtype : wanted) all.push_back(dtype ? std::move(*next++) : at::Tensor());
   return all;
 }
 

@@ -13,8 +13,8 @@ void check_bytes(const char* op, const Name& name, const at::Tensor& tensor) {
   const at::Tensor* holder = internals::holder_of_memory(tensor);
   if (!holder || holder->numel() == 0) return;
   const size_t needed = internals::bytes_reached(*holder);
-  const size_t held = holder->storage().data() ? holder->storage().nbytes() : 0;
-  LEANOPS_CHECK_VALUE(needed <= held, op, name(), " needs ", needed, " bytes, but its storage has ", held,
+  const size_t available = holder->storage().data() ? holder->storage().nbytes() : 0;
+  LEANOPS_CHECK_VALUE(needed <= available, op, name(), " needs ", needed, " bytes, but its storage has ", available,
                       "; was it freed, as offloading and FSDP free parameters?");
 }
 

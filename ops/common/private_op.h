@@ -24,16 +24,21 @@ std::string qualified_name(const char* schema);
 /// Refuses a tensor whose storage is too short, as it is once offloading or FSDP has freed a parameter.
 void check_storage(const char* op, std::string_view name, const at::Tensor& tensor);
 
-/// The same, for the argument at this position in a schema.
+/// Checks the storage of the argument at this position in a schema.
 void check_storage(const char* op, const char* schema, size_t position, const at::Tensor& tensor);
 
 /// Whether a call on the tensor goes straight to a kernel of ours, with no tracer, transform, subclass or forward
 /// derivative on the way.
 bool is_direct(const at::Tensor& tensor);
 
-/// Whether a kernel may also be handed its memory, with no dispatcher to resolve a lazy negation or stand-in for zeros.
-inline bool is_plain(const at::Tensor& tensor) {
-  return is_direct(tensor) && !tensor.is_neg() && internals::holder_of_memory(tensor);
+/// Whether the tensor's values are in its storage. Those of a lazy negation, or of autograd's zero tensor, are not.
+inline bool stores_its_values(const at::Tensor& tensor) {
+  return !tensor.is_neg() && internals::holder_of_memory(tensor);
+}
+
+/// Whether the tensor's memory may be handed to a kernel without going through the dispatcher.
+inline bool is_kernel_readable(const at::Tensor& tensor) {
+  return is_direct(tensor) && stores_its_values(tensor);
 }
 
 template <class Args>

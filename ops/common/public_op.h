@@ -23,6 +23,15 @@ void define_composite(torch::Library& library, c10::FunctionSchema schema, Funct
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::FuncTorchDynamicLayerFrontMode, Function(function)));
 }
 
+/// Defines a private op that takes no tensor, by which Python asks about a rule of ours. Dispatch modes do not see it.
+template <class Function>
+void define_query(torch::Library& library, const char* schema, Function function) {
+  c10::FunctionSchema parsed = torch::schema(schema);
+  const std::string name = parsed.name();
+  define_composite(library, std::move(parsed), function, {});
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Python, Function(function)));
+}
+
 /// The schema of an op that TorchScript may neither merge with its twin nor fold into a constant.
 inline c10::FunctionSchema unmergeable(const char* schema) {
   return torch::schema(schema, c10::AliasAnalysisKind::CONSERVATIVE);

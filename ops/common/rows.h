@@ -20,7 +20,7 @@ inline at::DimVector with_width(at::IntArrayRef sizes, int64_t width) {
   return shape;
 }
 
-/// For kernels that take a fixed number of strides. `dim` counts from the end, and a missing one has length 1.
+/// Returns a size for kernels of a fixed rank. `dim` counts from the end, and a missing one has length 1.
 inline int64_t size_at(const at::Tensor& tensor, int64_t dim) {
   return -dim > tensor.dim() ? 1 : tensor.size(dim);
 }
@@ -30,12 +30,12 @@ inline int64_t stride_at(const at::Tensor& tensor, int64_t dim) {
   return size_at(tensor, dim) == 1 ? 0 : tensor.stride(dim);
 }
 
-/// With leading dimensions merged until at most `rank` are left. It is copied only if it must be.
+/// Merges leading dimensions until at most `rank` are left. The tensor is copied only if it must be.
 inline at::Tensor with_rank_up_to(const at::Tensor& tensor, int64_t rank) {
   return tensor.dim() > rank ? tensor.flatten(0, -rank) : tensor;
 }
 
-/// The same, with an unbroken last dimension.
+/// Merges leading dimensions until at most `rank` are left, and makes the last one contiguous.
 inline at::Tensor as_rows(const at::Tensor& tensor, int64_t rank) {
   return with_rank_up_to(tensor.stride(-1) == 1 ? tensor : tensor.contiguous(), rank);
 }

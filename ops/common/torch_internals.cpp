@@ -193,7 +193,7 @@ bool allows_tf32() {
          at::Float32Precision::TF32;
 }
 
-bool can_widen_product([[maybe_unused]] const at::Tensor& matrix) {
+bool has_float32_gemm_output([[maybe_unused]] const at::Tensor& matrix) {
 #ifdef LEANOPS_WITH_CUDA
   if (!matrix.is_cuda()) return false;
   if (matrix.scalar_type() == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS()) return false;
@@ -203,9 +203,9 @@ bool can_widen_product([[maybe_unused]] const at::Tensor& matrix) {
 #endif
 }
 
-bool may_bypass_aten_product([[maybe_unused]] const at::Tensor& matrix) {
+bool may_bypass_aten_gemm([[maybe_unused]] const at::Tensor& matrix) {
 #ifdef LEANOPS_WITH_CUDA
-  if (!can_widen_product(matrix) || is_watched()) return false;
+  if (!has_float32_gemm_output(matrix) || is_watched()) return false;
   const at::Context& context = at::globalContext();
   const bool is_half = matrix.scalar_type() == at::kHalf;
   return (is_half ? context.allowFP16ReductionCuBLAS() : context.allowBF16ReductionCuBLAS()) ==
@@ -247,13 +247,13 @@ cudnnContext* cudnn_handle() {
 }
 #endif
 
-void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
-                   const float* b, float* c) {
+void small_gemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
+                const float* b, float* c) {
   at::native::cpublas::brgemm(m, n, k, lda, ldb, ldc, add, a, b, c, /*is_vnni=*/false);
 }
 
-void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const double* a,
-                   const double* b, double* c) {
+void small_gemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const double* a,
+                const double* b, double* c) {
   const auto matrix = [](const double* data, int64_t rows, int64_t columns, int64_t stride) {
     return at::from_blob(const_cast<double*>(data), {rows, columns}, {stride, 1}, at::kDouble);
   };

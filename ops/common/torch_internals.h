@@ -30,7 +30,8 @@ bool is_inside_backward();
 /// takes a dtype as an `int`.
 bool is_fx_tracing();
 
-/// The same, or new tensors are fake or functional. A user's own dispatch mode only looks on, and does not count.
+/// Whether `is_fx_tracing`, or new tensors are fake or functional. A user's own dispatch mode only looks on, and does
+/// not count.
 bool is_tracing();
 
 /// Whether any dispatch mode is active, such as that of a selective checkpoint.
@@ -57,7 +58,7 @@ const at::Tensor* holder_of_memory(const at::Tensor& tensor);
 /// How far into its storage a tensor that is not empty reaches.
 size_t bytes_reached(const at::Tensor& tensor);
 
-/// The same memory, with the bit that negates it lazily turned over.
+/// Returns a view of the same memory, with the bit that negates it lazily flipped.
 at::Tensor negated_view(const at::Tensor& tensor);
 
 /// Whether the tensor is a leaf of autograd, or a view of one.
@@ -88,7 +89,7 @@ void count_write(const at::Tensor& tensor);
 /// Has a view that was made below autograd share its base's count of writes, as any other view does.
 void count_writes_together(const at::Tensor& view, const at::Tensor& base);
 
-/// The same memory, outside autograd, and with no part in the tensor's count of writes.
+/// Returns an alias of the same memory, outside autograd, and with no part in the tensor's count of writes.
 at::Tensor unchecked_alias(const at::Tensor& tensor);
 
 /// An empty tensor that holds none of a fresh tensor's memory, and tells `was_written` whether that is written later.
@@ -101,19 +102,19 @@ class WithoutAutocast {
   c10::impl::ExcludeDispatchKeyGuard guard_{c10::autocast_dispatch_keyset};
 };
 
-/// While it lives, this thread's products keep their operands' precision: autocast and TF32 are off.
-class ExactProducts {
+/// While it lives, this thread's matmuls keep their operands' precision: autocast and TF32 are off.
+class ExactMatmuls {
   WithoutAutocast without_autocast_;
   at::NoTF32Guard without_tf32_;
 };
 
-/// Whether autocast would cast the tensor for a matrix product, were it of another dtype.
+/// Whether autocast would cast the tensor for a matmul, were it of another dtype.
 bool is_under_autocast(const at::Tensor& tensor);
 
-/// The dtype in which autocast gives the tensor to a matrix product.
+/// The dtype in which autocast gives the tensor to a matmul.
 at::ScalarType autocast_dtype(const at::Tensor& tensor);
 
-/// The tensor as autocast gives it to a matrix product.
+/// The tensor as autocast gives it to a matmul.
 at::Tensor autocast(const at::Tensor& tensor);
 
 /// Calls `body` on what a tensor holds inside the innermost vmap, with the batch first, and wraps the result again.
@@ -121,7 +122,7 @@ at::Tensor autocast(const at::Tensor& tensor);
 std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
                                          c10::function_ref<at::Tensor(const at::Tensor&)> body);
 
-// Generators and products
+// Generators and matmuls
 
 /// Whether torch's attention takes this mask beside `is_causal`. None of the operands is a wrapper.
 bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -134,15 +135,15 @@ struct AttentionBackends {
 };
 AttentionBackends attention_backends();
 
-/// Whether cuBLAS may take float32 products on the tensor cores.
+/// Whether cuBLAS may take float32 matmuls on the tensor cores.
 bool allows_tf32();
 
-/// Whether `at::mm` can give a product of such 16-bit matrices in float32, unrounded.
-bool can_widen_product(const at::Tensor& matrix);
+/// Whether `at::mm` can write the output of such 16-bit matrices in float32, unrounded.
+bool has_float32_gemm_output(const at::Tensor& matrix);
 
-/// Whether a product of such 16-bit matrices may go to cuBLAS itself: no dispatch mode looks on, and each of torch's
-/// settings for such products is at its default.
-bool may_bypass_aten_product(const at::Tensor& matrix);
+/// Whether a matmul of such 16-bit matrices may go to cuBLAS itself: no dispatch mode looks on, and each of torch's
+/// settings for such matmuls is at its default.
+bool may_bypass_aten_gemm(const at::Tensor& matrix);
 
 /// Whether torch would give a 16-bit GEMM, with or without a bias, to cuBLASLt and not to cuBLAS.
 bool prefers_cublaslt(bool has_bias);
@@ -157,13 +158,13 @@ at::Generator default_cpu_generator();
 std::pair<uint64_t, uint64_t> take_philox_offsets(at::Device device, const std::optional<at::Generator>& generator,
                                                   uint64_t count);
 
-/// That of the current device and stream.
+/// Returns torch's cuDNN handle for the current device and stream.
 cudnnContext* cudnn_handle();
 
 /// c = a b, or c += a b, on one CPU thread. All three are row-major, and `lda`, `ldb` and `ldc` are their row strides.
-void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
-                   const float* b, float* c);
-void small_product(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const double* a,
-                   const double* b, double* c);
+void small_gemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const float* a,
+                const float* b, float* c);
+void small_gemm(int64_t m, int64_t n, int64_t k, int64_t lda, int64_t ldb, int64_t ldc, bool add, const double* a,
+                const double* b, double* c);
 
 }  // namespace leanops::internals

@@ -27,7 +27,8 @@ struct EpilogueInputs {
   MaskSource mask;
 };
 
-/// One thread's state. T is the dtype that the operands share, or the compute type if they share none.
+/// Runs one thread's share of an epilogue. T is the dtype that the operands share, or the compute type if they share
+/// none.
 template <class T, Direction kDirection>
 class EpilogueKernel {
  public:

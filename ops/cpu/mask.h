@@ -55,7 +55,7 @@ class MaskReader {
 
   int64_t index_at(int64_t flat) { return cursor_.seek(flat); }
 
-  /// The same for up to a span of consecutive mask indices.
+  /// Makes the mask of up to a span of consecutive mask indices.
   const uint8_t* read_indices(uint64_t index, int64_t count) {
     const uint64_t first = index / kBlock, last = (index + count - 1) / kBlock;
     fill_kept(blocks_, source_.rule, static_cast<int64_t>(last - first + 1), [first](int64_t i) {

@@ -22,7 +22,7 @@ class Row {
     for (int64_t i = 0; i < width; ++i) values_[i] += addend;
   }
 
-  /// Of a contiguous tensor. An undefined one leaves zeros.
+  /// Reads a row of a contiguous tensor. An undefined one leaves zeros.
   void read(const at::Tensor& tensor, int64_t row) {
     if (!tensor.defined()) return;
     with_dtype(tensor.scalar_type(), [&](auto type) {
@@ -81,7 +81,7 @@ void run_norm(const Norm& job, const NormRows& out) {
                               c10::CppTypeToScalarType<T>::value);
   const Target total_out(out.total), normed_out(normed), copy_out(out.copy);
   const Row<T> weight(width, job.scale), bias(width, job.bias);
-  T* statistics = out.statistics.mutable_data_ptr<T>();
+  T* rstd_mean = out.rstd_mean.mutable_data_ptr<T>();
   const bool centred = job.centred;
   at::parallel_for(0, rows, divide_up(kGrain, width), [&](int64_t begin, int64_t end) {
     EpilogueKernel<T, Direction::kForward> add(inputs, total_out);
@@ -103,8 +103,8 @@ void run_norm(const Norm& job, const NormRows& out) {
       });
       const math::Spread<T> spread =
           math::spread_of<T>(centred ? sum : 0, sum_of_squares, width, inverse_width, job.eps);
-      statistics[row] = spread.rstd;
-      if (centred) statistics[rows + row] = estimate + spread.shift;
+      rstd_mean[row] = spread.rstd;
+      if (centred) rstd_mean[rows + row] = estimate + spread.shift;
 
       const V centre(estimate), shift(spread.shift), rstd(spread.rstd);
       for_each_span(0, width, [&](int64_t left, int64_t count) {
@@ -131,7 +131,7 @@ void run_norm_backward(const NormBackward& job, const NormGradients& grads) {
   const Source grad_total_source(job.grad_total, order);
   const Target x_out(grads.x), residual_out(grads.residual);
   const Row<T> weight(width, job.scale);
-  const T* statistics = job.statistics.const_data_ptr<T>();
+  const T* rstd_mean = job.rstd_mean.const_data_ptr<T>();
   const bool centred = job.centred(), drops = job.mask.drops();
   const bool sums_bias = grads.bias.defined(), sums_norm = grads.norm_weight.defined() || grads.norm_bias.defined();
   const V scale(static_cast<T>(mask_source.scale));
@@ -152,7 +152,7 @@ void run_norm_backward(const NormBackward& job, const NormGradients& grads) {
           grad_copy.read(job.grad_copy, row);
           grad.add(grad_copy);
         }
-        const V rstd(statistics[row]), mean(centred ? statistics[rows + row] : 0);
+        const V rstd(rstd_mean[row]), mean(centred ? rstd_mean[rows + row] : 0);
         const auto [sum_scaled, sum_scaled_unit] = sum_row<T>(width, [&](int64_t i) {
           const V unit = (total[i] - mean) * rstd, scaled = grad[i] * weight[i];
           if (sums_norm) {
@@ -199,14 +199,14 @@ void run_norm_backward(const NormBackward& job, const NormGradients& grads) {
 
 template <>
 void run_at<kLevel>(const Norm& job, const NormRows& out) {
-  const auto kernel = is_double(out.statistics) ? CPU_CAPABILITY::run_norm<double> : CPU_CAPABILITY::run_norm<float>;
+  const auto kernel = is_double(out.rstd_mean) ? CPU_CAPABILITY::run_norm<double> : CPU_CAPABILITY::run_norm<float>;
   kernel(job, out);
 }
 
 template <>
 void run_at<kLevel>(const NormBackward& job, const NormGradients& out) {
   const auto kernel =
-      is_double(job.statistics) ? CPU_CAPABILITY::run_norm_backward<double> : CPU_CAPABILITY::run_norm_backward<float>;
+      is_double(job.rstd_mean) ? CPU_CAPABILITY::run_norm_backward<double> : CPU_CAPABILITY::run_norm_backward<float>;
   kernel(job, out);
 }
 

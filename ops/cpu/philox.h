@@ -23,7 +23,7 @@ constexpr int kRegisterBytes = 16;
 using Words = uint64_t __attribute__((vector_size(kRegisterBytes)));
 
 /// The one step that compilers don't vectorise well by themselves.
-LEANOPS_INLINE Words widening_product(Words a, uint64_t b) {
+LEANOPS_INLINE Words widening_multiply(Words a, uint64_t b) {
   [[maybe_unused]] const Words factor = Words{} + b;
 #if defined(CPU_CAPABILITY_AVX512)
   return Words(_mm512_mul_epu32(__m512i(a), __m512i(factor)));
@@ -44,7 +44,7 @@ struct Lanes {
   friend LEANOPS_INLINE Lanes operator^(const Lanes& x, uint64_t y) { return {x.a ^ y, x.b ^ y}; }
   friend LEANOPS_INLINE Lanes operator>>(const Lanes& x, int bits) { return {x.a >> bits, x.b >> bits}; }
   friend LEANOPS_INLINE Lanes multiply_low_halves(const Lanes& x, uint32_t y) {
-    return {widening_product(x.a, y), widening_product(x.b, y)};
+    return {widening_multiply(x.a, y), widening_multiply(x.b, y)};
   }
 };
 

@@ -31,7 +31,7 @@ class Strips {
   int64_t rows_, height_;
 };
 
-/// One row of sums for each strip.
+/// Holds one row of sums for each strip.
 class PartialSums {
  public:
   PartialSums(int64_t strips, int64_t width) : strips_(strips), width_(width), sums_(new double[strips * width]) {}
@@ -63,7 +63,7 @@ class PartialSums {
   std::unique_ptr<double[]> sums_;
 };
 
-/// One thread's running sums of some columns of a strip.
+/// Holds one thread's running sums of some columns of a strip.
 template <class T>
 class ColumnSums {
  public:

@@ -15,12 +15,12 @@ struct Options {
 
 /// Where forward writes. `copy` is undefined, or gets the logits, with zeros in ignored rows.
 struct Outputs {
-  at::Tensor loss, statistics, copy;
+  at::Tensor loss, softmax_stats, copy;
 
-  std::tuple<at::Tensor, at::Tensor> result() const { return {loss, statistics}; }
+  std::tuple<at::Tensor, at::Tensor> result() const { return {loss, softmax_stats}; }
 };
 
-/// Gives the loss, and the numbers of a math::LossStatistics.
+/// Gives the loss, and the numbers of a math::SoftmaxStats.
 struct Args {
   static constexpr const char* kOp = "cross_entropy";
   static constexpr const char* kSchema =
@@ -46,8 +46,8 @@ struct Args {
 
 /// The loss of a call that needs a gradient.
 struct CopyingArgs : Args {
-  /// The loss; a copy of the logits, which second derivatives go through; the statistics. A traced call makes no copy,
-  /// since the compiler decides what to save.
+  /// The loss; a copy of the logits, which second derivatives go through; the softmax stats. A traced call makes no
+  /// copy, since the compiler decides what to save.
   using Result = std::array<at::Tensor, 3>;
 
   int64_t pitch;  // of the copy's rows, or 0 unless the call `bypasses_dispatcher`
@@ -59,17 +59,17 @@ struct CopyingArgs : Args {
 struct BackwardArgs {
   static constexpr const char* kOp = Args::kOp;
   static constexpr const char* kSchema =
-      "_cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Tensor statistics, int ignore_index, "
+      "_cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Tensor softmax_stats, int ignore_index, "
       "int reduction, float label_smoothing) -> Tensor";
   using Result = at::Tensor;
 
   at::Tensor grad;
   Args forward;
-  at::Tensor statistics;
+  at::Tensor softmax_stats;
 
   auto fields() {
     Options& options = forward.options;
-    return std::tie(grad, forward.logits, forward.target, statistics, options.ignore_index, options.reduction,
+    return std::tie(grad, forward.logits, forward.target, softmax_stats, options.ignore_index, options.reduction,
                     options.label_smoothing);
   }
   void check() const;
@@ -77,7 +77,7 @@ struct BackwardArgs {
   bool is_empty() const { return forward.is_empty(); }
   Result definition() const;
 
-  /// The same, with `grad` to match the target, and contiguous statistics.
+  /// Returns these arguments as rows, with `grad` to match the target, and contiguous softmax stats.
   BackwardArgs as_rows() const;
 };
 
@@ -87,7 +87,7 @@ at::Tensor empty_rows(const at::Tensor& logits, int64_t pitch);
 /// Runs below the dispatcher. `out` comes from `empty_rows`, and may be the logits themselves.
 void write_gradient(const BackwardArgs& args, const at::Tensor& out);
 
-/// From one row to the next, in a tensor from `empty_rows`.
+/// Returns the stride from one row to the next, in a tensor from `empty_rows`.
 inline int64_t pitch_of(const at::Tensor& rows) {
   return rows.dim() > 1 ? rows.stride(-2) : 0;
 }

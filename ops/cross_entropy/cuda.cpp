@@ -11,10 +11,10 @@ cuda::RowStrides strides_of(const at::Tensor& tensor, int64_t inner_dim) {
   return {stride_at(tensor, inner_dim - 1), stride_at(tensor, inner_dim)};
 }
 
-cuda::LossArgs loss_args(cuda::Call& call, const Args& rows, const at::Tensor& statistics) {
+cuda::LossArgs loss_args(cuda::Call& call, const Args& rows, const at::Tensor& softmax_stats) {
   return {call.elements(rows.logits),
           rows.target.const_data_ptr<int64_t>(),
-          call.elements(statistics).data,
+          call.elements(softmax_stats).data,
           strides_of(rows.logits, -2),
           strides_of(rows.target, -1),
           cuda::Divisor(size_at(rows.target, -1)),
@@ -30,7 +30,7 @@ cuda::LossArgs loss_args(cuda::Call& call, const Args& rows, const at::Tensor& s
 void forward_on_cuda(const Args& args, const Outputs& out) {
   cuda::Call call(args.logits);
   const Args rows = args.as_rows();
-  const cuda::LossArgs loss = loss_args(call, rows, out.statistics);
+  const cuda::LossArgs loss = loss_args(call, rows, out.softmax_stats);
   const cuda::LossCopy copy =
       out.copy.defined() ? cuda::LossCopy{call.output(out.copy), pitch_of(out.copy)} : cuda::LossCopy{};
   const int64_t reduction = args.options.reduction;
@@ -42,7 +42,7 @@ void forward_on_cuda(const Args& args, const Outputs& out) {
 void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits) {
   cuda::Call call(grad_logits);
   const BackwardArgs rows = args.as_rows();
-  const cuda::LossGradientArgs gradient{loss_args(call, rows.forward, rows.statistics), rows.grad.const_data_ptr(),
+  const cuda::LossGradientArgs gradient{loss_args(call, rows.forward, rows.softmax_stats), rows.grad.const_data_ptr(),
                                         strides_of(rows.grad, -1), call.output(grad_logits), pitch_of(grad_logits)};
   call.launch([&](const cuda::Launch& launch) { cuda::launch_loss_gradient(gradient, launch); });
 }

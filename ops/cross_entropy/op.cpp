@@ -22,7 +22,7 @@ c10::SymIntArrayRef loss_size(const Args& args) {
   return args.options.reduction == kNone ? args.target.sym_sizes() : c10::SymIntArrayRef();
 }
 
-c10::SymInt statistics_size(const Args& args) {
+c10::SymInt softmax_stats_size(const Args& args) {
   return 2 * args.target.sym_numel() + 1;
 }
 
@@ -39,12 +39,12 @@ at::Tensor reduced(const at::Tensor& losses, const Args& args) {
   return args.options.reduction == kSum ? losses.sum() : losses.sum().div(counted_rows(args));
 }
 
-/// In the compute type. Nothing in an ignored row has any effect.
+/// Returns the logits in the compute type. Nothing in an ignored row has any effect.
 at::Tensor counted_logits(const Args& args) {
   return args.logits.to(compute_dtype(args.logits)).masked_fill(is_ignored(args).unsqueeze(-1), 0);
 }
 
-at::Tensor row_statistics(const at::Tensor& x) {
+at::Tensor row_softmax_stats(const at::Tensor& x) {
   // amax refuses a dimension of no classes, even in no rows.
   const at::Tensor largest = x.sym_size(-1) == 0 ? x.sum(-1, /*keepdim=*/true) : x.amax(-1, /*keepdim=*/true);
   return at::cat({largest, x.sub(largest).exp().sum(-1, /*keepdim=*/true).reciprocal()}, -1);
@@ -77,11 +77,11 @@ at::Tensor for_converted_models(const at::Tensor& logits, const at::Tensor& targ
 }  // namespace
 
 void Args::check() const {
-  const Leader leader(kOp, "logits", logits);
-  check_served(kOp, "target", target);
+  const ReferenceOperand reference(kOp, "logits", logits);
+  check_supported(kOp, "target", target);
   LEANOPS_CHECK_TYPE(target.scalar_type() == at::kLong, kOp, "target must be int64, but got ",
                      dtype_name(target.scalar_type()));
-  leader.check_same_device("target", target);
+  reference.check_same_device("target", target);
   LEANOPS_CHECK_VALUE(logits.dim() > 0, kOp, "logits must have a dimension of classes, but it is 0-dim");
   LEANOPS_CHECK_VALUE(target.sym_sizes() == logits.sym_sizes().slice(0, logits.dim() - 1), kOp,
                       "target must have the shape of logits ", logits.sym_sizes(),
@@ -96,13 +96,13 @@ void Args::check() const {
 Outputs Args::allocate() const {
   const at::TensorOptions wide = logits.options().dtype(compute_dtype(logits));
   const at::Tensor loss = at::empty_symint(loss_size(*this), wide);
-  const at::Tensor statistics = at::empty_symint({statistics_size(*this)}, wide);
+  const at::Tensor softmax_stats = at::empty_symint({softmax_stats_size(*this)}, wide);
   if (!logits.is_meta() && is_empty()) {
     // No kernel runs. As in torch, the mean of no rows is NaN.
     loss.fill_(options.reduction == kMean ? std::numeric_limits<double>::quiet_NaN() : 0);
-    statistics.fill_(options.reduction == kMean ? 0 : 1);
+    softmax_stats.fill_(options.reduction == kMean ? 0 : 1);
   }
-  return {loss, statistics, {}};
+  return {loss, softmax_stats, {}};
 }
 
 Args::Result Args::definition() const {
@@ -112,8 +112,9 @@ Args::Result Args::definition() const {
     losses = losses.mul(1 - smoothing).add(log_softmax.mean(-1).mul(smoothing));
   }
   const at::Tensor divisor = options.reduction == kMean ? counted_rows(*this) : at::ones({}, x.options());
-  return {reduced(losses.neg().masked_fill(ignored, 0), *this),
-          at::cat({row_statistics(x.detach()).masked_fill(ignored.unsqueeze(-1), 0).flatten(), divisor.unsqueeze(0)})};
+  return {
+      reduced(losses.neg().masked_fill(ignored, 0), *this),
+      at::cat({row_softmax_stats(x.detach()).masked_fill(ignored.unsqueeze(-1), 0).flatten(), divisor.unsqueeze(0)})};
 }
 
 Args Args::as_rows() const {
@@ -121,14 +122,14 @@ Args Args::as_rows() const {
 }
 
 bool Args::bypasses_dispatcher() const {
-  return !internals::is_watched() && is_plain(logits) && is_plain(target) && !is_empty();
+  return !internals::is_watched() && is_kernel_readable(logits) && is_kernel_readable(target) && !is_empty();
 }
 
 CopyingArgs::Result CopyingArgs::run() const {
   const Args& args = *this;
   if (pitch == 0) {
-    auto [loss, statistics] = call(args);
-    return {std::move(loss), internals::is_tracing() ? at::Tensor() : logits.clone(), std::move(statistics)};
+    auto [loss, softmax_stats] = call(args);
+    return {std::move(loss), internals::is_tracing() ? at::Tensor() : logits.clone(), std::move(softmax_stats)};
   }
   check_with_storage(args);
   Outputs out = allocate();
@@ -137,22 +138,22 @@ CopyingArgs::Result CopyingArgs::run() const {
     if (logits.is_cuda()) forward_on_cuda(args, out);
   }
   if (logits.is_cpu()) forward_on_cpu(args, out);
-  return {std::move(out.loss), std::move(out.copy), std::move(out.statistics)};
+  return {std::move(out.loss), std::move(out.copy), std::move(out.softmax_stats)};
 }
 
 void BackwardArgs::check() const {
   forward.check();
-  const Leader leader(kOp, "logits", forward.logits);
+  const ReferenceOperand reference(kOp, "logits", forward.logits);
   const at::ScalarType dtype = compute_dtype(forward.logits);
   const auto check_wide = [&](const char* name, const at::Tensor& tensor, c10::SymIntArrayRef size) {
-    check_served(kOp, name, tensor);
-    leader.check_same_device(name, tensor);
+    check_supported(kOp, name, tensor);
+    reference.check_same_device(name, tensor);
     LEANOPS_CHECK_TYPE(tensor.scalar_type() == dtype, kOp, name, " must be ", dtype_name(dtype), ", but got ",
                        dtype_name(tensor.scalar_type()));
     LEANOPS_CHECK_VALUE(tensor.sym_sizes() == size, kOp, name, " must be ", size, ", but got ", tensor.sym_sizes());
   };
   check_wide("the gradient", grad, loss_size(forward));
-  check_wide("statistics", statistics, {statistics_size(forward)});
+  check_wide("softmax_stats", softmax_stats, {softmax_stats_size(forward)});
 }
 
 // A second derivative must flow through the softmax, so this works it out again.
@@ -169,7 +170,7 @@ at::Tensor BackwardArgs::definition() const {
 }
 
 BackwardArgs BackwardArgs::as_rows() const {
-  return {with_rank_up_to(grad, 2), forward.as_rows(), statistics.contiguous()};
+  return {with_rank_up_to(grad, 2), forward.as_rows(), softmax_stats.contiguous()};
 }
 
 at::Tensor empty_rows(const at::Tensor& logits, int64_t pitch) {

@@ -28,12 +28,12 @@ inline DType dtype_of(const at::Tensor& tensor) {
   }
 }
 
-/// One call on the device: it gathers the arguments, keeps their memory alive, and notes which Access they allow.
+/// Gathers the arguments of one call on the device, keeps their memory alive, and notes which Access they allow.
 class Call {
  public:
   explicit Call(const at::Tensor& any) : guard_(any.device()) {}
 
-  /// A dense tensor that is reached in packs.
+  /// A dense tensor that is reached in vectors.
   Buffer output(const at::Tensor& tensor) {
     if (tensor.defined()) tensor.mutable_data_ptr();  // parts a copy-on-write tensor from its twin
     return input(tensor);
@@ -44,7 +44,7 @@ class Call {
     mixed_ |= dtype_ && dtype_ != dtype_of(tensor);
     dtype_ = dtype_of(tensor);
     const Buffer buffer = elements(tensor);
-    packed_ &= is_aligned(buffer);
+    vectorized_ &= is_aligned(buffer);
     return buffer;
   }
 
@@ -63,7 +63,7 @@ class Call {
       return operand(kept_alive_.emplace_back(order.empty(tensor.options()).copy_(tensor)), order);
     }
     const Operand operand = make_operand(input(tensor), walk);
-    packed_ &= operand.packed;
+    vectorized_ &= operand.vectorized;
     regular_ &= walk.is_dense();
     return operand;
   }
@@ -100,8 +100,8 @@ class Call {
 
   void is_regular_if(bool regular) { regular_ &= regular; }
 
-  /// Packs start afresh every `length` positions.
-  void has_rows_of(int64_t length) { packed_ &= length % kPack == 0; }
+  /// Vectors start afresh every `length` positions.
+  void has_rows_of(int64_t length) { vectorized_ &= length % kVecSize == 0; }
 
   /// Runs `launcher(Launch)`, once all arguments are gathered.
   template <class Launcher>
@@ -137,14 +137,14 @@ class Call {
   }
 
   static Operand make_operand(const Buffer& buffer, const Walk& walk) {
-    Operand operand{buffer, is_aligned(buffer) && walk.has_packs_of(kPack), {}};
+    Operand operand{buffer, is_aligned(buffer) && walk.has_vectors_of(kVecSize), {}};
     copy_walk(operand.walk, walk);
     return operand;
   }
 
   Access access() const {
     if (has_double_) return Access::kScatteredDouble;
-    if (!packed_) return Access::kScattered;
+    if (!vectorized_) return Access::kScattered;
     if (!regular_) return Access::kIrregular;
     return mixed_ || !dtype_ ? Access::kMixed : static_cast<Access>(*dtype_);
   }
@@ -153,7 +153,7 @@ class Call {
   c10::SmallVector<at::Tensor, 3> kept_alive_;
   c10::SmallVector<at::DataPtr, 2> scratch_;
   std::optional<DType> dtype_;
-  bool packed_ = true, regular_ = true, mixed_ = false, has_double_ = false;
+  bool vectorized_ = true, regular_ = true, mixed_ = false, has_double_ = false;
 };
 
 }  // namespace leanops::cuda

@@ -1,7 +1,7 @@
 #pragma once
 
 // The epilogue behind dropout, bias_add and bias_dropout_add, in either direction. Its kernels differ only in the order
-// in which they visit packs.
+// in which they visit vectors.
 
 #include "ops/cuda/epilogue_launch.h"
 #include "ops/cuda/mask.cuh"
@@ -29,7 +29,7 @@ inline Form form_of(Direction direction, const math::Stages& stages) {
 }
 
 template <class A, Form kForm>
-class EpiloguePack {
+class EpilogueVec {
  public:
   using T = typename A::Compute;
 
@@ -41,19 +41,19 @@ class EpiloguePack {
     if (has_second(args)) second_ = load_operand<A>(args.second, flat, count);
   }
 
-  LEANOPS_INLINE Pack<T> first(const EpilogueArgs& args) const { return A::widen(args.first.buffer, first_); }
+  LEANOPS_INLINE Vec<T> first(const EpilogueArgs& args) const { return A::upcast(args.first.buffer, first_); }
 
   /// A missing bias is -0 and a missing mask is 1, which change no value and cost less than a branch.
-  LEANOPS_INLINE Pack<T> evaluate(const EpilogueArgs& args, Activation activation, const Pack<T>& bias,
-                                  uint32_t kept) const {
+  LEANOPS_INLINE Vec<T> evaluate(const EpilogueArgs& args, Activation activation, const Vec<T>& bias,
+                                 uint32_t kept) const {
     constexpr Direction kDirection = kForm == Form::kBackward ? Direction::kBackward : Direction::kForward;
     return math::epilogue_toward<kDirection, typename A::Math>({true, activation, true, has_second(args)}, first(args),
                                                                bias, factors<T>(args.mask, kept),
-                                                               A::widen(args.second.buffer, second_));
+                                                               A::upcast(args.second.buffer, second_));
   }
 
-  static LEANOPS_INLINE Pack<T> bias_at(const EpilogueArgs& args, int64_t flat, int count) {
-    return args.stages.bias ? read_operand<T>(args.bias, flat, count) : Pack<T>(-0.0);
+  static LEANOPS_INLINE Vec<T> bias_at(const EpilogueArgs& args, int64_t flat, int count) {
+    return args.stages.bias ? read_operand<T>(args.bias, flat, count) : Vec<T>(-0.0);
   }
 
  private:
@@ -64,33 +64,33 @@ class EpiloguePack {
   typename A::Raw first_, second_;
 };
 
-/// Packs that a thread loads before it waits for one. A pack of floats is two loads that share their sectors, so more
-/// of those only crowd the L1 cache.
+/// Vectors that a thread loads before it waits for one. A vector of floats is two loads that share their sectors, so
+/// more of those only crowd the L1 cache.
 template <class A, Form kForm>
-constexpr int kPacksInFlight = A::kRegular && !A::kNarrow ? 1 : (A::kNarrow ? 4 : 2) / EpiloguePack<A, kForm>::kInputs;
+constexpr int kVecsInFlight = A::kRegular && !A::kIs16Bit ? 1 : (A::kIs16Bit ? 4 : 2) / EpilogueVec<A, kForm>::kInputs;
 
-/// A thread's loaded packs, `stride` apart from `start` on, as far as they lie before `end`.
+/// A thread's loaded vectors, `stride` apart from `start` on, as far as they lie before `end`.
 template <class A, Form kForm>
 class Batch {
  public:
-  static constexpr int kPacks = kPacksInFlight<A, kForm>;
+  static constexpr int kVecs = kVecsInFlight<A, kForm>;
 
   LEANOPS_INLINE Batch(const EpilogueArgs& args, int64_t start, int64_t stride, int64_t end)
       : start_(start), stride_(stride), end_(end) {
-    visit([&](int k, int64_t flat, int count) { packs_[k].load(args, flat, count); });
+    visit([&](int k, int64_t flat, int count) { vecs_[k].load(args, flat, count); });
   }
 
   /// Calls `body(k, flat, count)`.
   template <class Body>
   LEANOPS_INLINE void visit(const Body& body) const {
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
+    for (int k = 0; k < kVecs; ++k) {
       const int64_t flat = start_ + k * stride_;
-      if (k == 0 || flat < end_) body(k, flat, pack_length<A>(end_ - flat));
+      if (k == 0 || flat < end_) body(k, flat, vec_length<A>(end_ - flat));
     }
   }
 
-  LEANOPS_INLINE const EpiloguePack<A, kForm>& operator[](int k) const { return packs_[k]; }
+  LEANOPS_INLINE const EpilogueVec<A, kForm>& operator[](int k) const { return vecs_[k]; }
 
   /// Calls `use(values, flat, count)` with each result. `bias_at(flat, count)` gives the bias, and `kept[k]` the mask.
   template <class BiasAt, class Kept, class Use>
@@ -98,7 +98,7 @@ class Batch {
                                const Use& use) const {
     with_activation(args.stages.activation, [&](auto activation) {
       visit([&](int k, int64_t flat, int count) {
-        use(packs_[k].evaluate(args, activation, bias_at(flat, count), kept[k]), flat, count);
+        use(vecs_[k].evaluate(args, activation, bias_at(flat, count), kept[k]), flat, count);
       });
     });
   }
@@ -108,7 +108,7 @@ class Batch {
   static LEANOPS_INLINE void with_activation(Activation activation, const Body& body) {
     if constexpr (kForm == Form::kLinear || kForm == Form::kResidual) {
       body(Activation::kNone);
-    } else if constexpr (kPacks == 1 || kForm == Form::kForward) {
+    } else if constexpr (kVecs == 1 || kForm == Form::kForward) {
       body(activation);
     } else {
       // These forms have an activation, so the first in the list needs no code.
@@ -120,18 +120,18 @@ class Batch {
 
  private:
   int64_t start_, stride_, end_;
-  EpiloguePack<A, kForm> packs_[kPacks]{};
+  EpilogueVec<A, kForm> vecs_[kVecs]{};
 };
 
-/// For a block of eight warps, whose lanes each hold the sums of one pack of a strip: adds up the warps, and gives each
-/// thread the column of its own number.
+/// For a block of eight warps, whose lanes each hold the sums of one vector of a warp tile: adds up the warps, and
+/// gives each thread the column of its own number.
 template <class T>
-LEANOPS_INLINE T strip_sum(const Pack<T>& sums) {
-  __shared__ Pack<T> warps[kPack][kWarp];
+LEANOPS_INLINE T column_sum(const Vec<T>& sums) {
+  __shared__ Vec<T> warps[kVecSize][kWarp];
   warps[threadIdx.y][threadIdx.x] = sums;
   __syncthreads();
   const int mine = threadIdx.y * kWarp + threadIdx.x;
-  return Pack<T>::from([&](int w) { return warps[w][mine / kPack][mine % kPack]; }).sum();
+  return Vec<T>::from([&](int w) { return warps[w][mine / kVecSize][mine % kVecSize]; }).sum();
 }
 
 }  // namespace leanops::cuda

@@ -17,7 +17,7 @@ struct EpilogueArgs {
 
 void launch_epilogue(math::Direction direction, const EpilogueArgs& args, const Launch& launch);
 
-/// For memory that is [..., rows, columns] with the mask index running down the rows.
+/// Launches the epilogue on memory that is [..., rows, columns] with the mask index running down the rows.
 void launch_crossed_epilogue(math::Direction direction, const EpilogueArgs& args, int64_t rows, int64_t columns,
                              const Launch& launch);
 
@@ -30,7 +30,8 @@ void launch_column_sums(const EpilogueArgs& args, Buffer sums, int64_t channels,
 bool try_dense_epilogue(math::Direction direction, const EpilogueArgs& args, Buffer sums, int64_t channels,
                         const Launch& launch);
 
-/// The bias gradient alone, for a `step` of kShortestRun or more. Packs start afresh with each run of `step` positions.
+/// The bias gradient alone, for a `step` of kShortestRun or more. Vectors start afresh with each run of `step`
+/// positions.
 void launch_run_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch);
 constexpr int64_t kShortestRun = 64;
 

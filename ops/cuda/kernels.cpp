@@ -33,7 +33,7 @@ void run_epilogue(Direction direction, const at::Tensor& out, const at::Tensor& 
   const auto crossing = epilogue.mask.drops() ? crossing_of(mask_walk) : std::nullopt;
   if (!crossing) return call.launch([&](const Launch& launch) { launch_epilogue(direction, args, launch); });
   call.has_rows_of(crossing->columns);
-  args.bias.packed &= crossing->columns % kPack == 0;
+  args.bias.vectorized &= crossing->columns % kVecSize == 0;
   call.launch([&](const Launch& launch) {
     launch_crossed_epilogue(direction, args, crossing->rows, crossing->columns, launch);
   });

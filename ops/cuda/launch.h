@@ -12,8 +12,8 @@
 
 namespace leanops::cuda {
 
-/// A thread works on packs of this many neighbouring elements: one Philox block, and 16 bytes or more.
-constexpr int kPack = math::kBlockElements;
+/// A thread works on vectors of this many neighbouring elements: one Philox block, and 16 bytes or more.
+constexpr int kVecSize = math::kBlockElements;
 
 constexpr int64_t divide_up(int64_t a, int64_t b) {
   return (a + b - 1) / b;
@@ -71,7 +71,7 @@ struct FixedWalk {
 
 struct Operand {
   Buffer buffer;
-  bool packed;  // every pack is one aligned vector
+  bool vectorized;  // every vector is contiguous and aligned
   FixedWalk<4> walk;
 };
 
@@ -91,11 +91,11 @@ struct MaskArgs : KeyArgs {
 
 /// How a kernel reaches its operands. The first four need no index arithmetic.
 enum class Access : uint8_t {
-  kFloat16,  // the large operands are dense and come in aligned packs, and the bias repeats
+  kFloat16,  // the large operands are dense and come in aligned vectors, and the bias repeats
   kBFloat16,
   kFloat32,
   kMixed,      // the same in several dtypes
-  kIrregular,  // the large operands come in aligned packs
+  kIrregular,  // the large operands come in aligned vectors
   kScattered,  // one element at a time
   kScatteredDouble,
 };

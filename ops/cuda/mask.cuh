@@ -1,6 +1,6 @@
 #pragma once
 
-// The mask of a pack, as eight bits: bit j is set if element j is kept.
+// The mask of a vector, as eight bits: bit j is set if element j is kept.
 
 #include "ops/cuda/walk.cuh"
 
@@ -43,12 +43,13 @@ LEANOPS_INLINE uint32_t block_bits(const MaskArgs& mask, uint64_t number, int64_
   return verdicts.tied() ? math::exact_keep_bits({key_of(mask, which), mask.rule.threshold}, number) : bits;
 }
 
-/// Of eight consecutive mask indices, given the bits of the block that holds the first and of the next.
+/// Returns the dropout bits of eight consecutive mask indices, given the bits of the block that holds the first and of
+/// the next.
 LEANOPS_INLINE uint32_t run_across(uint32_t first, uint32_t next, uint64_t index) {
-  return (first | next << kPack) >> index % kPack & 0xFF;
+  return (first | next << kVecSize) >> index % kVecSize & 0xFF;
 }
 
-/// Of any eight flat positions, a run at a time. The bits above them are arbitrary.
+/// Gathers the dropout bits of any eight flat positions, a run at a time. The bits above them are arbitrary.
 LEANOPS_INLINE uint32_t gather_bits(const MaskArgs& mask, int64_t flat, int64_t which = 0) {
   const int64_t stride = mask.walk.axes[0].stride;
   uint32_t bits = 0;
@@ -56,43 +57,43 @@ LEANOPS_INLINE uint32_t gather_bits(const MaskArgs& mask, int64_t flat, int64_t 
 #pragma unroll 1
   do {
     const Place place = locate(mask.walk, flat + done);
-    const uint32_t block = block_bits(mask, static_cast<uint64_t>(place.offset) / kPack, which);
-    const int lane = place.offset & (kPack - 1);
-    const int length = stride == 0 ? place.run : stride == 1 ? min(place.run, kPack - lane) : 1;
+    const uint32_t block = block_bits(mask, static_cast<uint64_t>(place.offset) / kVecSize, which);
+    const int lane = place.offset & (kVecSize - 1);
+    const int length = stride == 0 ? place.run : stride == 1 ? min(place.run, kVecSize - lane) : 1;
     const uint32_t piece = stride == 0 ? 0U - (block >> lane & 1) : block >> lane;
     bits |= (piece & ((1U << length) - 1)) << done;
     done += length;
-  } while (done < kPack);
+  } while (done < kVecSize);
   return bits;
 }
 
-/// The mask of up to four packs, `stride` flat positions apart. Making them together shares the round keys and the
+/// The mask of up to four vectors, `stride` flat positions apart. Making them together shares the round keys and the
 /// branches, and is best done while their loads are on the way.
-template <int kPacks>
+template <int kVecs>
 class BatchMask {
  public:
   LEANOPS_INLINE BatchMask(const MaskArgs& mask, bool drops, int64_t start, int64_t stride) {
     if (!drops || try_runs(mask, start, stride)) return;
 #pragma unroll 1
-    for (int k = kPacks - 1; k >= 0; --k) bits_ = bits_ << 8 | (gather_bits(mask, start + k * stride) & 0xFF);
+    for (int k = kVecs - 1; k >= 0; --k) bits_ = bits_ << 8 | (gather_bits(mask, start + k * stride) & 0xFF);
   }
 
   LEANOPS_INLINE uint32_t operator[](int k) const { return bits_ >> 8 * k; }
 
  private:
-  /// Fails on a tie, or unless each pack has consecutive indices.
+  /// Fails on a tie, or unless each vector has consecutive indices.
   LEANOPS_INLINE bool try_runs(const MaskArgs& mask, int64_t start, int64_t stride) {
-    uint64_t index[kPacks];
+    uint64_t index[kVecs];
     if (mask.walk.kind == WalkKind::kDense) {
 #pragma unroll
-      for (int k = 0; k < kPacks; ++k) index[k] = mask.walk.start + start + k * stride;
+      for (int k = 0; k < kVecs; ++k) index[k] = mask.walk.start + start + k * stride;
     } else {
       bool consecutive = mask.walk.axes[0].stride == 1;
 #pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
+      for (int k = 0; k < kVecs; ++k) {
         const Place place = locate(mask.walk, start + k * stride);
         index[k] = place.offset;
-        consecutive &= place.run == kPack;
+        consecutive &= place.run == kVecSize;
       }
       if (!consecutive) return false;
     }
@@ -101,17 +102,18 @@ class BatchMask {
     uint32_t bits = 0, skew = 0;
     const math::Key key = key_of(mask);
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
-      bits |= verdicts.bits(mask, key, index[k] / kPack) << 8 * k;
+    for (int k = 0; k < kVecs; ++k) {
+      bits |= verdicts.bits(mask, key, index[k] / kVecSize) << 8 * k;
       skew |= index[k];
     }
-    if (skew % kPack != 0) {
+    if (skew % kVecSize != 0) {
       const uint32_t first = bits;
       const math::Key again = key_of(mask);
       bits = 0;
 #pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        bits |= run_across(first >> 8 * k & 0xFF, verdicts.bits(mask, again, index[k] / kPack + 1), index[k]) << 8 * k;
+      for (int k = 0; k < kVecs; ++k) {
+        bits |= run_across(first >> 8 * k & 0xFF, verdicts.bits(mask, again, index[k] / kVecSize + 1), index[k])
+                << 8 * k;
       }
     }
     bits_ = bits;
@@ -123,9 +125,9 @@ class BatchMask {
 
 /// The mask's scale where kept and 0 where dropped.
 template <class T>
-LEANOPS_INLINE Pack<T> factors(const MaskArgs& mask, uint32_t bits) {
+LEANOPS_INLINE Vec<T> factors(const MaskArgs& mask, uint32_t bits) {
   const T scale = std::is_same_v<T, float> ? mask.float_scale : mask.scale;
-  return Pack<T>::from([&](int j) { return bits >> j & 1 ? scale : T(0); });
+  return Vec<T>::from([&](int j) { return bits >> j & 1 ? scale : T(0); });
 }
 
 }  // namespace leanops::cuda

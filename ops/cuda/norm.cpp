@@ -5,16 +5,16 @@
 namespace leanops::cuda {
 namespace {
 
-NormArgs norm_args(Call& call, const at::Tensor& total, const NormScale& scale, const at::Tensor& statistics,
+NormArgs norm_args(Call& call, const at::Tensor& total, const NormScale& scale, const at::Tensor& rstd_mean,
                    const Mask& mask, bool is_lone) {
   const int64_t width = total.size(-1);
   call.has_rows_of(width);
   return {call.input(total),
           call.input(scale.weight),
-          call.elements(statistics).data,
+          call.elements(rstd_mean).data,
           total.numel() / width,
           width,
-          statistics.size(0) == 2,
+          rstd_mean.size(0) == 2,
           mask.drops(),
           is_lone,
           call.mask(mask, MemoryOrder(total).walk(mask)),
@@ -24,10 +24,10 @@ NormArgs norm_args(Call& call, const at::Tensor& total, const NormScale& scale, 
 }  // namespace
 
 void run(const Norm& job, const NormRows& out) {
-  Call call(out.statistics);
+  Call call(out.rstd_mean);
   const bool is_lone = !out.total.defined();
   const NormForwardArgs args{
-      norm_args(call, is_lone ? job.sum.x : out.total, job.scale, out.statistics, job.sum.mask, is_lone),
+      norm_args(call, is_lone ? job.sum.x : out.total, job.scale, out.rstd_mean, job.sum.mask, is_lone),
       call.input(job.sum.x),
       call.input(job.sum.bias),
       call.input(job.sum.residual),
@@ -41,7 +41,7 @@ void run(const Norm& job, const NormRows& out) {
 void run(const NormBackward& job, const NormGradients& out) {
   Call call(job.total);
   const bool is_lone = !job.mask.drops() && !job.grad_total.defined() && !out.bias.defined() && !out.residual.defined();
-  const NormBackwardArgs args{norm_args(call, job.total, job.scale, job.statistics, job.mask, is_lone),
+  const NormBackwardArgs args{norm_args(call, job.total, job.scale, job.rstd_mean, job.mask, is_lone),
                               call.input(job.grad_normed),
                               call.input(job.grad_copy),
                               call.input(job.grad_total),

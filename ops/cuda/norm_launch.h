@@ -6,7 +6,7 @@ namespace leanops::cuda {
 
 struct NormArgs {
   Buffer total, weight;
-  void* statistics;  // [rstd, mean][rows] in the compute type
+  void* rstd_mean;  // [rstd, mean][rows] in the compute type
   int64_t rows, width;
   bool centred, drops;
   bool is_lone;  // total is x as it stands: there is no bias, mask or residual, and no gradient of total's own

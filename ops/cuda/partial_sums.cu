@@ -5,7 +5,7 @@
 namespace leanops::cuda {
 namespace {
 
-constexpr int kMostThreads = 512, kLoadsInFlight = 2 * kPack;
+constexpr int kMostThreads = 512, kLoadsInFlight = 2 * kVecSize;
 
 /// A block's columns are channels, and its rows share out their partial sums.
 template <class T>
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMostThreads, 8 / sizeof(T))
           next += stride;
           return value;
         };
-        const Pack<T> front = Pack<T>::from(take), back = Pack<T>::from(take);
+        const Vec<T> front = Vec<T>::from(take), back = Vec<T>::from(take);
         sum += (front + back).sum();
       }
     }
@@ -38,10 +38,10 @@ __global__ void __launch_bounds__(kMostThreads, 8 / sizeof(T))
   sums[threadIdx.y * blockDim.x + threadIdx.x] = sum;
   __syncthreads();
   if (threadIdx.y > 0 || channel >= partial.channels) return;
-  Pack<T> totals(0);
-  for (int top = 0; top < rows; top += kPack) {
+  Vec<T> totals(0);
+  for (int top = 0; top < rows; top += kVecSize) {
     totals = totals +
-             Pack<T>::from([&](int k) { return top + k < rows ? sums[(top + k) * blockDim.x + threadIdx.x] : T(0); });
+             Vec<T>::from([&](int k) { return top + k < rows ? sums[(top + k) * blockDim.x + threadIdx.x] : T(0); });
   }
   store_element(partial.sums[blockIdx.y], channel, totals.sum());
 }
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kMostThreads, 8 / sizeof(T))
 void launch_finish(const PartialSums& partial, const Launch& launch) {
   // Few channels are spread over the GPU, a sector of floats to a block. Many are best taken by few, busy threads.
   const bool is_wide = partial.channels * partial.outputs >= 8192;
-  const int columns = is_wide ? kWarp : kPack;
+  const int columns = is_wide ? kWarp : kVecSize;
   const dim3 block(columns, std::clamp<int64_t>(divide_up(partial.count, kLoadsInFlight), is_wide ? 1 : kWarp,
                                                 kMostThreads / columns));
   const auto kernel = launch.access == Access::kScatteredDouble ? finish_kernel<double> : finish_kernel<float>;

@@ -10,23 +10,23 @@ constexpr int kWarps = 8, kThreads = kWarps * kWarp;
 /// For a bias whose every element covers long runs of `step` positions, such as a channel of NCHW images.
 template <class A>
 __global__ void __launch_bounds__(kThreads)
-    run_sums_kernel(const __grid_constant__ Operand grad, int64_t channels, int64_t step, int64_t packs,
-                    Divisor packs_per_run, typename A::Compute* partial) {
+    run_sums_kernel(const __grid_constant__ Operand grad, int64_t channels, int64_t step, int64_t vecs,
+                    Divisor vecs_per_run, typename A::Compute* partial) {
   using T = typename A::Compute;
-  constexpr int kPacks = A::kNarrow ? 4 : 2;
+  constexpr int kVecs = A::kIs16Bit ? 4 : 2;
   const int stride = gridDim.y * kThreads;
-  Pack<T> sums(0);
-  for (int64_t next = blockIdx.y * kThreads + threadIdx.x; next < packs; next += kPacks * stride) {
-    typename A::Raw raw[kPacks]{};
+  Vec<T> sums(0);
+  for (int64_t next = blockIdx.y * kThreads + threadIdx.x; next < vecs; next += kVecs * stride) {
+    typename A::Raw raw[kVecs]{};
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
+    for (int k = 0; k < kVecs; ++k) {
       int64_t run = next + k * stride;
-      if (run >= packs) break;
-      const int64_t skipped = take_digit(run, packs_per_run) * kPack;
-      raw[k] = load_operand<A>(grad, (run * channels + blockIdx.x) * step + skipped, pack_length<A>(step - skipped));
+      if (run >= vecs) break;
+      const int64_t skipped = take_digit(run, vecs_per_run) * kVecSize;
+      raw[k] = load_operand<A>(grad, (run * channels + blockIdx.x) * step + skipped, vec_length<A>(step - skipped));
     }
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) sums = sums + A::widen(grad.buffer, raw[k]);
+    for (int k = 0; k < kVecs; ++k) sums = sums + A::upcast(grad.buffer, raw[k]);
   }
 
   __shared__ T warps[kWarps];
@@ -34,19 +34,19 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = sum;
   __syncthreads();
   if (threadIdx.x == 0)
-    partial[blockIdx.y * channels + blockIdx.x] = Pack<T>::from([&](int w) { return warps[w]; }).sum();
+    partial[blockIdx.y * channels + blockIdx.x] = Vec<T>::from([&](int w) { return warps[w]; }).sum();
 }
 
 }  // namespace
 
 void launch_run_sums(const EpilogueArgs& args, Buffer sums, int64_t channels, int64_t step, const Launch& launch) {
-  const int64_t packs_per_run = divide_up(step, kPack), packs = args.numel / (channels * step) * packs_per_run;
+  const int64_t vecs_per_run = divide_up(step, kVecSize), vecs = args.numel / (channels * step) * vecs_per_run;
   // Channel counts seldom divide the GPU evenly, so take many short blocks.
-  const dim3 grid(channels, blocks_down(32, channels, divide_up(packs, 4 * kThreads), launch));
+  const dim3 grid(channels, blocks_down(32, channels, divide_up(vecs, 4 * kThreads), launch));
   void* partial = launch.scratch(grid.y * channels * launch.compute_bytes());
   with_access(launch.access, [&](auto access) {
     using A = decltype(access);
-    run_sums_kernel<A><<<grid, kThreads, 0, launch.stream>>>(args.first, channels, step, packs, Divisor(packs_per_run),
+    run_sums_kernel<A><<<grid, kThreads, 0, launch.stream>>>(args.first, channels, step, vecs, Divisor(vecs_per_run),
                                                              static_cast<typename A::Compute*>(partial));
   });
   launch_finish({partial, grid.y, channels, 1, 1, {sums}}, launch);

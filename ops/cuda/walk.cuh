@@ -16,12 +16,12 @@ LEANOPS_INLINE int64_t take_digit(int64_t& number, const Divisor& base) {
 
 struct Place {
   int64_t offset;
-  int run;  // how many positions from here, up to a pack, lie one innermost stride apart
+  int run;  // how many positions from here, up to a vector, lie one innermost stride apart
 };
 
 template <class Walk>
 LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
-  if (walk.kind == WalkKind::kDense) return {walk.start + flat, kPack};
+  if (walk.kind == WalkKind::kDense) return {walk.start + flat, kVecSize};
   if (walk.kind == WalkKind::kMatrix) {
     const Divisor& width = walk.axes[0].size;
     const uint32_t position = flat, row = (__umulhi(position, width.short_magic) + position) >> width.shift;
@@ -30,23 +30,23 @@ LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
       return uint64_t{steps} * static_cast<uint32_t>(walk.axes[axis].stride);
     };
     return {static_cast<int64_t>(walk.start + along(column, 0) + along(row, 1)),
-            static_cast<int>(min(static_cast<uint32_t>(width.value) - column, kPack))};
+            static_cast<int>(min(static_cast<uint32_t>(width.value) - column, kVecSize))};
   }
-  if (walk.rank == 1) return {walk.start + flat * walk.axes[0].stride, kPack};
+  if (walk.rank == 1) return {walk.start + flat * walk.axes[0].stride, kVecSize};
   const int64_t column = take_digit(flat, walk.axes[0].size);
   const int64_t left = static_cast<int64_t>(walk.axes[0].size.value) - column;
   int64_t offset = walk.start + column * walk.axes[0].stride;
   int axis = 1;
 #pragma unroll 1
   for (; axis < walk.rank - 1; ++axis) offset += take_digit(flat, walk.axes[axis].size) * walk.axes[axis].stride;
-  return {offset + flat * walk.axes[axis].stride, left < kPack ? static_cast<int>(left) : kPack};
+  return {offset + flat * walk.axes[axis].stride, left < kVecSize ? static_cast<int>(left) : kVecSize};
 }
 
 template <class A>
 LEANOPS_INLINE typename A::Raw load_operand(const Operand& from, int64_t flat, int count) {
   if (A::kRegular) return A::load(from.buffer, flat, count);
   const Place place = locate(from.walk, flat);
-  if constexpr (A::kPacked) {
+  if constexpr (A::kVectorized) {
     return A::load(from.buffer, place.offset, count);
   } else {
     if (place.run >= count) return A::load(from.buffer, place.offset, count, from.walk.axes[0].stride);
@@ -63,17 +63,17 @@ LEANOPS_INLINE typename A::Raw load_operand(const Operand& from, int64_t flat, i
 
 /// For the bias, whose layout and dtype need not be those of the large operands.
 template <class T>
-LEANOPS_INLINE Pack<T> read_operand(const Operand& from, int64_t flat, int count) {
+LEANOPS_INLINE Vec<T> read_operand(const Operand& from, int64_t flat, int count) {
   using Elements = Scattered<T>;
   const Place place = locate(from.walk, flat);
   if constexpr (std::is_same_v<T, float>) {
-    if (from.packed && count == kPack) return read<Packed<Access::kMixed>>(from.buffer, place.offset, count);
+    if (from.vectorized && count == kVecSize) return read<Vectorized<Access::kMixed>>(from.buffer, place.offset, count);
   }
   if (from.walk.axes[0].stride == 0 && place.run >= count) {
-    return Pack<T>(
-        Elements::widen(from.buffer, typename Elements::Raw(Elements::load_element(from.buffer, place.offset)))[0]);
+    return Vec<T>(
+        Elements::upcast(from.buffer, typename Elements::Raw(Elements::load_element(from.buffer, place.offset)))[0]);
   }
-  return Elements::widen(from.buffer, load_operand<Elements>(from, flat, count));
+  return Elements::upcast(from.buffer, load_operand<Elements>(from, flat, count));
 }
 
 }  // namespace leanops::cuda

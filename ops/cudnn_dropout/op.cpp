@@ -103,7 +103,7 @@ void SeededArgs::check() const {
 // cuDNN itself refuses a reserve space that is too short.
 void ReplayArgs::check() const {
   check_probability(kOp, p);
-  Leader(kOp, "x", x).check_same_device("mask", mask);
+  ReferenceOperand(kOp, "x", x).check_same_device("mask", mask);
   const bool is_reserve = x.is_meta() ? mask.scalar_type() == at::kByte : kWithCuda && x.is_cuda();
   if (!is_reserve) check_key(kOp, mask);
   LEANOPS_CHECK_TYPE(!is_reserve || (mask.scalar_type() == at::kByte && mask.dim() == 1), kOp,

@@ -25,7 +25,7 @@ class DropoutState {
   /// Generators on a GPU are overwritten where they are, so that captured graphs follow.
   void load(SavedState saved);
 
-  /// The key of the next call that cuDNN does not serve: (seed, calls so far), on the CPU.
+  /// The key of the next call that cuDNN does not support: (seed, calls so far), on the CPU.
   at::Tensor next_key();
 
   /// Draws from the generators, after bringing them to `device` if they are not there.

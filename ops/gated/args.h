@@ -40,7 +40,7 @@ struct BackwardArgs {
   at::Tensor grad, gate, up;
   Mask mask;
   int64_t activation;
-  WantedAs gate_dtype, up_dtype;
+  GradDtype gate_dtype, up_dtype;
 
   auto fields() { return std::tie(grad, gate, up, mask.key, mask.p, mask.index_map, activation, gate_dtype, up_dtype); }
   void check() const;

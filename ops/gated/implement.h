@@ -6,7 +6,7 @@
 
 namespace leanops::ops::gated {
 
-/// Serves all three private ops with one device's kernel.
+/// Implements all three private ops with one device's kernel.
 template <void (*kRun)(const Job&, const Targets&)>
 struct Kernels {
   static void forward(const Args& args, const at::Tensor& y) {

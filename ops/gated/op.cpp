@@ -54,7 +54,7 @@ Halves::Halves(const at::Tensor& whole, bool gate_first) {
 }
 
 void Args::check() const {
-  Leader(kOp, "gate", gate).check_shaped_alike("up", up);
+  ReferenceOperand(kOp, "gate", gate).check_shaped_alike("up", up);
   mask.check(kOp, gate);
   checked_activation(kOp, activation);
 }
@@ -66,9 +66,9 @@ at::Tensor Args::definition() const {
 }
 
 void BackwardArgs::check() const {
-  const Leader leader(kOp, "gate", gate);
-  leader.check_shaped_alike("up", up);
-  leader.check_shaped_alike("the gradient", grad);
+  const ReferenceOperand reference(kOp, "gate", gate);
+  reference.check_shaped_alike("up", up);
+  reference.check_shaped_alike("the gradient", grad);
   mask.check(kOp, gate);
   checked_activation(kOp, activation);
   check_wanted(kOp, {gate_dtype, up_dtype});
@@ -84,7 +84,7 @@ std::vector<at::Tensor> BackwardArgs::definition() const {
 
 void HalvesBackwardArgs::check() const {
   const c10::SymDimVector size = checked_half_size(x);
-  Leader(kOp, "the gradient", grad).check_same_device("x", x);
+  ReferenceOperand(kOp, "the gradient", grad).check_same_device("x", x);
   LEANOPS_CHECK_VALUE(grad.sym_sizes() == c10::SymIntArrayRef(size), kOp, "the gradient is ", grad.sym_sizes(),
                       ", but half of x is ", c10::SymIntArrayRef(size));
   mask.check(kOp, grad);

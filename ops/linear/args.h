@@ -1,55 +1,56 @@
 #pragma once
 
-// A product and what follows it, as one autograd node. Unlike the other ops these have no private op: a call that is
-// traced, transformed or distributed runs as its definition, where torch's tools see a product that they know.
+// A GEMM and what follows it, as one autograd node. Unlike the other ops these have no private op: a call that is
+// traced, transformed or distributed runs as its definition, where torch's tools see a GEMM that they know.
 
 #include <array>
 
 #include "ops/bias_dropout_add_norm/args.h"
-#include "ops/linear/product.h"
+#include "ops/linear/gemm.h"
 
 namespace leanops::ops::linear {
 
-/// residual + dropout(activation(product + bias)).
+/// residual + dropout(activation(x @ weight^T + bias)).
 struct Args {
-  /// The result; then, where backward keeps them, the product and the `Copies`, which second derivatives go through.
+  /// The result; then, where backward keeps them, the GEMM's output and the `Copies`, which second derivatives go
+  /// through.
   using Result = std::array<at::Tensor, 4>;
 
-  Product product;
+  Gemm gemm;
   Tensors biases;  // one for each weight, undefined where it has none
   OptionalTensor residual;
   Activation activation = Activation::kNone;
   Mask mask;
 
-  auto fields() { return std::tie(product.x, product.weights, biases, residual); }
+  auto fields() { return std::tie(gemm.x, gemm.weights, biases, residual); }
   void check() const;
   Result run() const;
   at::Tensor definition() const;
 
   bool is_relu() const { return activation == math::Activations::position_of(math::Relu{}); }
-  bool product_adds_bias() const;
-  /// ReLU's slope can be read from its output, which the next product saves anyway.
+  bool gemm_adds_bias() const;
+  /// ReLU's slope can be read from its output, which the next GEMM saves anyway.
   bool keeps_output() const { return is_relu() && !mask.drops() && !residual; }
 };
 
-/// norm(total), for total = residual + dropout(product + bias).
+/// norm(total), for total = residual + dropout(x @ weight^T + bias).
 struct ThenNormArgs {
-  /// normed, total, the narrow copy of normed, the `Copies`, and the norm's statistics.
+  /// normed, total, the downcast copy of normed, the `Copies`, and the norm's rstd and mean.
   using Result = std::array<at::Tensor, 6>;
 
-  Product product;
+  Gemm gemm;
   bias_dropout_add_norm::Args norm;  // but for its x
   bool wants_copy;
 
   auto fields() {
-    return std::tie(product.x, product.weights, norm.total.bias, norm.total.residual, norm.norm_weight, norm.norm_bias);
+    return std::tie(gemm.x, gemm.weights, norm.total.bias, norm.total.residual, norm.norm_weight, norm.norm_bias);
   }
   Result run() const;
 };
 
 struct Normed {
   at::Tensor normed, total;
-  at::Tensor for_products;  // normed, perhaps in the product's dtype
+  at::Tensor for_gemms;  // normed, perhaps in the GEMM's dtype
 };
 
 /// Each takes checked arguments.

@@ -10,8 +10,8 @@ struct OperandGradients {
 };
 
 /// In ordinary calls, which can be differentiated or batched.
-OperandGradients gradients_by_definition(const SavedProduct& saved, const at::Tensor& grad, WantedAs x_dtype,
-                                         WantedAs weight_dtype) {
+OperandGradients gradients_by_definition(const SavedGemm& saved, const at::Tensor& grad, GradDtype x_dtype,
+                                         GradDtype weight_dtype) {
   const auto as_matrix = [](const at::Tensor& t) { return t.reshape({row_count(t.sizes()), t.size(-1)}); };
   OperandGradients out;
   if (x_dtype) out.x = grad.matmul(stacked(saved.weights, saved.dtype())).to(*x_dtype);
@@ -21,8 +21,8 @@ OperandGradients gradients_by_definition(const SavedProduct& saved, const at::Te
 
 /// A gradient of an odd width whose rows start aligned, as the loss gives it, is read where it lies. Only the last few
 /// columns are copied and padded.
-OperandGradients gradients_in_two_parts(const SavedProduct& saved, const Matrix& grad, at::IntArrayRef x_shape,
-                                        WantedAs x_dtype, WantedAs weight_dtype) {
+OperandGradients gradients_in_two_parts(const SavedGemm& saved, const Matrix& grad, at::IntArrayRef x_shape,
+                                        GradDtype x_dtype, GradDtype weight_dtype) {
   const at::ScalarType dtype = grad.dtype();
   const int64_t even = grad.columns / kWideAlignment * kWideAlignment, rest = grad.columns - even;
   Copier copier;
@@ -49,8 +49,8 @@ OperandGradients gradients_in_two_parts(const SavedProduct& saved, const Matrix&
   return results;
 }
 
-OperandGradients direct_gradients(const SavedProduct& saved, const at::Tensor& grad, WantedAs x_dtype,
-                                  WantedAs weight_dtype) {
+OperandGradients direct_gradients(const SavedGemm& saved, const at::Tensor& grad, GradDtype x_dtype,
+                                  GradDtype weight_dtype) {
   const at::ScalarType dtype = grad.scalar_type();
   const int64_t rows = row_count(grad.sizes()), out = grad.size(-1);
   const int64_t wide_out = padded_width(out, rows, dtype, grad.device());
@@ -64,7 +64,7 @@ OperandGradients direct_gradients(const SavedProduct& saved, const at::Tensor& g
     return gradients_in_two_parts(saved, given, x_shape, x_dtype, weight_dtype);
   }
   Copier copier;
-  // Both products read it, so any copy that they need is made once.
+  // Both GEMMs read it, so any copy that they need is made once.
   const Matrix upstream = copier.joined(given, dtype, rows, wide_out);
   const bool joins = x_dtype && !are_read_apart(saved.weights, dtype);
   const Matrix weight = joins ? copier.joined(matrices_of(saved.weights), dtype, wide_out, wide_in) : Matrix{};
@@ -73,7 +73,7 @@ OperandGradients direct_gradients(const SavedProduct& saved, const at::Tensor& g
 
   OperandGradients results;
   if (joins) {
-    results.x = unpadded_product(upstream, weight, {}, *x_dtype, x_shape);
+    results.x = unpadded_gemm(upstream, weight, {}, *x_dtype, x_shape);
   } else if (x_dtype) {
     for_each_weight(saved.weights, upstream, [&](const Matrix& part, const Matrix& columns) {
       if (results.x.defined()) return multiply_into(Matrix::of(results.x), columns, part, /*adds=*/true);
@@ -81,19 +81,19 @@ OperandGradients direct_gradients(const SavedProduct& saved, const at::Tensor& g
     });
   }
   if (weight_dtype) {
-    results.weight = saved.is_column_major ? unpadded_product(x.t(), upstream, {}, *weight_dtype, {saved.in, out}).t()
-                                           : unpadded_product(upstream.t(), x, {}, *weight_dtype, {out, saved.in});
+    results.weight = saved.is_column_major ? unpadded_gemm(x.t(), upstream, {}, *weight_dtype, {saved.in, out}).t()
+                                           : unpadded_gemm(upstream.t(), x, {}, *weight_dtype, {out, saved.in});
   }
   return results;
 }
 
 }  // namespace
 
-SavedProduct SavedProduct::of(const Product& product, const Copies& copies) {
-  const auto& [x, weights] = product;
-  SavedProduct saved{};
+SavedGemm SavedGemm::of(const Gemm& gemm, const Copies& copies) {
+  const auto& [x, weights] = gemm;
+  SavedGemm saved{};
   saved.in = x.size(-1);
-  saved.dtype_id = static_cast<int64_t>(product.dtype());
+  saved.dtype_id = static_cast<int64_t>(gemm.dtype());
   saved.is_column_major = weights.size() == 1 && !weights[0].is_contiguous() && weights[0].stride(0) == 1;
   if (x.requires_grad()) saved.weights = copies.weight.defined() ? Tensors{copies.weight} : weights;
   for (const at::Tensor& weight : weights) {
@@ -103,7 +103,7 @@ SavedProduct SavedProduct::of(const Product& product, const Copies& copies) {
   return saved;
 }
 
-void SavedProduct::check(const at::Tensor& grad) const {
+void SavedGemm::check(const at::Tensor& grad) const {
   check_storage(kOp, "the gradient", grad);
   for (const at::Tensor& weight : weights) {
     LEANOPS_CHECK_VALUE(weight.dim() == 2 && weight.size(1) == in, kOp, "weight must still be [out, ", in,
@@ -119,9 +119,9 @@ void SavedProduct::check(const at::Tensor& grad) const {
   check_storage(kOp, "x", *x);
 }
 
-std::vector<at::Tensor> SavedProduct::gradients(const at::Tensor& grad, const Copies& grad_copies,
-                                                c10::ArrayRef<WantedAs> wanted) const {
-  const WantedAs x_dtype = wanted[0], weight_dtype = x ? widest(wanted.slice(1)) : std::nullopt;
+std::vector<at::Tensor> SavedGemm::gradients(const at::Tensor& grad, const Copies& grad_copies,
+                                             c10::ArrayRef<GradDtype> wanted) const {
+  const GradDtype x_dtype = wanted[0], weight_dtype = x ? widest(wanted.slice(1)) : std::nullopt;
   OperandGradients own;
   if (grad.defined() && (x_dtype || weight_dtype)) {
     check(grad);
@@ -134,7 +134,7 @@ std::vector<at::Tensor> SavedProduct::gradients(const at::Tensor& grad, const Co
   return results;
 }
 
-std::vector<at::Tensor> SavedProduct::parts_of(const at::Tensor& stacked) const {
+std::vector<at::Tensor> SavedGemm::parts_of(const at::Tensor& stacked) const {
   if (widths.empty()) return {stacked};
   if (!stacked.defined()) return std::vector<at::Tensor>(widths.size());
   // The user may edit each gradient in place, so none is a view to autograd, and each counts its own writes.

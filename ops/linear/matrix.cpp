@@ -6,6 +6,7 @@
 #include <ATen/ops/mm.h>
 
 #include "ops/common/devices.h"
+#include "ops/common/private_op.h"
 #include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
 
@@ -26,14 +27,14 @@ void copy_by_aten(const Copy& copy) {
 at::Tensor multiply_by_aten(const at::Tensor& left, const at::Tensor& right, const at::Tensor& bias,
                             at::ScalarType dtype) {
   if (bias.defined()) return at::addmm(bias, left, right);
-  const bool widens = dtype == at::kFloat && left.numel() > 0 && internals::can_widen_product(left);
-  return widens ? at::mm(left, right, dtype) : at::mm(left, right).to(dtype);
+  const bool outputs_float32 = dtype == at::kFloat && left.numel() > 0 && internals::has_float32_gemm_output(left);
+  return outputs_float32 ? at::mm(left, right, dtype) : at::mm(left, right).to(dtype);
 }
 
-at::Tensor with_shape(const at::Tensor& product, at::IntArrayRef shape) {
-  at::Tensor result = product.sizes() == shape ? product : product.view(shape);
-  // Selective checkpointing may have kept the product, and must notice an edit of the result.
-  internals::count_writes_together(result, product);
+at::Tensor with_shape(const at::Tensor& output, at::IntArrayRef shape) {
+  at::Tensor result = output.sizes() == shape ? output : output.view(shape);
+  // Selective checkpointing may have kept the GEMM's output, and must notice an edit of the result.
+  internals::count_writes_together(result, output);
   return result;
 }
 
@@ -83,9 +84,9 @@ void Copier::run() {
 at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
                     at::IntArrayRef shape) {
   if constexpr (kWithCuda) {
-    if (internals::may_bypass_aten_product(left.holder)) {
-      at::Tensor product = at::empty(shape, left.holder.options().dtype(dtype));
-      if (multiply_on_cuda(Matrix::of(product), left, right, bias, /*adds=*/false)) return product;
+    if (internals::may_bypass_aten_gemm(left.holder)) {
+      at::Tensor output = at::empty(shape, left.holder.options().dtype(dtype));
+      if (multiply_on_cuda(Matrix::of(output), left, right, bias, /*adds=*/false)) return output;
     }
   }
   return with_shape(multiply_by_aten(left.tensor(), right.tensor(), bias, dtype), shape);
@@ -93,7 +94,7 @@ at::Tensor multiply(const Matrix& left, const Matrix& right, const at::Tensor& b
 
 at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matrix& right) {
   if constexpr (kWithCuda) {
-    if (internals::may_bypass_aten_product(left.holder) &&
+    if (internals::may_bypass_aten_gemm(left.holder) &&
         multiply_on_cuda(Matrix::of(sums), left, right, {}, /*adds=*/true))
       return sums;
   }
@@ -102,14 +103,14 @@ at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matri
 
 void multiply_into(const Matrix& to, const Matrix& left, const Matrix& right, bool adds) {
   if constexpr (kWithCuda) {
-    if (internals::may_bypass_aten_product(left.holder) && multiply_on_cuda(to, left, right, {}, adds)) return;
+    if (internals::may_bypass_aten_gemm(left.holder) && multiply_on_cuda(to, left, right, {}, adds)) return;
   }
-  const at::Tensor product = multiply_by_aten(left.tensor(), right.tensor(), {}, to.dtype());
-  adds ? to.tensor().add_(product) : to.tensor().copy_(product);
+  const at::Tensor output = multiply_by_aten(left.tensor(), right.tensor(), {}, to.dtype());
+  adds ? to.tensor().add_(output) : to.tensor().copy_(output);
 }
 
-bool holds_values(const at::Tensor& tensor) {
-  return !tensor.is_neg() && internals::holder_of_memory(tensor) && tensor.numel() > 0;
+bool has_stored_elements(const at::Tensor& tensor) {
+  return stores_its_values(tensor) && tensor.numel() > 0;
 }
 
 }  // namespace leanops::ops::linear

@@ -1,6 +1,6 @@
 #pragma once
 
-// Copies and products of matrices, below autograd. A small step is bound by the host, where each call to ATen counts,
+// Copies of matrices and GEMMs, below autograd. A small step is bound by the host, where each call to ATen counts,
 // so a transpose is no tensor here, and on a GPU several copies are one launch.
 
 #include <ATen/core/Tensor.h>
@@ -11,7 +11,7 @@ struct Matrix {
   at::Tensor holder;  // whose first element is the matrix's
   int64_t rows, columns, row_stride, column_stride;
 
-  /// With a column for each index of the last dimension.
+  /// Views a tensor as a matrix with a column for each index of the last dimension.
   static Matrix of(const at::Tensor& tensor);
   static Matrix column(const at::Tensor& vector) { return {vector, vector.size(0), 1, vector.stride(0), 1}; }
 
@@ -39,7 +39,7 @@ class Copier {
   /// `to` gets the parts one below another, with zeros below and to the right.
   void add(c10::ArrayRef<Matrix> parts, const Matrix& to);
 
-  /// The same in a new matrix, unless the one part is that already.
+  /// Joins the parts in a new matrix, unless the one part is that already.
   Matrix joined(c10::ArrayRef<Matrix> parts, at::ScalarType dtype, int64_t rows, int64_t columns);
 
   void run();
@@ -58,8 +58,8 @@ at::Tensor multiply_onto(const at::Tensor& sums, const Matrix& left, const Matri
 /// Writes left times right to a fresh matrix with unbroken rows, or adds it there.
 void multiply_into(const Matrix& to, const Matrix& left, const Matrix& right, bool adds = false);
 
-/// A lazily negated tensor, or autograd's stand-in for zeros, does not hold its values.
-bool holds_values(const at::Tensor& tensor);
+/// Whether the tensor is not empty, and `stores_its_values`.
+bool has_stored_elements(const at::Tensor& tensor);
 
 /// The GPU's own ways, in cuda.cpp. Each returns false for what it leaves to ATen.
 bool copy_on_cuda(c10::ArrayRef<Copy> copies);

@@ -4,6 +4,7 @@
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
 #include "ops/linear/args.h"
+#include "ops/linear/operands.h"
 
 namespace leanops::ops::linear {
 namespace {
@@ -14,13 +15,13 @@ Tensors all_biases(const Args& args) {
   if (given == args.biases.end()) return {};
   Tensors parts = args.biases;
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (!parts[i].defined()) parts[i] = given->new_zeros_symint({args.product.weights[i].sym_size(0)});
+    if (!parts[i].defined()) parts[i] = given->new_zeros_symint({args.gemm.weights[i].sym_size(0)});
   }
   return parts;
 }
 
 /// Unless it is given a dtype, it rounds nothing.
-OptionalTensor joined(const Tensors& biases, WantedAs dtype = std::nullopt) {
+OptionalTensor joined(const Tensors& biases, std::optional<at::ScalarType> dtype = std::nullopt) {
   if (biases.empty()) return std::nullopt;
   at::ScalarType exact = biases[0].scalar_type();
   for (const at::Tensor& bias : biases) exact = c10::promoteTypes(exact, bias.scalar_type());
@@ -32,9 +33,10 @@ bool has_epilogue(const Args& args) {
   return args.activation != Activation::kNone || args.mask.drops() || args.residual;
 }
 
-at::Tensor finished(const Args& args, const at::Tensor& product, const OptionalTensor& bias, bool has_gaps) {
-  if (!bias && !has_epilogue(args) && !has_gaps) return product;
-  return call(bias_dropout_add::Args{product, bias, args.residual, args.mask, static_cast<int64_t>(args.activation)});
+at::Tensor finished(const Args& args, const at::Tensor& gemm_output, const OptionalTensor& bias, bool has_row_padding) {
+  if (!bias && !has_epilogue(args) && !has_row_padding) return gemm_output;
+  return call(
+      bias_dropout_add::Args{gemm_output, bias, args.residual, args.mask, static_cast<int64_t>(args.activation)});
 }
 
 at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& bias,
@@ -44,7 +46,7 @@ at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const Option
   const Activation chosen = checked_activation(kOp, activation);
   Args args{{x, {weight}}, {or_undefined(bias)}, residual, chosen, {}};
   args.check();
-  args.mask = mask_for(kOp, x, args.product.shape(), p, training, key, generator, {{}, global_size, global_offset});
+  args.mask = mask_for(kOp, x, args.gemm.shape(), p, training, key, generator, {{}, global_size, global_offset});
   return apply(args);
 }
 
@@ -55,33 +57,37 @@ at::Tensor projections(const at::Tensor& x, at::TensorList weights, const c10::L
   return apply(args);
 }
 
+int64_t largest_joined_weight() {
+  return kLargestJoined;
+}
+
 }  // namespace
 
 void Args::check() const {
-  product.check();
-  const Leader leader(kOp, "x", product.x);
-  LEANOPS_CHECK_VALUE(biases.size() == product.weights.size(), kOp, "biases needs an entry for each of the ",
-                      product.weights.size(), " weights, but got ", biases.size());
+  gemm.check();
+  const ReferenceOperand reference(kOp, "x", gemm.x);
+  LEANOPS_CHECK_VALUE(biases.size() == gemm.weights.size(), kOp, "biases needs an entry for each of the ",
+                      gemm.weights.size(), " weights, but got ", biases.size());
   for (size_t i = 0; i < biases.size(); ++i) {
     if (!biases[i].defined()) continue;
-    check_served(kOp, "bias", biases[i]);
-    leader.check_same_device("bias", biases[i]);
-    Leader(kOp, "weight", product.weights[i]).check_runs_along("bias", biases[i], 0);
+    check_supported(kOp, "bias", biases[i]);
+    reference.check_same_device("bias", biases[i]);
+    ReferenceOperand(kOp, "weight", gemm.weights[i]).check_runs_along("bias", biases[i], 0);
     check_storage(kOp, "bias", biases[i]);
   }
   if (!residual) return;
   check_floating(kOp, "residual", *residual);
-  leader.check_same_device("residual", *residual);
-  const at::SymDimVector shape = product.shape();
+  reference.check_same_device("residual", *residual);
+  const at::SymDimVector shape = gemm.shape();
   LEANOPS_CHECK_VALUE(residual->sym_sizes() == c10::SymIntArrayRef(shape), kOp, "residual is ", residual->sym_sizes(),
-                      ", but the product is ", c10::SymIntArrayRef(shape));
+                      ", but the matmul's output is ", c10::SymIntArrayRef(shape));
   check_storage(kOp, "residual", *residual);
 }
 
-// The epilogue adds a bias for nothing, and in float32. But a product that was rounded first could land on the wrong
-// side of ReLU's corner.
-bool Args::product_adds_bias() const {
-  const auto fits = [dtype = product.dtype()](const at::Tensor& bias) {
+// The epilogue adds a bias for nothing, and in float32. But a GEMM's output that was rounded first could land on the
+// wrong side of ReLU's corner.
+bool Args::gemm_adds_bias() const {
+  const auto fits = [dtype = gemm.dtype()](const at::Tensor& bias) {
     return !bias.defined() || internals::autocast_dtype(bias) == dtype;
   };
   return (is_relu() || !has_epilogue(*this)) && std::all_of(biases.begin(), biases.end(), fits);
@@ -90,17 +96,17 @@ bool Args::product_adds_bias() const {
 Args::Result Args::run() const {
   Copies copies;
   Tensors inside = all_biases(*this), after;
-  if (!product_adds_bias()) std::swap(inside, after);
-  const at::Tensor z = product.run(inside, copies);
-  const bool keeps_product = activation != Activation::kNone && !keeps_output();
-  return {finished(*this, z, joined(after), /*has_gaps=*/!z.is_contiguous()), keeps_product ? z : at::Tensor(),
-          std::move(copies.x), std::move(copies.weight)};
+  if (!gemm_adds_bias()) std::swap(inside, after);
+  const at::Tensor z = gemm.run(inside, copies);
+  const bool keeps_gemm_output = activation != Activation::kNone && !keeps_output();
+  return {finished(*this, z, joined(after), /*has_row_padding=*/!z.is_contiguous()),
+          keeps_gemm_output ? z : at::Tensor(), std::move(copies.x), std::move(copies.weight)};
 }
 
 at::Tensor Args::definition() const {
   Tensors inside = all_biases(*this), after;
-  if (!product_adds_bias()) std::swap(inside, after);
-  return finished(*this, product.definition(joined(inside, product.dtype())), joined(after), /*has_gaps=*/false);
+  if (!gemm_adds_bias()) std::swap(inside, after);
+  return finished(*this, gemm.definition(joined(inside, gemm.dtype())), joined(after), /*has_row_padding=*/false);
 }
 
 at::Tensor apply(const Args& args) {
@@ -115,6 +121,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 TORCH_FN(public_op));
   define_composite(library, torch::schema("_projections(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor"),
                    TORCH_FN(projections));
+  define_query(library, "_largest_joined_weight() -> int", TORCH_FN(largest_joined_weight));
 }
 
 }  // namespace leanops::ops::linear

@@ -1,11 +1,11 @@
 #pragma once
 
-// How a product's weights are joined and padded, in either direction.
+// How a GEMM's weights are joined and padded, in either direction.
 
 #include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
+#include "ops/linear/gemm.h"
 #include "ops/linear/matrix.h"
-#include "ops/linear/product.h"
 
 namespace leanops::ops::linear {
 
@@ -21,9 +21,9 @@ inline Matrices matrices_of(at::TensorList tensors, Matrix (*as_matrix)(const at
   return matrices;
 }
 
-/// The product without the padding of its operands, which leaves gaps between its rows.
-inline at::Tensor unpadded_product(const Matrix& left, const Matrix& right, const at::Tensor& bias,
-                                   at::ScalarType dtype, at::IntArrayRef shape) {
+/// Runs a GEMM on padded operands, and returns a view of its output without the padding, so its rows may be strided.
+inline at::Tensor unpadded_gemm(const Matrix& left, const Matrix& right, const at::Tensor& bias, at::ScalarType dtype,
+                                at::IntArrayRef shape) {
   const int64_t rows = row_count(shape), columns = shape.back();
   if (rows == left.rows && columns == right.columns) return multiply(left, right, bias, dtype, shape);
   const at::Tensor whole = multiply(left, right, bias, dtype, {left.rows, right.columns});
@@ -32,15 +32,17 @@ inline at::Tensor unpadded_product(const Matrix& left, const Matrix& right, cons
   return result;
 }
 
-/// Joining weights spares launches but copies them, which on a GPU costs more from this size on.
+/// Joining weights spares launches but copies them, which on a GPU costs more once they have more elements than this.
+constexpr int64_t kLargestJoined = int64_t{1} << 21;
+
+/// Whether each weight gets a GEMM of its own.
 inline bool are_read_apart(at::TensorList weights, at::ScalarType dtype) {
-  constexpr int64_t kLargestJoined = int64_t{1} << 21;
   const auto stands_alone = [&](const at::Tensor& weight) {
     return weight.is_cuda() && weight.numel() > kLargestJoined && weight.scalar_type() == dtype &&
            weight.size(0) % kWideAlignment == 0 && weight.size(1) % kWideAlignment == 0;
   };
   return weights.size() > 1 && std::all_of(weights.begin(), weights.end(), stands_alone) &&
-         internals::may_bypass_aten_product(weights[0]);
+         internals::may_bypass_aten_gemm(weights[0]);
 }
 
 /// Calls `body(weight, columns)` with the columns of `wide` that belong to each weight.

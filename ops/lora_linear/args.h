@@ -1,12 +1,12 @@
 #pragma once
 
-// A product with a low-rank adapter, as one autograd node. Like `linear` it has no private op, and runs as its
+// A GEMM with a low-rank adapter, as one autograd node. Like `linear` it has no private op, and runs as its
 // definition where it is traced, transformed or distributed.
 
 #include <array>
 
 #include "ops/common/mask.h"
-#include "ops/linear/product.h"
+#include "ops/linear/gemm.h"
 
 namespace leanops::ops::lora_linear {
 
@@ -20,7 +20,7 @@ struct Outputs {
 
 /// base + scale dropout(x) down^T up^T. The base is given, or else is x weight^T + bias.
 struct Args {
-  /// y; then low and the narrow copies of x and the weight, which second derivatives go through; then the adapters.
+  /// y; then low and the downcast copies of x and the weight, which second derivatives go through; then the adapters.
   using Result = std::array<at::Tensor, 5>;
 
   at::Tensor x;
@@ -38,18 +38,18 @@ struct Args {
   at::ScalarType dtype() const;
 };
 
-/// In the order of the fields of `Args`.
+/// Holds a value for each operand, in the order of the fields of `Args`.
 template <class Each>
 struct ForOperands {
   Each x, weight, bias, base, down, up;
 };
 
 using Gradients = ForOperands<at::Tensor>;
-using WantedGradients = ForOperands<WantedAs>;
+using WantedGradients = ForOperands<GradDtype>;
 
 /// What backward needs. A tensor is there only if some gradient needs it.
 struct Saved {
-  OptionalTensor x, weight;  // in the product's dtype
+  OptionalTensor x, weight;  // in the GEMM's dtype
   OptionalTensor down, up, low, adapters;
   Mask mask;
   double scale;
@@ -88,8 +88,8 @@ void check_unchanged(const char* name, const OptionalTensor& tensor, at::IntArra
 /// `run`, as one node if a gradient is needed. It is in autograd/lora_linear.cpp.
 Args::Result as_one_node(const Args& args);
 
-/// The tensor-core kernels, in cuda.cpp. Forward takes x, weight and bias in the product's dtype, and gives nothing for
-/// a call that it leaves to ordinary products. Backward gives the gradients of x, down and up.
+/// The tensor-core kernels, in cuda.cpp. Forward takes x, weight and bias in the GEMM's dtype, and gives nothing for
+/// a call that it leaves to ordinary GEMMs. Backward gives the gradients of x, down and up.
 std::optional<Outputs> run_on_cuda(const Args& args);
 Gradients gradients_on_cuda(const Saved& saved, const at::Tensor& grad, const WantedGradients& wanted);
 

@@ -10,16 +10,16 @@ namespace {
 
 namespace kernels = cuda::lora;
 
-/// The tensor itself if a kernel can read it in packs of this dtype, or else a copy.
-at::Tensor in_packs(const OptionalTensor& tensor, at::ScalarType dtype) {
+/// The tensor itself if a kernel can read it in vectors of this dtype, or else a copy.
+at::Tensor dense_and_aligned(const OptionalTensor& tensor, at::ScalarType dtype) {
   if (!tensor) return {};
-  const bool fits = tensor->scalar_type() == dtype && tensor->is_contiguous() && linear::holds_values(*tensor) &&
+  const bool fits = tensor->scalar_type() == dtype && tensor->is_contiguous() && linear::has_stored_elements(*tensor) &&
                     vendor::is_dense_and_aligned(*tensor);
   return fits ? *tensor : at::empty(tensor->sizes(), tensor->options().dtype(dtype)).copy_(*tensor);
 }
 
 at::Tensor with_values(const at::Tensor& adapter) {
-  return linear::holds_values(adapter) ? adapter : in_packs(adapter, adapter.scalar_type());
+  return linear::has_stored_elements(adapter) ? adapter : dense_and_aligned(adapter, adapter.scalar_type());
 }
 
 kernels::Adapter adapter_of(cuda::Call& call, const at::Tensor& matrix, int64_t rank_dim) {
@@ -37,7 +37,9 @@ cuda::MaskArgs mask_of(cuda::Call& call, const Mask& mask, at::IntArrayRef shape
 }
 
 bool kernels_take(const Args& args, cuda::Call& call) {
-  const auto fits = [](int64_t width) { return width > 0 && width <= kernels::kMostWidth && width % cuda::kPack == 0; };
+  const auto fits = [](int64_t width) {
+    return width > 0 && width <= kernels::kMostWidth && width % cuda::kVecSize == 0;
+  };
   const int64_t rank = args.down.size(0);
   bool takes = args.x.element_size() == 2 && args.x.numel() > 0 && fits(args.x.size(-1)) && fits(args.up.size(0)) &&
                rank > 0 && rank <= kernels::kMostRank;
@@ -52,7 +54,8 @@ std::optional<Outputs> run_on_cuda(const Args& args) {
   if (!kernels_take(args, call)) return std::nullopt;
   const at::ScalarType dtype = args.x.scalar_type();
   const bool adds_base = args.base && args.base->scalar_type() == dtype;
-  const at::Tensor x = in_packs(args.x, dtype), addend = in_packs(adds_base ? args.base : args.bias, dtype);
+  const at::Tensor x = dense_and_aligned(args.x, dtype),
+                   addend = dense_and_aligned(adds_base ? args.base : args.bias, dtype);
   const at::Tensor down = with_values(args.down), up = with_values(args.up);
   const kernels::Sizes sizes = sizes_of(x, x.size(-1), up.size(0), down.size(0));
   Outputs out{at::empty(with_width(x.sizes(), sizes.out), x.options()),
@@ -85,10 +88,11 @@ Gradients gradients_on_cuda(const Saved& saved, const at::Tensor& grad, const Wa
   const at::ScalarType dtype = saved.dtype();
   const kernels::Sizes sizes = sizes_of(grad, saved.in, grad.size(-1), saved.rank);
   // Hooks on saved tensors may give back anything.
-  check_unchanged("the low-rank product", saved.low, with_width(grad.sizes(), sizes.padded_rank()));
+  check_unchanged("the low-rank activation", saved.low, with_width(grad.sizes(), sizes.padded_rank()));
   check_unchanged("the copy of the adapters", saved.adapters, {sizes.padded_rank(), sizes.in + sizes.out});
-  const at::Tensor upstream = in_packs(grad, dtype), x = wanted.down ? in_packs(saved.x, dtype) : at::Tensor();
-  const at::Tensor low = in_packs(saved.low, dtype), adapters = in_packs(saved.adapters, dtype);
+  const at::Tensor upstream = dense_and_aligned(grad, dtype),
+                   x = wanted.down ? dense_and_aligned(saved.x, dtype) : at::Tensor();
+  const at::Tensor low = dense_and_aligned(saved.low, dtype), adapters = dense_and_aligned(saved.adapters, dtype);
   const at::DimVector shape = with_width(grad.sizes(), saved.in);
 
   Gradients out;

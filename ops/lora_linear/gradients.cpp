@@ -20,7 +20,7 @@ void check_saved(const Saved& saved, const at::Tensor& grad) {
   check_unchanged("up", saved.up, {out, saved.rank});
 }
 
-linear::SavedProduct saved_base_product(const Saved& saved) {
+linear::SavedGemm saved_base_gemm(const Saved& saved) {
   return {
       saved.x, saved.weight ? Tensors{*saved.weight} : Tensors{}, {}, saved.in, saved.dtype_id, saved.is_column_major};
 }
@@ -29,12 +29,12 @@ at::Tensor rows_of(const at::Tensor& tensor) {
   return tensor.reshape({row_count(tensor.sizes()), tensor.size(-1)});
 }
 
-/// Adds the adapter's gradients to those of the base product. If `is_recorded`, every call can be differentiated or
+/// Adds the adapter's gradients to those of the base GEMM. If `is_recorded`, every call can be differentiated or
 /// batched.
-void add_by_products(const Saved& saved, const at::Tensor& grad, const at::Tensor& grad_saved_low,
-                     const WantedGradients& wanted, bool is_recorded, Gradients& results) {
-  const at::ScalarType narrow = saved.dtype();
-  const auto product = [&](const at::Tensor& left, const at::Tensor& right, at::ScalarType dtype) {
+void add_by_gemms(const Saved& saved, const at::Tensor& grad, const at::Tensor& grad_saved_low,
+                  const WantedGradients& wanted, bool is_recorded, Gradients& results) {
+  const at::ScalarType gemm_dtype = saved.dtype();
+  const auto matmul = [&](const at::Tensor& left, const at::Tensor& right, at::ScalarType dtype) {
     using linear::Matrix;
     return is_recorded
                ? left.mm(right).to(dtype)
@@ -45,15 +45,15 @@ void add_by_products(const Saved& saved, const at::Tensor& grad, const at::Tenso
   at::Tensor grad_low = grad_saved_low.defined() ? unpadded(grad_saved_low) : at::Tensor();
   if (grad.defined()) {
     const at::Tensor upstream = rows_of(grad);
-    if (wanted.up) results.up = product(upstream.t(), scaled(unpadded(*saved.low), saved.scale), *wanted.up);
+    if (wanted.up) results.up = matmul(upstream.t(), scaled(unpadded(*saved.low), saved.scale), *wanted.up);
     if (wanted.x || wanted.down) {
-      grad_low = linear::sum_of(scaled(product(upstream, saved.up->to(narrow), narrow), saved.scale), grad_low);
+      grad_low = linear::sum_of(scaled(matmul(upstream, saved.up->to(gemm_dtype), gemm_dtype), saved.scale), grad_low);
     }
   }
   if (!grad_low.defined()) return;
-  if (wanted.down) results.down = product(grad_low.t(), rows_of(dropped(*saved.x, saved.mask)), *wanted.down);
+  if (wanted.down) results.down = matmul(grad_low.t(), rows_of(dropped(*saved.x, saved.mask)), *wanted.down);
   if (wanted.x) {
-    const at::Tensor share = product(grad_low, saved.down->to(narrow), narrow)
+    const at::Tensor share = matmul(grad_low, saved.down->to(gemm_dtype), gemm_dtype)
                                  .view(with_width((grad.defined() ? grad : grad_saved_low).sizes(), saved.in));
     results.x = call(bias_dropout_add::Args{share, std::nullopt, if_defined(results.x), saved.mask,
                                             static_cast<int64_t>(Activation::kNone)});
@@ -96,7 +96,7 @@ Gradients Saved::gradients(const at::Tensor& grad, const at::Tensor& grad_low, c
   if (grad.defined()) {
     check_saved(*this, grad);
     upstream = grad.scalar_type() == dtype() ? grad : grad.to(dtype());
-    // Several products read it, so any copy that they need is made once.
+    // Several GEMMs read it, so any copy that they need is made once.
     if (!is_recorded) upstream = upstream.contiguous();
   }
 
@@ -107,11 +107,11 @@ Gradients Saved::gradients(const at::Tensor& grad, const at::Tensor& grad_low, c
   }
   const std::array of_base{weight && !has_kernels ? wanted.x : std::nullopt, wanted.weight};
   const std::vector<at::Tensor> from_base =
-      saved_base_product(*this).gradients(upstream, {{}, grad_copies.weight}, of_base);
+      saved_base_gemm(*this).gradients(upstream, {{}, grad_copies.weight}, of_base);
   results.weight = from_base[1];
   if (!has_kernels) {
     results.x = from_base[0];
-    add_by_products(*this, upstream, grad_low, wanted, is_recorded, results);
+    add_by_gemms(*this, upstream, grad_low, wanted, is_recorded, results);
   }
   results.x = linear::sum_of(results.x, grad_copies.x);
   if (wanted.bias && grad.defined()) {

@@ -18,33 +18,33 @@ namespace {
 
 using linear::Matrix;
 
-linear::Args base_product(const Args& args) {
+linear::Args base_gemm(const Args& args) {
   return {{args.x, {*args.weight}}, {or_undefined(args.bias)}, std::nullopt, Activation::kNone, {}};
 }
 
-/// The dtype and order in memory in which a product reads an adapter, and so writes its gradient.
+/// The dtype and order in memory in which a GEMM reads an adapter, and so writes its gradient.
 at::Tensor as_factor(const at::Tensor& adapter, at::ScalarType dtype) {
   return adapter.to(dtype).contiguous();
 }
 
-/// The steps of the definition, below autograd, on x, a weight and a bias of the product's dtype.
-Outputs run_by_products(const Args& args) {
+/// The steps of the definition, below autograd, on x, a weight and a bias of the GEMM's dtype.
+Outputs run_by_gemms(const Args& args) {
   const auto times_transpose = [dtype = args.x.scalar_type()](const at::Tensor& rows, const at::Tensor& adapter) {
     return linear::multiply(Matrix::of(rows), Matrix::of(as_factor(adapter, dtype)).t(), {}, dtype,
                             with_width(rows.sizes(), adapter.size(0)));
   };
   const at::Tensor low = times_transpose(dropped(args.x, args.mask), args.down);
-  const at::Tensor base = args.base ? *args.base : base_product(args).run()[0];
+  const at::Tensor base = args.base ? *args.base : base_gemm(args).run()[0];
   return {added_to(base, times_transpose(scaled(low, args.scale), args.up)), low, {}};
 }
 
-Outputs run_narrow(const Args& args) {
+Outputs run_downcast(const Args& args) {
   if constexpr (kWithCuda) {
     if (args.x.is_cuda()) {
       if (std::optional<Outputs> outputs = run_on_cuda(args)) return std::move(*outputs);
     }
   }
-  return run_by_products(args);
+  return run_by_gemms(args);
 }
 
 at::Tensor checked_call(Args args, double p, bool training, const OptionalTensor& key,
@@ -62,7 +62,7 @@ at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const Option
                       {{}, global_size, global_offset});
 }
 
-/// For converted models whose base layer has a product of its own, as a quantised one does.
+/// For converted models whose base layer has a GEMM of its own, as a quantised one does.
 at::Tensor added(const at::Tensor& base, const at::Tensor& x, const at::Tensor& down, const at::Tensor& up,
                  double scale, double p, bool training, const OptionalTensor& key,
                  const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
@@ -82,12 +82,12 @@ at::ScalarType Args::dtype() const {
 }
 
 void Args::check() const {
-  const Leader leader(kOp, "x", x);
+  const ReferenceOperand reference(kOp, "x", x);
   LEANOPS_CHECK_VALUE(x.dim() > 0, kOp, "x must have a dimension to multiply along, but it is 0-dim");
   check_storage(kOp, "x", x);
   const auto check_operand = [&](const char* name, const at::Tensor& operand) {
     check_floating(kOp, name, operand);
-    leader.check_same_device(name, operand);
+    reference.check_same_device(name, operand);
     check_storage(kOp, name, operand);
   };
   const auto check_takes_x = [&](const char* name, const char* rows, const at::Tensor& matrix) {
@@ -108,7 +108,7 @@ void Args::check() const {
   }
   if (bias) {
     check_operand("bias", *bias);
-    Leader(kOp, "weight", *weight).check_runs_along("bias", *bias, 0);
+    ReferenceOperand(kOp, "weight", *weight).check_runs_along("bias", *bias, 0);
   }
   check_takes_x("down", "rank", down);
   check_operand("up", up);
@@ -119,32 +119,33 @@ void Args::check() const {
 }
 
 Args::Result Args::run() const {
-  const at::ScalarType narrow = dtype();
+  const at::ScalarType gemm_dtype = dtype();
   const internals::WithoutAutocast guard;
   Args cast = *this;
   linear::Copies copies;
   linear::Copier copier;
-  if (x.scalar_type() != narrow) {
-    cast.x = copies.x = at::empty(x.sizes(), x.options().dtype(narrow));
+  if (x.scalar_type() != gemm_dtype) {
+    cast.x = copies.x = at::empty(x.sizes(), x.options().dtype(gemm_dtype));
     copier.add(Matrix::of(x), Matrix::of(copies.x));
   }
-  if (weight && weight->scalar_type() != narrow) {
-    cast.weight = copies.weight = copier.joined(Matrix::of(*weight), narrow, weight->size(0), weight->size(1)).holder;
+  if (weight && weight->scalar_type() != gemm_dtype) {
+    cast.weight = copies.weight =
+        copier.joined(Matrix::of(*weight), gemm_dtype, weight->size(0), weight->size(1)).holder;
   }
   copier.run();
-  if (bias) cast.bias = bias->to(narrow);
-  auto [y, low, adapters] = run_narrow(cast);
+  if (bias) cast.bias = bias->to(gemm_dtype);
+  auto [y, low, adapters] = run_downcast(cast);
   return {std::move(y), std::move(low), std::move(copies.x), std::move(copies.weight), std::move(adapters)};
 }
 
 at::Tensor Args::definition() const {
-  const at::ScalarType narrow = dtype();
+  const at::ScalarType gemm_dtype = dtype();
   Args cast = *this;
-  cast.x = x.to(narrow);
-  if (bias) cast.bias = bias->to(narrow);
-  const at::Tensor addend = base ? *base : base_product(cast).definition();
-  const at::Tensor low = at::linear(dropped(cast.x, mask).contiguous(), as_factor(down, narrow));
-  return added_to(addend, at::linear(scaled(low, scale), as_factor(up, narrow)));
+  cast.x = x.to(gemm_dtype);
+  if (bias) cast.bias = bias->to(gemm_dtype);
+  const at::Tensor addend = base ? *base : base_gemm(cast).definition();
+  const at::Tensor low = at::linear(dropped(cast.x, mask).contiguous(), as_factor(down, gemm_dtype));
+  return added_to(addend, at::linear(scaled(low, scale), as_factor(up, gemm_dtype)));
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

@@ -112,8 +112,9 @@ struct Gelu {
   }
 
  private:
-  /// Within 3e-7. At -a the slope is density(a) (cdf(-a) / density(a) - a), and that ratio is a polynomial in
-  /// 1 / (1 + 0.2316419 a) (Abramowitz and Stegun, 26.2.17). In b = kUnit a, the density is a multiple of 2^(-b^2).
+  /// Approximates GELU's slope within 3e-7. At -a the slope is density(a) (cdf(-a) / density(a) - a), and that ratio is
+  /// a polynomial in 1 / (1 + 0.2316419 a) (Abramowitz and Stegun, 26.2.17). In b = kUnit a, the density is a multiple
+  /// of 2^(-b^2).
   template <class M, class V>
   static LEANOPS_INLINE V short_slope(const V& z) {
     constexpr double kUnit = 0.84932180028801904;      // sqrt(kLog2E / 2)

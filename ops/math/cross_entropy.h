@@ -18,10 +18,10 @@ LEANOPS_INLINE V exp_below(const V& x, const V& shift) {
 /// What backward keeps, in 2 * rows + 1 numbers. A row's softmax is exp(logit - largest) * reciprocal: the log-sum-exp
 /// alone would lose the sum beside a large offset.
 template <class T>
-struct LossStatistics {
+struct SoftmaxStats {
   LEANOPS_INLINE T& largest(int64_t row) const { return data[2 * row]; }
   LEANOPS_INLINE T& reciprocal(int64_t row) const { return data[2 * row + 1]; }
-  /// Of the sum of the rows' losses.
+  /// The sum of the rows' losses is divided by this.
   LEANOPS_INLINE T& divisor() const { return data[2 * rows]; }
 
   T* data;
@@ -44,9 +44,9 @@ struct RowSummary {
   }
 
   template <class Stored>
-  LEANOPS_INLINE void save(const LossStatistics<Stored>& statistics, int64_t row) const {
-    statistics.largest(row) = static_cast<Stored>(largest);
-    statistics.reciprocal(row) = static_cast<Stored>(1 / exponentials);
+  LEANOPS_INLINE void save(const SoftmaxStats<Stored>& softmax_stats, int64_t row) const {
+    softmax_stats.largest(row) = static_cast<Stored>(largest);
+    softmax_stats.reciprocal(row) = static_cast<Stored>(1 / exponentials);
   }
 
   /// `picked` is the target's logit. Differences come first, so that a large offset of the row costs no precision.
@@ -60,11 +60,11 @@ struct RowSummary {
 /// The gradient is the softmax less the label, times the upstream gradient.
 template <class T>
 struct RowGradient {
-  LEANOPS_INLINE RowGradient(const LossStatistics<const T>& statistics, int64_t row, T grad, int64_t classes,
+  LEANOPS_INLINE RowGradient(const SoftmaxStats<const T>& softmax_stats, int64_t row, T grad, int64_t classes,
                              T smoothing)
-      : largest(statistics.largest(row)),
-        reciprocal(statistics.reciprocal(row)),
-        upstream(grad / statistics.divisor()),
+      : largest(softmax_stats.largest(row)),
+        reciprocal(softmax_stats.reciprocal(row)),
+        upstream(grad / softmax_stats.divisor()),
         other_label(smoothing / static_cast<T>(classes)),
         target_label(other_label + (1 - smoothing)) {}
 

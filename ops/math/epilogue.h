@@ -36,7 +36,7 @@ LEANOPS_INLINE V epilogue_gradient(Stages stages, V grad, const V& bias, const V
 
 enum class Direction : uint8_t { kForward, kBackward };
 
-/// Lets one loop serve both directions: (first, second) is (x, residual) forward and (grad, x) backward.
+/// Lets one loop run in both directions: (first, second) is (x, residual) forward and (grad, x) backward.
 template <Direction kDirection, class M, class V>
 LEANOPS_INLINE V epilogue_toward(Stages stages, const V& first, const V& bias, const V& factor, const V& second) {
   if constexpr (kDirection == Direction::kForward) {

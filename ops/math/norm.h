@@ -14,8 +14,9 @@ struct Spread {
   T rstd;
 };
 
-/// From the sums of d and d^2, where d is each value less a first estimate of the mean. Two passes keep the variance
-/// right when the mean dwarfs the spread, and the sum of d takes out the estimate's rounding error.
+/// Computes the rstd and the mean's correction from the sums of d and d^2, where d is each value less a first estimate
+/// of the mean. Two passes keep the variance right when the mean dwarfs the spread, and the sum of d takes out the
+/// estimate's rounding error.
 template <class T>
 LEANOPS_INLINE Spread<T> spread_of(T sum, T sum_of_squares, T width, T inverse_width, T eps) {
   // In a constant row every d is the same few ulps. The refined quotient is then exact, and the variance exactly 0.

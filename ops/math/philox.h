@@ -26,8 +26,8 @@ LEANOPS_INLINE uint64_t multiply_low_halves(uint64_t a, uint32_t b) {
   return (a & 0xFFFFFFFFU) * b;
 }
 
-/// One block for each 64-bit lane of `number`. Each word sits in the low half of its lane; the high half is junk,
-/// which the widening multiply ignores.
+/// Computes one block for each 64-bit lane of `number`. Each word sits in the low half of its lane; the high half is
+/// junk, which the widening multiply ignores.
 template <class Lanes>
 LEANOPS_INLINE Block<Lanes> philox_lanes(Key key, Lanes number) {
   const Lanes zero{};

@@ -19,7 +19,7 @@ LEANOPS_INLINE Pairs<V> transposed_sines(const Pairs<V>& sin) {
 }
 
 template <class M, class V>
-LEANOPS_INLINE Pairs<V> turned(const Pairs<V>& x, const Pairs<V>& cos, const Pairs<V>& sin) {
+LEANOPS_INLINE Pairs<V> apply_rope(const Pairs<V>& x, const Pairs<V>& cos, const Pairs<V>& sin) {
   return {M::fma(x.first, cos.first, V(0) - x.second * sin.first), M::fma(x.second, cos.second, x.first * sin.second)};
 }
 

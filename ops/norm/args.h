@@ -8,10 +8,10 @@ namespace leanops::ops::norm {
 
 struct Outputs {
   RowMajorOutput normed;
-  at::Tensor statistics;
+  at::Tensor rstd_mean;
 
-  NormRows rows() const { return {normed.rows(), {}, statistics, {}}; }
-  std::tuple<at::Tensor, at::Tensor> result() const { return {normed.result(), statistics}; }
+  NormRows rows() const { return {normed.rows(), {}, rstd_mean, {}}; }
+  std::tuple<at::Tensor, at::Tensor> result() const { return {normed.result(), rstd_mean}; }
 };
 
 struct Args {
@@ -30,13 +30,13 @@ struct Args {
   auto fields() { return std::tie(x, weight, bias, centred, eps, weight_offset, out_dtype_id); }
   void check() const;
   Outputs allocate() const {
-    return {RowMajorOutput(at::empty_like(x, out_dtype())), empty_statistics(x, centred, statistics_dtype())};
+    return {RowMajorOutput(at::empty_like(x, out_dtype())), empty_rstd_mean(x, centred, rstd_mean_dtype())};
   }
   bool is_empty() const { return x.numel() == 0; }
   Result definition() const;
 
   at::ScalarType out_dtype() const { return static_cast<at::ScalarType>(out_dtype_id); }
-  at::ScalarType statistics_dtype() const { return compute_dtype(x, weight, bias, WantedAs(out_dtype())); }
+  at::ScalarType rstd_mean_dtype() const { return compute_dtype(x, weight, bias, std::optional(out_dtype())); }
   Norm job() const {
     return {{x, {}, {}, {}}, {or_undefined(weight), weight_offset}, or_undefined(bias), centred, eps};
   }
@@ -45,29 +45,29 @@ struct Args {
 struct BackwardArgs {
   static constexpr const char* kOp = Args::kOp;
   static constexpr const char* kSchema =
-      "_norm_backward(Tensor grad, Tensor x, Tensor statistics, Tensor? weight, float eps, float weight_offset, "
+      "_norm_backward(Tensor grad, Tensor x, Tensor rstd_mean, Tensor? weight, float eps, float weight_offset, "
       "ScalarType? x_dtype, ScalarType? weight_dtype, ScalarType? bias_dtype) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
-  at::Tensor grad, x, statistics;
+  at::Tensor grad, x, rstd_mean;
   OptionalTensor weight;
   double eps, weight_offset;
-  WantedAs x_dtype, weight_dtype, bias_dtype;
+  GradDtype x_dtype, weight_dtype, bias_dtype;
 
-  auto fields() { return std::tie(grad, x, statistics, weight, eps, weight_offset, x_dtype, weight_dtype, bias_dtype); }
+  auto fields() { return std::tie(grad, x, rstd_mean, weight, eps, weight_offset, x_dtype, weight_dtype, bias_dtype); }
   void check() const;
   NormGradients allocate() const { return NormGradients::empty(x, dtypes()); }
   bool is_empty() const { return x.numel() == 0; }
   Result definition() const { return definition::norm_gradients(job(), eps, dtypes()).result(); }
 
   NormGradients::Dtypes dtypes() const { return {x_dtype, {}, {}, weight_dtype, bias_dtype}; }
-  NormBackward job() const { return {grad, {}, {}, x, statistics, {or_undefined(weight), weight_offset}, {}}; }
+  NormBackward job() const { return {grad, {}, {}, x, rstd_mean, {or_undefined(weight), weight_offset}, {}}; }
 };
 
 /// A norm whose input goes on as a residual. Backward adds the two gradients of x in the fused norm's kernel, which
 /// needs a weight with no offset.
 struct BesideArgs : Args {
-  /// normed, x again, and the statistics. Nothing may write to that x.
+  /// normed, x again, and the rstd and mean. Nothing may write to that x.
   using Result = std::array<at::Tensor, 3>;
 
   Result run() const;

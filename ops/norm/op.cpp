@@ -10,9 +10,9 @@ namespace leanops::ops::norm {
 namespace {
 
 void check_scale(const at::Tensor& x, const OptionalTensor& weight, double weight_offset) {
-  const Leader leader(Args::kOp, "x", x);
+  const ReferenceOperand reference(Args::kOp, "x", x);
   LEANOPS_CHECK_VALUE(x.dim() > 0, Args::kOp, "x must have a dimension to norm along, but it is 0-dim");
-  leader.check_runs_along("weight", weight, -1);
+  reference.check_runs_along("weight", weight, -1);
   LEANOPS_CHECK_VALUE(std::isfinite(weight_offset), Args::kOp, "weight_offset must be finite, but got ", weight_offset);
   LEANOPS_CHECK_VALUE(weight || weight_offset == 0, Args::kOp, "weight_offset is ", weight_offset,
                       ", but there is no weight to add it to");
@@ -27,7 +27,7 @@ at::Tensor public_op(const at::Tensor& x, const OptionalTensor& weight, const Op
   return std::get<0>(call(args));
 }
 
-/// For converted models.
+/// Returns the norm of x, and x again as the residual, for converted models.
 std::tuple<at::Tensor, at::Tensor> beside_residual(const at::Tensor& x, const at::Tensor& weight,
                                                    const OptionalTensor& bias, bool centred, double eps,
                                                    at::ScalarType out_dtype) {
@@ -38,32 +38,32 @@ std::tuple<at::Tensor, at::Tensor> beside_residual(const at::Tensor& x, const at
 
 void Args::check() const {
   check_scale(x, weight, weight_offset);
-  Leader(kOp, "x", x).check_runs_along("bias", bias, -1);
+  ReferenceOperand(kOp, "x", x).check_runs_along("bias", bias, -1);
   checked_dtype(kOp, "out_dtype", out_dtype_id);
   check_eps(kOp, eps);
 }
 
 Args::Result Args::definition() const {
-  const auto [normed, statistics] = definition::normed(x.to(statistics_dtype()), job());
-  return {normed.to(out_dtype()), statistics};
+  const auto [normed, rstd_mean] = definition::normed(x.to(rstd_mean_dtype()), job());
+  return {normed.to(out_dtype()), rstd_mean};
 }
 
 void BackwardArgs::check() const {
   check_scale(x, weight, weight_offset);
-  Leader(kOp, "x", x).check_shaped_alike("the gradient", grad);
+  ReferenceOperand(kOp, "x", x).check_shaped_alike("the gradient", grad);
   check_eps(kOp, eps);
   check_wanted(kOp, {x_dtype, weight_dtype, bias_dtype});
-  check_statistics(kOp, statistics, "x", x, compute_dtype(grad, x, weight, x_dtype, weight_dtype, bias_dtype));
+  check_rstd_mean(kOp, rstd_mean, "x", x, compute_dtype(grad, x, weight, x_dtype, weight_dtype, bias_dtype));
 }
 
 BesideArgs::Result BesideArgs::run() const {
-  auto [normed, statistics] = call<Args>(*this);
-  return {std::move(normed), x.alias(), std::move(statistics)};
+  auto [normed, rstd_mean] = call<Args>(*this);
+  return {std::move(normed), x.alias(), std::move(rstd_mean)};
 }
 
 std::tuple<at::Tensor, at::Tensor> apply(const BesideArgs& args) {
   if (!args.x.requires_grad() || !all_are_direct(args)) return {std::get<0>(call<Args>(args)), args.x};
-  auto [normed, x, statistics] = as_one_node(args);
+  auto [normed, x, rstd_mean] = as_one_node(args);
   return {std::move(normed), std::move(x)};
 }
 

@@ -23,11 +23,11 @@ struct Args {
 };
 
 /// The gradients of cos and sin, in ATen calls, as few models train them. One of `grads` may be undefined.
-std::pair<at::Tensor, at::Tensor> table_gradients(const Args& args, at::TensorList grads, WantedAs cos_dtype,
-                                                  WantedAs sin_dtype);
+std::pair<at::Tensor, at::Tensor> cos_sin_gradients(const Args& args, at::TensorList grads, GradDtype cos_dtype,
+                                                    GradDtype sin_dtype);
 
-/// Below the dispatcher, so every tensor `is_plain`. `out` may be query and key themselves, since a kernel reads each
-/// element before it writes that.
+/// Applies RoPE below the dispatcher, so every tensor `is_kernel_readable`. `out` may be query and key themselves,
+/// since a kernel reads each element before it writes that.
 void run_into(const Args& args, const Args::Result& out);
 
 /// Only a build with CUDA defines it.

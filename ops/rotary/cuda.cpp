@@ -13,22 +13,22 @@ cuda::HeadRows heads_of(cuda::Call& call, const at::Tensor& tensor, const cuda::
   return rows;
 }
 
-bool starts_a_pack(const at::Tensor& tensor) {
+bool starts_a_vector(const at::Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
 }
 
 cuda::RotaryArgs rotary_args(cuda::Call& call, const Args& args, const Args::Result& out) {
   const auto input = [&](const at::Tensor& tensor) { return heads_of(call, tensor, call.input(tensor)); };
   const auto output = [&](const at::Tensor& tensor) { return heads_of(call, tensor, call.output(tensor)); };
-  // A table's dtype has no say in the choice of a kernel.
-  const auto table = [&](const at::Tensor& tensor) {
-    call.is_regular_if(starts_a_pack(tensor));
+  // The dtype of cos and sin has no say in the choice of a kernel.
+  const auto cos_or_sin = [&](const at::Tensor& tensor) {
+    call.is_regular_if(starts_a_vector(tensor));
     return heads_of(call, tensor, call.elements(tensor));
   };
   const cuda::RotaryArgs rotary{{input(args.query), input(args.key)},
                                 {output(std::get<0>(out)), output(std::get<1>(out))},
-                                table(args.cos),
-                                table(args.sin),
+                                cos_or_sin(args.cos),
+                                cos_or_sin(args.sin),
                                 size_at(args.query, -4),
                                 size_at(args.query, -3),
                                 size_at(args.key, -3),
@@ -38,7 +38,7 @@ cuda::RotaryArgs rotary_args(cuda::Call& call, const Args& args, const Args::Res
                                 args.interleaved,
                                 args.transposed};
   call.has_rows_of(rotary.width);
-  call.has_rows_of(args.interleaved ? rotary.turned : rotary.turned / 2);
+  call.has_rows_of(args.interleaved ? rotary.rotary_dim : rotary.rotary_dim / 2);
   return rotary;
 }
 
@@ -48,10 +48,10 @@ void rows_on_cuda(const Args& args, const Args::Result& out) {
   call.launch([&](const cuda::Launch& launch) { cuda::launch_rotary(rotary, launch); });
 }
 
-/// The tensor itself if its rows are aligned packs, or else a copy.
-at::Tensor in_packs(const at::Tensor& tensor) {
-  bool fits = tensor.stride(-1) == 1 && starts_a_pack(tensor);
-  for (int64_t dim = -tensor.dim(); dim < -1; ++dim) fits &= stride_at(tensor, dim) % cuda::kPack == 0;
+/// The tensor itself if its rows are aligned vectors, or else a copy.
+at::Tensor with_aligned_rows(const at::Tensor& tensor) {
+  bool fits = tensor.stride(-1) == 1 && starts_a_vector(tensor);
+  for (int64_t dim = -tensor.dim(); dim < -1; ++dim) fits &= stride_at(tensor, dim) % cuda::kVecSize == 0;
   return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
@@ -64,7 +64,7 @@ void on_cuda(const Args& args, const Args::Result& out) {
 void normed_on_cuda(const NormedArgs& args, const Args::Result& grads, const NormedResults& out) {
   cuda::Call call(args.query);
   Tensors copies;
-  const auto kept = [&](const at::Tensor& tensor) { return copies.emplace_back(in_packs(tensor)); };
+  const auto kept = [&](const at::Tensor& tensor) { return copies.emplace_back(with_aligned_rows(tensor)); };
   const auto grad = [&](const at::Tensor& tensor) {
     if (!tensor.defined()) return cuda::HeadRows{};
     const at::Tensor rows = kept(tensor);

@@ -16,21 +16,25 @@ norm::Args norm_of(const at::Tensor& heads, const OptionalTensor& weight, const 
 }
 
 /// A head must fill a power of two of a warp's lanes.
-bool normed_kernel_serves(const NormedArgs& args) {
-  constexpr int64_t kNarrowest = 16, kWidest = 512;
-  const auto is_unfit = [](const at::Tensor& t) { return !is_plain(t) || is_double(t) || t.numel() == 0; };
+bool supports_head_width(int64_t width) {
+  constexpr int64_t kLeast = 16, kMost = 512;
+  return width >= kLeast && width <= kMost && c10::llvm::isPowerOf2_64(width);
+}
+
+bool normed_kernel_supports(const NormedArgs& args) {
+  const auto is_unfit = [](const at::Tensor& t) { return !is_kernel_readable(t) || is_double(t) || t.numel() == 0; };
   if (!args.query.is_cuda() || any_tensor(args, is_unfit)) return false;
   const int64_t width = args.query.size(-1);
   return args.query.dim() == 4 && args.key.scalar_type() == args.query.scalar_type() && args.cos.size(-1) == width &&
-         width >= kNarrowest && width <= kWidest && c10::llvm::isPowerOf2_64(width);
+         supports_head_width(width);
 }
 
 /// A dispatch mode must see the ops. It has no say in the node, since a checkpoint must save the same under any mode.
 [[maybe_unused]] bool runs_normed_kernel(const NormedArgs& args) {
-  return !internals::is_watched() && normed_kernel_serves(args);
+  return !internals::is_watched() && normed_kernel_supports(args);
 }
 
-/// Dense, in the order of `heads` if that has unbroken rows.
+/// Allocates dense heads, in the order of `heads` if that has unbroken rows.
 [[maybe_unused]] at::Tensor empty_heads(const at::Tensor& heads) {
   at::Tensor like = at::empty_like(heads);
   return like.stride(-1) == 1 ? like : at::empty(heads.sizes(), heads.options());
@@ -73,13 +77,14 @@ Args::Result NormedArgs::run() const {
   return definition();
 }
 
-NormedResults NormedArgs::gradients(const Result& grads, WantedAs query_weight_dtype, WantedAs key_weight_dtype,
+NormedResults NormedArgs::gradients(const Result& grads, GradDtype query_weight_dtype, GradDtype key_weight_dtype,
                                     const Result& into) const {
   check();
   const auto& [grad_query, grad_key] = grads;
   if constexpr (kWithCuda) {
     const auto fits = [](const at::Tensor& grad, const at::Tensor& x) {
-      return grad.defined() && is_plain(grad) && grad.sizes() == x.sizes() && grad.scalar_type() == x.scalar_type();
+      return grad.defined() && is_kernel_readable(grad) && grad.sizes() == x.sizes() &&
+             grad.scalar_type() == x.scalar_type();
     };
     if (!c10::GradMode::is_enabled() && runs_normed_kernel(*this) && fits(grad_query, query) && fits(grad_key, key)) {
       const auto& [query_target, key_target] = into;
@@ -99,11 +104,11 @@ NormedResults NormedArgs::gradients(const Result& grads, WantedAs query_weight_d
       call(Args{grad_query.defined() ? grad_query : grad_key, grad_key.defined() ? grad_key : grad_query, cos, sin,
                 interleaved, /*transposed=*/true});
   const auto through_norm = [&](const at::Tensor& grad, const at::Tensor& x, const OptionalTensor& weight,
-                                WantedAs weight_dtype) {
-    const at::Tensor statistics = std::get<1>(call(norm_of(x.detach(), weight->detach(), norms)));
-    const norm::BackwardArgs back{grad,         x, statistics, weight, norms.eps, norms.weight_offset, x.scalar_type(),
+                                GradDtype weight_dtype) {
+    const at::Tensor rstd_mean = std::get<1>(call(norm_of(x.detach(), weight->detach(), norms)));
+    const norm::BackwardArgs back{grad,         x, rstd_mean, weight, norms.eps, norms.weight_offset, x.scalar_type(),
                                   weight_dtype, {}};
-    const std::vector<at::Tensor> both = with_gaps(call(back), {x.scalar_type(), weight_dtype});
+    const std::vector<at::Tensor> both = with_undefined_grads(call(back), {x.scalar_type(), weight_dtype});
     return std::pair{both[0], both[1]};
   };
   NormedResults out;
@@ -117,8 +122,8 @@ NormedResults NormedArgs::gradients(const Result& grads, WantedAs query_weight_d
 
 Args::Result apply(const NormedArgs& args) {
   args.check();
-  const bool trains_tables = args.cos.requires_grad() || args.sin.requires_grad();
-  return kWithCuda && !trains_tables && normed_kernel_serves(args) ? as_one_node(args) : args.definition();
+  const bool trains_cos_sin = args.cos.requires_grad() || args.sin.requires_grad();
+  return kWithCuda && !trains_cos_sin && normed_kernel_supports(args) ? as_one_node(args) : args.definition();
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
@@ -127,6 +132,7 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                                  "Tensor query_weight, Tensor key_weight, float eps, float weight_offset) "
                                  "-> (Tensor, Tensor)"),
                    TORCH_FN(normed_op));
+  define_query(library, "_normed_rotary_supports(int width) -> bool", TORCH_FN(supports_head_width));
 }
 
 }  // namespace leanops::ops::rotary

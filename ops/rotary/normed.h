@@ -12,7 +12,7 @@ struct HeadNorms {
   double eps = 0, weight_offset = 0;
 };
 
-/// The turned query and key, or the gradients of those and of the weights.
+/// The rotated query and key, or the gradients of those and of the weights.
 struct NormedResults {
   at::Tensor query, key, query_weight, key_weight;
 };
@@ -30,7 +30,7 @@ struct NormedArgs : Args {
   Result definition() const;
 
   /// One of `grads` may be undefined. The kernel may write those of query and key `into` tensors with aligned rows.
-  NormedResults gradients(const Result& grads, WantedAs query_weight_dtype, WantedAs key_weight_dtype,
+  NormedResults gradients(const Result& grads, GradDtype query_weight_dtype, GradDtype key_weight_dtype,
                           const Result& into = {}) const;
 };
 

@@ -29,20 +29,22 @@ bool differ_only_in_heads(c10::SymIntArrayRef query, c10::SymIntArrayRef key) {
   return true;
 }
 
-bool table_fits(const Args& args) {
-  const at::Tensor &query = args.query, &table = args.cos;
-  if ((table.dim() != 2 && table.dim() != query.dim()) || table.sym_size(-2) != query.sym_size(-2)) return false;
-  if (table.dim() == 2) return true;
-  for (int64_t dim = 0; dim < table.dim() + kHeadsDim; ++dim) {
-    if (table.sym_size(dim) != 1 && table.sym_size(dim) != query.sym_size(dim)) return false;
+bool cos_sin_fit(const Args& args) {
+  const at::Tensor &query = args.query, &cos_or_sin = args.cos;
+  if ((cos_or_sin.dim() != 2 && cos_or_sin.dim() != query.dim()) || cos_or_sin.sym_size(-2) != query.sym_size(-2))
+    return false;
+  if (cos_or_sin.dim() == 2) return true;
+  for (int64_t dim = 0; dim < cos_or_sin.dim() + kHeadsDim; ++dim) {
+    if (cos_or_sin.sym_size(dim) != 1 && cos_or_sin.sym_size(dim) != query.sym_size(dim)) return false;
   }
   // A DTensor's empty shard has no head to spare.
   const auto is_headless = [](const at::Tensor& tensor) { return tensor.sym_size(kHeadsDim) == 0; };
-  return table.sym_size(kHeadsDim) == 1 || (is_headless(table) && is_headless(query) && is_headless(args.key));
+  return cos_or_sin.sym_size(kHeadsDim) == 1 ||
+         (is_headless(cos_or_sin) && is_headless(query) && is_headless(args.key));
 }
 
 /// (a, b) becomes (-b, a), for each pair of channels.
-at::Tensor quarter_turn(const at::Tensor& x, bool interleaved) {
+at::Tensor rotate_half(const at::Tensor& x, bool interleaved) {
   if (!interleaved) {
     const c10::SymInt half = x.sym_size(-1) / 2;
     return at::cat({x.slice_symint(-1, half).neg(), x.slice_symint(-1, 0, half)}, -1);
@@ -51,23 +53,23 @@ at::Tensor quarter_turn(const at::Tensor& x, bool interleaved) {
   return at::stack({every_second(1).neg(), every_second(0)}, -1).reshape_symint(x.sym_sizes());
 }
 
-at::Tensor turned_channels(const at::Tensor& x, const Args& args) {
+at::Tensor rotary_channels(const at::Tensor& x, const Args& args) {
   return x.slice_symint(-1, 0, args.cos.sym_size(-1)).to(compute_dtype(args.query, args.key, args.cos, args.sin));
 }
 
-at::Tensor turned(const at::Tensor& whole, const Args& args) {
-  const at::Tensor x = turned_channels(whole, args), sin = args.sin.to(x.scalar_type());
+at::Tensor apply_rope(const at::Tensor& whole, const Args& args) {
+  const at::Tensor x = rotary_channels(whole, args), sin = args.sin.to(x.scalar_type());
   const at::Tensor across =
-      args.transposed ? quarter_turn(x.mul(sin), args.interleaved).neg() : quarter_turn(x, args.interleaved).mul(sin);
+      args.transposed ? rotate_half(x.mul(sin), args.interleaved).neg() : rotate_half(x, args.interleaved).mul(sin);
   const at::Tensor y = x.mul(args.cos.to(x.scalar_type())).add(across).to(whole.scalar_type());
   return x.sym_size(-1) == whole.sym_size(-1) ? y : at::cat({y, whole.slice_symint(-1, x.sym_size(-1))}, -1);
 }
 
-at::Tensor table_as_rows(const at::Tensor& table, const at::Tensor& query) {
-  if (table.dim() <= kKernelRank) return as_rows(table, kKernelRank);
-  at::DimVector size(table.sizes());
+at::Tensor cos_or_sin_as_rows(const at::Tensor& cos_or_sin, const at::Tensor& query) {
+  if (cos_or_sin.dim() <= kKernelRank) return as_rows(cos_or_sin, kKernelRank);
+  at::DimVector size(cos_or_sin.sizes());
   std::copy(query.sizes().begin(), query.sizes().end() + kHeadsDim, size.begin());
-  return as_rows(table.expand(size), kKernelRank);
+  return as_rows(cos_or_sin.expand(size), kKernelRank);
 }
 
 /// The output itself if a kernel can write it, or else a row-major stand-in.
@@ -79,28 +81,28 @@ at::Tensor writable(const at::Tensor& output) {
 }  // namespace
 
 void Args::check() const {
-  const Leader leader(kOp, "query", query);
+  const ReferenceOperand reference(kOp, "query", query);
   for (const auto& [name, tensor] : {std::pair{"key", &key}, {"cos", &cos}, {"sin", &sin}}) {
     check_floating(kOp, name, *tensor);
-    leader.check_same_device(name, *tensor);
+    reference.check_same_device(name, *tensor);
   }
   LEANOPS_CHECK_VALUE(query.dim() >= 2, kOp, "query must be [..., heads, L, E], but got ", query.sym_sizes());
   LEANOPS_CHECK_VALUE(differ_only_in_heads(query.sym_sizes(), key.sym_sizes()), kOp, "key must have query's shape ",
                       query.sym_sizes(), " but for its number of heads, but got ", key.sym_sizes());
-  LEANOPS_CHECK_VALUE(table_fits(*this), kOp, "cos must be [L, R] or [..., 1, L, R] for a query of ", query.sym_sizes(),
-                      ", but got ", cos.sym_sizes());
+  LEANOPS_CHECK_VALUE(cos_sin_fit(*this), kOp, "cos must be [L, R] or [..., 1, L, R] for a query of ",
+                      query.sym_sizes(), ", but got ", cos.sym_sizes());
   LEANOPS_CHECK_VALUE(cos.sym_size(-1) % 2 == 0 && cos.sym_size(-1) <= query.sym_size(-1), kOp,
                       "cos must have an even number of channels, up to query's ", query.sym_size(-1), ", but got ",
                       cos.sym_size(-1));
-  Leader(kOp, "cos", cos).check_shaped_alike("sin", sin);
+  ReferenceOperand(kOp, "cos", cos).check_shaped_alike("sin", sin);
 }
 
 Args::Result Args::definition() const {
-  return {turned(query, *this), turned(key, *this)};
+  return {apply_rope(query, *this), apply_rope(key, *this)};
 }
 
-std::pair<at::Tensor, at::Tensor> table_gradients(const Args& args, at::TensorList grads, WantedAs cos_dtype,
-                                                  WantedAs sin_dtype) {
+std::pair<at::Tensor, at::Tensor> cos_sin_gradients(const Args& args, at::TensorList grads, GradDtype cos_dtype,
+                                                    GradDtype sin_dtype) {
   check_with_storage(args);
   at::Tensor of_cos, of_sin;
   const auto add_to = [&](at::Tensor& sum, const at::Tensor& terms) {
@@ -109,10 +111,10 @@ std::pair<at::Tensor, at::Tensor> table_gradients(const Args& args, at::TensorLi
   };
   for (size_t side = 0; side < grads.size(); ++side) {
     if (!grads[side].defined()) continue;
-    at::Tensor x = turned_channels(side == 0 ? args.query : args.key, args), grad = turned_channels(grads[side], args);
+    at::Tensor x = rotary_channels(side == 0 ? args.query : args.key, args), grad = rotary_channels(grads[side], args);
     if (args.transposed) std::swap(x, grad);
     if (cos_dtype) add_to(of_cos, grad.mul(x));
-    if (sin_dtype) add_to(of_sin, grad.mul(quarter_turn(x, args.interleaved)));
+    if (sin_dtype) add_to(of_sin, grad.mul(rotate_half(x, args.interleaved)));
   }
   return {converted(of_cos, cos_dtype), converted(of_sin, sin_dtype)};
 }
@@ -122,8 +124,8 @@ void run_on_rows(const Args& args, const Args::Result& out, void (*kernel)(const
   const at::Tensor query_rows = writable(query_out), key_rows = writable(key_out);
   const Args rows{as_rows(args.query, kKernelRank),
                   as_rows(args.key, kKernelRank),
-                  table_as_rows(args.cos, args.query),
-                  table_as_rows(args.sin, args.query),
+                  cos_or_sin_as_rows(args.cos, args.query),
+                  cos_or_sin_as_rows(args.sin, args.query),
                   args.interleaved,
                   args.transposed};
   kernel(rows, {with_rank_up_to(query_rows, kKernelRank), with_rank_up_to(key_rows, kKernelRank)});

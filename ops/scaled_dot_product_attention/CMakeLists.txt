@@ -1,7 +1,7 @@
 leanops_add_sources(
-  SOURCES op.cpp args.cpp blockwise.cpp definition.cpp kernel_choice.cpp operands.cpp packed.cpp turned_heads.cpp
+  SOURCES op.cpp args.cpp blockwise.cpp definition.cpp kernel_choice.cpp operands.cpp packed.cpp rotated_heads.cpp
           cpu.cpp ../../autograd/scaled_dot_product_attention.cpp
   CPU_KERNELS cpu/kernels.cpp
   CUDA cuda.cpp
-  CUDA_KERNELS cuda/make_words.cu cuda/pack_mask.cu
+  CUDA_KERNELS cuda/make_dropout_bits.cu cuda/make_block_mask.cu
   HOPPER_KERNELS cuda/forward.cu cuda/grad_bias.cu cuda/grad_keys.cu cuda/grad_query.cu)

@@ -17,16 +17,16 @@ Args::Result Args::allocate() const {
   return {value.sym_size(-1) == query.sym_size(-1)
               ? at::empty_like(query)
               : at::empty_symint(with_width(query, value.sym_size(-1)), query.options()),
-          at::empty_symint(statistics_shape(), query.options().dtype(compute_dtype(query)))};
+          at::empty_symint(logsumexp_shape(), query.options().dtype(compute_dtype(query)))};
 }
 
 void BackwardArgs::check() const {
   Args::check();
-  const Leader leader(kOp, "query", query);
+  const ReferenceOperand reference(kOp, "query", query);
   const auto check_result = [&](const char* name, const at::Tensor& tensor, c10::SymIntArrayRef shape,
                                 at::ScalarType dtype) {
-    check_served(kOp, name, tensor);
-    leader.check_same_device(name, tensor);
+    check_supported(kOp, name, tensor);
+    reference.check_same_device(name, tensor);
     LEANOPS_CHECK_VALUE(tensor.sym_sizes() == shape && tensor.scalar_type() == dtype, kOp, name, " must be ", shape,
                         " of ", dtype_name(dtype), ", but got ", tensor.sym_sizes(), " of ",
                         dtype_name(tensor.scalar_type()));
@@ -34,9 +34,9 @@ void BackwardArgs::check() const {
   const at::SymDimVector output_shape = with_width(query, value.sym_size(-1));
   check_result("the gradient", grad, output_shape, query.scalar_type());
   if (output) check_result("output", *output, output_shape, query.scalar_type());
-  // A DTensor's statistics are those of its local heads, and are checked when the op reaches those.
-  if (!python::is_distributed(query)) check_result("statistics", statistics, statistics_shape(), compute_dtype(query));
-  for (const WantedAs dtype : {query_dtype, key_dtype, value_dtype}) {
+  // A DTensor's logsumexp is that of its local heads, and is checked when the op reaches those.
+  if (!python::is_distributed(query)) check_result("logsumexp", logsumexp, logsumexp_shape(), compute_dtype(query));
+  for (const GradDtype dtype : {query_dtype, key_dtype, value_dtype}) {
     LEANOPS_CHECK_TYPE(!dtype || dtype == query.scalar_type(), kOp, "a gradient must have its operand's dtype, ",
                        dtype_name(query.scalar_type()));
   }

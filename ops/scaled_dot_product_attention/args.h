@@ -15,7 +15,8 @@ struct Args : Operands {
       "_scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? dropout_key, "
       "float p, SymInt[] index_map, bool is_causal, float? scale, Tensor? padding=None, float? fill=None, "
       "bool is_decomposed=False) -> (Tensor, Tensor)";
-  /// (output, statistics). The statistics, one number a query, mean something only to the same kernel's backward.
+  /// The results are (output, logsumexp). The logsumexp, one number a query, means something only to the same kernel's
+  /// backward.
   using Result = std::tuple<at::Tensor, at::Tensor>;
 
   Mask mask;
@@ -38,7 +39,7 @@ struct Args : Operands {
     return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width, 1)));
   }
   at::SymDimVector weights_shape() const { return with_width(query, key.sym_size(-2)); }
-  c10::SymIntArrayRef statistics_shape() const { return query.sym_sizes().slice(0, query.dim() - 1); }
+  c10::SymIntArrayRef logsumexp_shape() const { return query.sym_sizes().slice(0, query.dim() - 1); }
 };
 
 /// An undefined gradient is not wanted.
@@ -51,17 +52,17 @@ struct Gradients {
 struct BackwardArgs : Args {
   static constexpr const char* kSchema =
       "_scaled_dot_product_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
-      "Tensor statistics, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, "
+      "Tensor logsumexp, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, "
       "ScalarType? query_dtype, ScalarType? key_dtype, ScalarType? value_dtype, ScalarType? mask_dtype, "
       "Tensor? padding=None, Tensor? output=None, float? fill=None, bool is_decomposed=False) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
-  at::Tensor grad, statistics;
-  WantedAs query_dtype, key_dtype, value_dtype, mask_dtype;
+  at::Tensor grad, logsumexp;
+  GradDtype query_dtype, key_dtype, value_dtype, mask_dtype;
   OptionalTensor output;  // A kernel that needs it, and does not get it, computes it again.
 
   auto fields() {
-    return std::tie(grad, query, key, value, attn_mask, statistics, mask.key, mask.p, mask.index_map, is_causal,
+    return std::tie(grad, query, key, value, attn_mask, logsumexp, mask.key, mask.p, mask.index_map, is_causal,
                     given_scale, query_dtype, key_dtype, value_dtype, mask_dtype, padding, output, masking.fill,
                     masking.is_decomposed);
   }

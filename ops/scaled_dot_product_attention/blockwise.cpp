@@ -9,7 +9,7 @@
 namespace leanops::ops::attention {
 namespace {
 
-/// A block's weights and widened operands take this much: enough to fill a GPU, or a CPU's cache. Backward holds five
+/// A block's weights and upcast operands take this much: enough to fill a GPU, or a CPU's cache. Backward holds five
 /// times as much.
 int64_t most_bytes_on(at::Device device) {
   return int64_t{device.is_cpu() ? 1 : 128} << 20;
@@ -39,7 +39,7 @@ class Block {
   }
   at::Tensor keys_of(const at::Tensor& tensor) const { return heads_of(tensor).narrow(-2, 0, keys()); }
 
-  /// For a tensor that broadcasts to the weights.
+  /// Returns this block's part of a tensor that broadcasts to the weights.
   at::Tensor weights_of(const at::Tensor& tensor) const {
     return (tensor.size(-2) == 1 ? heads_of(tensor) : queries_of(tensor)).slice(-1, 0, keys());
   }
@@ -51,7 +51,7 @@ class Block {
     part.value = keys_of(args_.value);
     if (args_.attn_mask) part.attn_mask = weights_of(*args_.attn_mask);
     if (args_.padding) part.padding = weights_of(*args_.padding);
-    part.mask.index_map = spelled_out(args_.mask.index_map, args_.weights_shape());
+    part.mask.index_map = explicit_index_map(args_.mask.index_map, args_.weights_shape());
     for (size_t dim = 0; dim < start_.size(); ++dim)
       part.mask.index_map.back() += part.mask.index_map[dim] * start_[dim];
   }
@@ -117,7 +117,7 @@ class Sums {
 }  // namespace
 
 void blockwise_forward(const Args& args, const Args::Result& out) {
-  std::get<1>(out).zero_();  // A block holds whole rows of weights, so backward needs no statistics.
+  std::get<1>(out).zero_();  // A block holds whole rows of weights, so backward needs no logsumexp.
   Block(args).cut(0, [&](const Block& block) {
     Args part = args;
     block.narrow(part);

@@ -29,7 +29,7 @@ void on_cuda(const Args& args, const Args::Result& out) {
   flash::Problem problem{};
   maker.describe(problem);
   problem.output = maker.output(std::get<0>(out));
-  problem.statistics = std::get<1>(out).mutable_data_ptr<float>();
+  problem.logsumexp = std::get<1>(out).mutable_data_ptr<float>();
   maker.launch(problem, [&](const cuda::Launch& launch) { flash::launch_forward(problem, launch); });
 }
 
@@ -70,12 +70,12 @@ at::Tensor output_again(const Args& args) {
 
 void backward_on_cuda(const BackwardArgs& args, const Gradients& out) {
   if (!runs_flash(args)) return blockwise_backward(args, out);
-  const at::Tensor output = args.output ? *args.output : output_again(args), statistics = args.statistics.contiguous();
+  const at::Tensor output = args.output ? *args.output : output_again(args), logsumexp = args.logsumexp.contiguous();
   flash::ProblemMaker maker(args);
   flash::BackwardProblem problem{};
   maker.describe(problem);
   problem.output = maker.input(output);
-  problem.statistics = const_cast<float*>(statistics.const_data_ptr<float>());
+  problem.logsumexp = const_cast<float*>(logsumexp.const_data_ptr<float>());
   problem.grad = maker.input(args.grad);
   problem.grad_query = maker.output(out.query);
   problem.grad_key = maker.output(out.key);

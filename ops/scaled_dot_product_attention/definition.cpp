@@ -13,13 +13,13 @@ namespace {
 
 constexpr double kHidden = -std::numeric_limits<double>::infinity();
 
-at::Tensor product(const at::Tensor& a, const at::Tensor& b) {
-  const internals::ExactProducts exact;
+at::Tensor exact_matmul(const at::Tensor& a, const at::Tensor& b) {
+  const internals::ExactMatmuls exact;
   return a.matmul(b);
 }
 
 /// In the compute dtype, with a head for each of query's.
-at::Tensor widened(const at::Tensor& operand, const at::Tensor& query) {
+at::Tensor upcast_for_each_head(const at::Tensor& operand, const at::Tensor& query) {
   at::Tensor wide = operand.to(compute_dtype(query));
   const c10::SymInt heads = query.sym_size(-3), own = operand.sym_size(-3);
   if (own == heads) return wide;
@@ -28,7 +28,7 @@ at::Tensor widened(const at::Tensor& operand, const at::Tensor& query) {
   return wide.unsqueeze(-3).expand_symint(groups).flatten(-4, -3);
 }
 
-/// Sums the gradient of a `widened` operand over each group of heads.
+/// Sums the gradient of an operand from `upcast_for_each_head` over each group of heads.
 at::Tensor summed_to_heads_of(const at::Tensor& operand, const at::Tensor& gradient) {
   const c10::SymInt heads = gradient.sym_size(-3), own = operand.sym_size(-3);
   if (own == heads) return gradient;
@@ -47,9 +47,9 @@ struct Softmax {
   at::Tensor blind;  // whether each query sees no key; undefined if all see one
 };
 
-/// `query` is scaled, and `key` is widened.
+/// `query` is scaled, and `key` is upcast, with a head for each of query's.
 Softmax softmax_of(const Args& args, const at::Tensor& query, const at::Tensor& key, int64_t first_query) {
-  at::Tensor scores = product(query, key.mT());
+  at::Tensor scores = exact_matmul(query, key.mT());
   if (args.attn_mask && args.attn_mask->is_floating_point()) scores = scores.add(*args.attn_mask);
   if (args.masking.rounds_sum_with(args.attn_mask))
     scores = scores.to(args.query.scalar_type()).to(query.scalar_type());
@@ -77,33 +77,34 @@ at::Tensor later_keys(const c10::SymInt& queries, const c10::SymInt& keys, at::D
 }
 
 at::Tensor attend(const Args& args, int64_t first_query) {
-  const auto [weights, blind] = softmax_of(args, scaled_query(args), widened(args.key, args.query), first_query);
-  const at::Tensor output = product(dropped(weights, args.mask), widened(args.value, args.query));
+  const auto [weights, blind] =
+      softmax_of(args, scaled_query(args), upcast_for_each_head(args.key, args.query), first_query);
+  const at::Tensor output = exact_matmul(dropped(weights, args.mask), upcast_for_each_head(args.value, args.query));
   return args.masking.is_decomposed && blind.defined() && args.key.sym_size(-2) > 0 ? output.masked_fill(blind, NAN)
                                                                                     : output;
 }
 
-// The weights are worked out again, without the statistics, since a second derivative passes through them.
+// The weights are worked out again, without the logsumexp, since a second derivative passes through them.
 Gradients attend_backward(const BackwardArgs& args, int64_t first_query) {
-  const at::Tensor query = scaled_query(args), key = widened(args.key, args.query);
+  const at::Tensor query = scaled_query(args), key = upcast_for_each_head(args.key, args.query);
   const at::Tensor weights = softmax_of(args, query, key, first_query).weights, kept = dropped(weights, args.mask);
   const at::Tensor grad = args.grad.to(weights.scalar_type());
-  at::Tensor grad_scores = kept.mul(product(grad, widened(args.value, args.query).mT()));
+  at::Tensor grad_scores = kept.mul(exact_matmul(grad, upcast_for_each_head(args.value, args.query).mT()));
   grad_scores = grad_scores.addcmul(weights, grad_scores.sum(-1, /*keepdim=*/true), -1);
   if (const OptionalTensor& seen = bool_mask_of(args); seen && args.masking.fill) {
     grad_scores = grad_scores.masked_fill(seen->logical_not(), 0);
   }
   Gradients gradients;
-  if (args.query_dtype) gradients.query = product(grad_scores, key).mul(args.scale());
-  if (args.key_dtype) gradients.key = summed_to_heads_of(args.key, product(grad_scores.mT(), query));
-  if (args.value_dtype) gradients.value = summed_to_heads_of(args.value, product(kept.mT(), grad));
+  if (args.query_dtype) gradients.query = exact_matmul(grad_scores, key).mul(args.scale());
+  if (args.key_dtype) gradients.key = summed_to_heads_of(args.key, exact_matmul(grad_scores.mT(), query));
+  if (args.value_dtype) gradients.value = summed_to_heads_of(args.value, exact_matmul(kept.mT(), grad));
   if (args.mask_dtype) gradients.attn_mask = grad_scores.sum_to_size_symint(args.attn_mask->sym_sizes());
   return gradients;
 }
 
 Args::Result Args::definition() const {
   const at::Tensor output = attend(*this);
-  return {output.to(query.scalar_type()), output.new_zeros_symint(statistics_shape())};
+  return {output.to(query.scalar_type()), output.new_zeros_symint(logsumexp_shape())};
 }
 
 BackwardArgs::Result BackwardArgs::definition() const {

@@ -61,11 +61,11 @@ Kernel choose_kernel(const DeviceFacts& device, const CallFacts& call) {
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  library.def(
-      "_attention_kernel(bool is_cpu, bool has_flash_kernels, ScalarType dtype, int width, int value_width, "
-      "float dropout_p, bool is_decomposed) -> str",
-      TORCH_FN(kernel_name));
-  library.def("_has_flash_attention(Device device) -> bool", TORCH_FN(has_flash_attention));
+  define_query(library,
+               "_attention_kernel(bool is_cpu, bool has_flash_kernels, ScalarType dtype, int width, int value_width, "
+               "float dropout_p, bool is_decomposed) -> str",
+               TORCH_FN(kernel_name));
+  define_query(library, "_has_flash_attention(Device device) -> bool", TORCH_FN(has_flash_attention));
 }
 
 }  // namespace leanops::ops::attention

@@ -31,7 +31,7 @@ void check_dropout(const Request& request) {
                      "dropout_key must be int64 or uint64, but got ", dtype_name(key.scalar_type()));
   LEANOPS_CHECK_VALUE(key.dim() == 1 && key.sym_size(0) == 2, kOp, "dropout_key must have shape [2], but got ",
                       key.sym_sizes());
-  if (!key.is_cpu()) Leader(kOp, "query", request.operands.query).check_same_device("dropout_key", key);
+  if (!key.is_cpu()) ReferenceOperand(kOp, "query", request.operands.query).check_same_device("dropout_key", key);
 }
 
 OptionalTensor mask_for_torch(const Request& request) {
@@ -126,8 +126,9 @@ at::Tensor for_converted_models(const at::Tensor& query, const at::Tensor& key, 
                  Window{{}, global_size, global_offset}, prefers_flash, masking});
 }
 
-/// The same on one batch-first projection, which has the dtype of autocast if that is on. With `cos` and `sin`, query
-/// and key are turned first, perhaps in place, so nothing else may read `packed`. With weights, RMS norms precede that.
+/// Runs a converted model's attention on one batch-first projection, which has the dtype of autocast if that is on.
+/// With `cos` and `sin`, query and key get RoPE first, perhaps in place, so nothing else may read `packed`. With
+/// weights, RMS norms precede that.
 at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, const OptionalTensor& attn_mask,
                                        const OptionalTensor& padding, double dropout_p, bool is_causal,
                                        std::optional<double> scale, const OptionalTensor& dropout_key,
@@ -141,19 +142,14 @@ at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, 
   const Masking masking{fill, is_decomposed};
   Operands operands = autocast({}, {}, {}, attn_mask, padding, masking);
   const HeadLayout layout{heads, /*batch_first=*/true, key_heads.value_or(heads)};
-  // At plain heads, one packed gradient saves about as much as cuDNN's kernel would.
-  const bool has_plain_heads = !cos && layout.key_heads == heads;
+  // Without GQA or RoPE, one packed gradient saves about as much as cuDNN's kernel would.
+  const bool is_mha_without_rope = !cos && layout.key_heads == heads;
   const bool prefers_flash =
-      has_plain_heads || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
+      is_mha_without_rope || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
   return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
                  Window{{}, global_size, global_offset}, prefers_flash, masking},
                 packed, layout,
                 {cos, sin, interleaved, rotary::HeadNorms{query_weight, key_weight, eps, weight_offset}});
-}
-
-bool is_tiled(const at::Tensor& query, const at::Tensor& value) {
-  return query.dim() > 0 && value.dim() > 0 && has_flash_kernel({query, {}, value, {}, {}}) &&
-         internals::attention_backends().allows_ours;
 }
 
 }  // namespace
@@ -203,8 +199,6 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "Tensor? query_weight=None, Tensor? key_weight=None, float eps=0.0, float weight_offset=0.0, *, float? "
                 "fill=None, bool is_decomposed=False) -> Tensor",
                 TORCH_FN(packed_for_converted_models));
-  define_composite(library, torch::schema("_attention_is_tiled(Tensor query, Tensor value) -> bool"),
-                   TORCH_FN(is_tiled));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
 }

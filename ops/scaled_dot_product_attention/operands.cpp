@@ -17,7 +17,7 @@ bool is_one(const c10::SymInt& size) {
 }
 
 void check_beside_query(const char* name, const at::Tensor& tensor, const at::Tensor& query) {
-  check_served(kOp, name, tensor);
+  check_supported(kOp, name, tensor);
   LEANOPS_CHECK_VALUE(tensor.device() == query.device(), kOp, name, " is on ", tensor.device(), ", but query is on ",
                       query.device());
 }

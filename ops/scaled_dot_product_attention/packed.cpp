@@ -6,7 +6,7 @@
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
 #include "ops/scaled_dot_product_attention/kernel_choice.h"
-#include "ops/scaled_dot_product_attention/turned_heads.h"
+#include "ops/scaled_dot_product_attention/rotated_heads.h"
 
 namespace leanops::ops::attention {
 namespace {
@@ -62,16 +62,16 @@ at::Tensor HeadLayout::joined(const at::Tensor& split, int64_t rank) const {
 }
 
 bool Rotation::suits_a_node() const {
-  const auto is_fixed = [](const OptionalTensor& table) {
-    return !table || (is_plain(*table) && !table->requires_grad());
+  const auto is_fixed = [](const OptionalTensor& cos_or_sin) {
+    return !cos_or_sin || (is_kernel_readable(*cos_or_sin) && !cos_or_sin->requires_grad());
   };
   const auto is_direct_or_none = [](const OptionalTensor& weight) { return !weight || is_direct(*weight); };
   return is_fixed(cos) && is_fixed(sin) && is_direct_or_none(norms.query_weight) && is_direct_or_none(norms.key_weight);
 }
 
-// A selective checkpoint may keep the product, and must meet the same calls in both of its passes.
-bool may_turn_in_place(const at::Tensor& packed) {
-  return !internals::is_watched() && packed.is_contiguous() && is_plain(packed) && packed.storage().unique();
+// A selective checkpoint may keep the projection's output, and must meet the same calls in both of its passes.
+bool may_rotate_in_place(const at::Tensor& packed) {
+  return !internals::is_watched() && packed.is_contiguous() && is_kernel_readable(packed) && packed.storage().unique();
 }
 
 at::Tensor Rotation::applied(const at::Tensor& packed, const HeadLayout& layout, bool transposed, bool in_place) const {
@@ -90,13 +90,13 @@ at::Tensor Rotation::applied(const at::Tensor& packed, const HeadLayout& layout,
 
 PackedArgs::Result PackedArgs::run() const {
   Args args = split;
-  at::Tensor turned;
+  at::Tensor rotated;
   if (rotation.cos) {
-    turned = rotation.applied(packed, layout, /*transposed=*/false, in_place);
-    if (!in_place) take_parts(args, turned, layout);
+    rotated = rotation.applied(packed, layout, /*transposed=*/false, in_place);
+    if (!in_place) take_parts(args, rotated, layout);
   }
-  auto [output, statistics] = call(args);
-  return {layout.joined(output, packed.dim()), std::move(turned), std::move(statistics)};
+  auto [output, logsumexp] = call(args);
+  return {layout.joined(output, packed.dim()), std::move(rotated), std::move(logsumexp)};
 }
 
 void PackedBackwardArgs::check() const {
@@ -109,7 +109,7 @@ BackwardArgs PackedBackwardArgs::split_args() const {
   const at::ScalarType dtype = packed.scalar_type();
   BackwardArgs args{Args{{{}, {}, {}, attn_mask, padding}, mask, is_causal, scale, masking},
                     layout.split(grad, 1)[0],
-                    statistics,
+                    logsumexp,
                     dtype,
                     dtype,
                     dtype,
@@ -140,10 +140,10 @@ at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& l
   request.enable_gqa = layout.key_heads != layout.heads;
   Operands& operands = request.operands;
   if (!runs_as_one_node(request, packed, layout, rotation)) {
-    std::tie(operands.query, operands.key, operands.value) = turned_heads(packed, layout, rotation);
+    std::tie(operands.query, operands.key, operands.value) = rotated_heads(packed, layout, rotation);
     return layout.joined(answer(request), packed.dim());
   }
-  const bool in_place = may_turn_in_place(packed);
+  const bool in_place = may_rotate_in_place(packed);
   {
     const internals::BelowAutograd guard;
     take_parts(operands, packed, layout);

@@ -1,7 +1,7 @@
 #pragma once
 
 // Self-attention on one projection that holds query, key and value side by side. As one autograd node it makes no
-// nodes for its views, and backward writes the three gradients into one tensor. A rotary embedding turns query and key
+// nodes for its views, and backward writes the three gradients into one tensor. RoPE rotates query and key
 // where they lie, so backward saves no second copy of them.
 
 #include <array>
@@ -32,7 +32,7 @@ struct HeadLayout {
   at::Tensor joined(const at::Tensor& split, int64_t rank) const;
 };
 
-/// The tables of `rotary`, without which nothing is turned, and any norms that come first.
+/// RoPE's cos and sin, without which nothing is rotated, and any norms that come first.
 struct Rotation {
   OptionalTensor cos, sin;
   bool interleaved = false;
@@ -43,19 +43,19 @@ struct Rotation {
     return {query, key, or_undefined(cos), or_undefined(sin), interleaved, transposed};
   }
 
-  /// Whether a node of ours can turn by it: the tables need no gradient, and nothing is traced or transformed.
+  /// Whether a node of ours can apply this RoPE: cos and sin need no gradient, and nothing is traced or transformed.
   bool suits_a_node() const;
 
-  /// Packed rows with query and key turned, or with that step's transpose applied, but not normed. If `in_place`,
-  /// the rows are contiguous and `is_plain`, and autograd is not told.
+  /// Packed rows with query and key rotated, or with that step's transpose applied, but not normed. If `in_place`,
+  /// the rows are contiguous and `is_kernel_readable`, and autograd is not told.
   at::Tensor applied(const at::Tensor& packed, const HeadLayout& layout, bool transposed, bool in_place) const;
 };
 
 /// Whether a rotation may write over the rows.
-bool may_turn_in_place(const at::Tensor& packed);
+bool may_rotate_in_place(const at::Tensor& packed);
 
 struct PackedArgs {
-  /// The output's rows; the turned rows, if there is a rotation, which second derivatives go through; the statistics.
+  /// The output's rows; the rotated rows, if there is a rotation, which second derivatives go through; the logsumexp.
   using Result = std::array<at::Tensor, 3>;
 
   at::Tensor packed;
@@ -80,7 +80,7 @@ struct PackedGradients {
 struct PackedBackwardArgs {
   static constexpr const char* kOp = attention::kOp;
   static constexpr const char* kSchema =
-      "_packed_attention_backward(Tensor grad, Tensor packed, Tensor? attn_mask, Tensor? padding, Tensor statistics, "
+      "_packed_attention_backward(Tensor grad, Tensor packed, Tensor? attn_mask, Tensor? padding, Tensor logsumexp, "
       "Tensor? output, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, int heads, "
       "bool batch_first, int key_heads, ScalarType? mask_dtype, float? fill=None, bool is_decomposed=False) -> "
       "Tensor[]";
@@ -88,17 +88,17 @@ struct PackedBackwardArgs {
 
   at::Tensor grad, packed;
   OptionalTensor attn_mask, padding;
-  at::Tensor statistics;
+  at::Tensor logsumexp;
   OptionalTensor output;
   Mask mask;
   bool is_causal;
   std::optional<double> scale;
   HeadLayout layout;
-  WantedAs mask_dtype;
+  GradDtype mask_dtype;
   Masking masking{};
 
   auto fields() {
-    return std::tie(grad, packed, attn_mask, padding, statistics, output, mask.key, mask.p, mask.index_map, is_causal,
+    return std::tie(grad, packed, attn_mask, padding, logsumexp, output, mask.key, mask.p, mask.index_map, is_causal,
                     scale, layout.heads, layout.batch_first, layout.key_heads, mask_dtype, masking.fill,
                     masking.is_decomposed);
   }

@@ -21,7 +21,7 @@ struct Request {
 
   bool asks_for_our_mask() const { return dropout_key || generator || window.global_size || window.global_offset; }
 
-  /// Those facts that do not need query, key and value.
+  /// Returns the facts that do not need query, key and value.
   CallFacts facts(const HeadFacts& heads) const {
     CallFacts facts{heads, dropout_p, asks_for_our_mask(), masking.is_decomposed, prefers_flash};
     facts.has_two_masks = operands.padding.has_value();

@@ -40,7 +40,7 @@ class Draw {
 
 /// What one sublayer hands to the next.
 struct Stream {
-  at::Tensor input;  // of its first product
+  at::Tensor input;  // of its first GEMM
   at::Tensor residual;
 };
 
@@ -57,7 +57,7 @@ class Pass {
     return {std::move(normed), std::move(residual)};
   }
 
-  /// The input of attention's last product. Without a memory, x attends to itself.
+  /// The input of attention's last GEMM. Without a memory, x attends to itself.
   at::Tensor attend(const Attention& attention, const Masks& masks, const at::Tensor& x,
                     const OptionalTensor& memory) const {
     const attention::HeadLayout layout{attention.heads, layer_.batch_first};
@@ -74,40 +74,39 @@ class Pass {
                                draw.generator(),
                                draw.window(),
                                /*prefers_flash=*/true};
-    if (!memory) return attention::answer(std::move(request), product(x, attention.in), layout);
+    if (!memory) return attention::answer(std::move(request), gemm(x, attention.in), layout);
 
     const auto [for_queries, for_keys] = queries_and_rest(attention.in);
-    const std::vector<at::Tensor> keys_and_values = layout.split(product(*memory, for_keys), 2);
-    request.operands.query = layout.split(product(x, for_queries), 1)[0];
+    const std::vector<at::Tensor> keys_and_values = layout.split(gemm(*memory, for_keys), 2);
+    request.operands.query = layout.split(gemm(x, for_queries), 1)[0];
     request.operands.key = keys_and_values[0];
     request.operands.value = keys_and_values[1];
     return layout.joined(attention::answer(request), x.dim());
   }
 
-  /// The input of the feed-forward's last product.
+  /// The input of the feed-forward's last GEMM.
   at::Tensor activate(const at::Tensor& x) const {
     const FeedForward& feed_forward = layer_.feed_forward;
     if (!feed_forward.other_activation) {
-      return product(x, feed_forward.in, feed_forward.activation, feed_forward.inner_dropout);
+      return gemm(x, feed_forward.in, feed_forward.activation, feed_forward.inner_dropout);
     }
-    const at::Tensor activated = feed_forward.other_activation(product(x, feed_forward.in));
+    const at::Tensor activated = feed_forward.other_activation(gemm(x, feed_forward.in));
     const Mask mask = mask_of(feed_forward.inner_dropout, activated, activated.sym_sizes());
     return mask.drops() ? call(dropout::Args{activated, mask}) : activated;
   }
 
-  /// Ends a sublayer with its last product. `next` is null at the end of the layer, where the residual is the output.
+  /// Ends a sublayer with its last GEMM. `next` is null at the end of the layer, where the residual is the output.
   Stream end(const Sublayer& sublayer, const at::Tensor& x, const at::Tensor& given_residual,
              const Sublayer* next) const {
     // `+` gives the wider dtype, but the ops give the residual's.
-    const at::ScalarType narrow = internals::autocast_dtype(x);
-    const at::Tensor residual = given_residual.to(c10::promoteTypes(given_residual.scalar_type(), narrow));
-    if (layer_.norm_first && !next)
-      return {{}, product(x, sublayer.out, Activation::kNone, sublayer.dropout, residual)};
+    const at::ScalarType gemm_dtype = internals::autocast_dtype(x);
+    const at::Tensor residual = given_residual.to(c10::promoteTypes(given_residual.scalar_type(), gemm_dtype));
+    if (layer_.norm_first && !next) return {{}, gemm(x, sublayer.out, Activation::kNone, sublayer.dropout, residual)};
 
     const LayerNorm& norm = (layer_.norm_first ? *next : sublayer).norm;
-    // A norm that comes first feeds only a product. CUDA's autocast runs any other in float32.
-    const bool is_widened = x.is_cuda() && internals::is_under_autocast(x);
-    const at::ScalarType dtype = layer_.norm_first ? narrow : is_widened ? at::kFloat : residual.scalar_type();
+    // A norm that comes first feeds only a GEMM. CUDA's autocast runs any other in float32.
+    const bool is_upcast = x.is_cuda() && internals::is_under_autocast(x);
+    const at::ScalarType dtype = layer_.norm_first ? gemm_dtype : is_upcast ? at::kFloat : residual.scalar_type();
     linear::ThenNormArgs args{{x, {sublayer.out.weight}},
                               {{{}, sublayer.out.bias, residual, {}, 0},
                                norm.weight,
@@ -116,10 +115,10 @@ class Pass {
                                norm.eps,
                                static_cast<int64_t>(dtype)},
                               /*wants_copy=*/next != nullptr};
-    args.product.check();
-    args.norm.total.mask = mask_of(sublayer.dropout, x, args.product.shape());
+    args.gemm.check();
+    args.norm.total.mask = mask_of(sublayer.dropout, x, args.gemm.shape());
     const linear::Normed out = linear::apply(args);
-    return {out.for_products, layer_.norm_first ? out.total : out.normed};
+    return {out.for_gemms, layer_.norm_first ? out.total : out.normed};
   }
 
  private:
@@ -128,11 +127,11 @@ class Pass {
     return mask_for(layer_.name, x, size, dropout.p, /*training=*/true, std::nullopt, draw.generator(), draw.window());
   }
 
-  at::Tensor product(const at::Tensor& x, const Affine& affine, Activation activation = Activation::kNone,
-                     const Dropout& dropout = {}, const OptionalTensor& residual = std::nullopt) const {
+  at::Tensor gemm(const at::Tensor& x, const Affine& affine, Activation activation = Activation::kNone,
+                  const Dropout& dropout = {}, const OptionalTensor& residual = std::nullopt) const {
     linear::Args args{{x, {affine.weight}}, {or_undefined(affine.bias)}, residual, activation, {}};
     args.check();
-    args.mask = mask_of(dropout, x, args.product.shape());
+    args.mask = mask_of(dropout, x, args.gemm.shape());
     return linear::apply(args);
   }
 
@@ -171,7 +170,7 @@ void check_attention(const char* op, const Attention& attention, const char* nam
 
 void check_memory(const Layer& layer, const at::Tensor& x, const at::Tensor& memory) {
   check_attention(layer.name, *layer.cross_attention, "memory", memory);
-  Leader(layer.name, "the input", x).check_same_device("memory", memory);
+  ReferenceOperand(layer.name, "the input", x).check_same_device("memory", memory);
   const int64_t batch = layer.batch_first ? 0 : 1;
   LEANOPS_CHECK_VALUE(memory.dim() == x.dim() && (x.dim() == 2 || memory.sym_size(batch) == x.sym_size(batch)),
                       layer.name, "memory must have the batch of the input ", x.sym_sizes(), ", but got ",

@@ -1,6 +1,6 @@
 #pragma once
 
-// What torch's TransformerEncoderLayer and TransformerDecoderLayer compute, with one autograd node for each product.
+// What torch's TransformerEncoderLayer and TransformerDecoderLayer compute, with one autograd node for each GEMM.
 // The C++ modules and the converted Python layers both describe themselves as a `Layer`, on every call.
 
 #include <functional>
@@ -26,7 +26,7 @@ struct Dropout {
   int64_t shard_index = 0, shard_count = 1, shard_dim = 0;
 };
 
-/// What follows attention or the feed-forward's activation: a product, dropout and the residual. The norm comes
+/// What follows attention or the feed-forward's activation: a GEMM, dropout and the residual. The norm comes
 /// after those, or before the whole sublayer.
 struct Sublayer {
   Affine out;

@@ -9,8 +9,8 @@ namespace {
 
 void check_mask(const char* op, const char* name, const at::Tensor& mask, c10::SymIntArrayRef shape,
                 const at::Tensor& x) {
-  check_served(op, name, mask);
-  Leader(op, "the input", x).check_same_device(name, mask);
+  check_supported(op, name, mask);
+  ReferenceOperand(op, "the input", x).check_same_device(name, mask);
   LEANOPS_CHECK_VALUE(mask.sym_sizes() == shape, op, name, " must have shape ", shape, ", but got ", mask.sym_sizes());
   LEANOPS_CHECK_TYPE(mask.scalar_type() == at::kBool || mask.is_floating_point(), op, name,
                      " must be bool or floating, but got ", dtype_name(mask.scalar_type()));

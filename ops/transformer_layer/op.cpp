@@ -26,7 +26,7 @@ class Entries {
   size_t position_ = 0;
 };
 
-/// For each sublayer: the weight and bias of its first product, of its last, and of its norm; that norm's eps; and for
+/// For each sublayer: the weight and bias of its first GEMM, of its last, and of its norm; that norm's eps; and for
 /// its inner and its last dropout, a rate and four numbers, in the order of `Dropout`. For each attention: its mask and
 /// padding, its heads, and whether it is causal.
 at::Tensor private_op(const at::Tensor& x, const OptionalTensor& memory,

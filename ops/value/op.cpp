@@ -42,7 +42,7 @@ at::Tensor Args::allocate() const {
 
 // Repeating in the wide dtype has autograd sum the batch's gradients in it.
 at::Tensor Args::definition() const {
-  const at::Tensor wide = data.to(compute_dtype(data, WantedAs(dtype())));
+  const at::Tensor wide = data.to(compute_dtype(data, std::optional(dtype())));
   return over_batch(wide, batch_shape).to(dtype(), /*non_blocking=*/false, /*copy=*/true);
 }
 

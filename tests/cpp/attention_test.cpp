@@ -36,8 +36,8 @@ std::vector<Sample> samples() {
           {{"CausalWithMoreKeys"}, 195, 270, 3, 3, kHeads, true, {kBatch, 1, 1, 270}},
           {{"CausalWithMoreQueries"}, 200, 21, 9, 1, kHeads, true, {200, 1}},
           {{"Grouped"}, 7, 9, 33, 8, 1, false, {7, 9}},
-          {{"Tiled"}, 131, 200, 40, 64, kHeads, false, {kHeads, 131, 200}},
-          {{"TiledWideCausalGrouped"}, 200, 133, 128, 72, 1, true, {kBatch, 1, 1, 133}}};
+          {{"Flash"}, 131, 200, 40, 64, kHeads, false, {kHeads, 131, 200}},
+          {{"FlashWideCausalGqa"}, 200, 133, 128, 72, 1, true, {kBatch, 1, 1, 133}}};
 }
 
 at::Tensor definition(const Tensors& in, const at::Tensor& kept, bool is_causal) {
@@ -55,9 +55,9 @@ Tensors with_gradients(const at::Tensor& output, const Tensors& inputs, const at
 /// Tensor cores round the weights on the way, so their error is bounded over the whole rather than for each element.
 bool is_near(const at::Tensor& actual, const at::Tensor& exact, double tolerance, const Tensors& inputs) {
   const at::Tensor wide = actual.to(at::kCPU, at::kDouble);
-  const bool is_tiled =
+  const bool is_flash =
       actual.is_cuda() && actual.itemsize() == 2 && (inputs[0].size(-1) | inputs[2].size(-1)) % 8 == 0;
-  if (!is_tiled) return wide.allclose(exact, tolerance, tolerance);
+  if (!is_flash) return wide.allclose(exact, tolerance, tolerance);
   // The gradient of a bias that is the same everywhere is 0, a sum of as many errors as the query has elements.
   const double size = exact.numel() == 1 ? std::sqrt(inputs[0].numel()) : exact.norm().item<double>();
   return (wide - exact).norm().item<double>() <= tolerance * size;

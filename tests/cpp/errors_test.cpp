@@ -86,7 +86,7 @@ const BadCall kBadCalls[] = {
      [](X x) { norm(x, {}, {}, NormOptions().weight_offset(1)); },
      "leanops.norm: weight_offset"},
     {{"up_of_another_shape"}, [](X x) { gated(x, x.t(), 0.1); }, "leanops.gated: up is [4, 3], but gate is [3, 4]"},
-    {{"tables_of_odd_width"},
+    {{"cos_and_sin_of_odd_width"},
      [](X x) { rotary(x, x, x.slice(1, 1), x.slice(1, 1), RotaryOptions().interleaved(true)); },
      "leanops.rotary: cos must have an even number of channels"},
     {{"unknown_reduction"},

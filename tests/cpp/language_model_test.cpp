@@ -53,26 +53,27 @@ Step adapter(int64_t rank, int64_t in, int64_t out) {
 }
 
 /// Halves, which every dtype holds.
-at::Tensor table(int64_t period, int64_t width, const at::Tensor& like) {
+at::Tensor cos_or_sin(int64_t period, int64_t width, const at::Tensor& like) {
   return (at::arange(kLength * width).remainder(period) - 1).div(2).view({kLength, width}).to(like.options());
 }
 
-at::Tensor normed_and_turned(const at::Tensor& heads, const at::Tensor& weight) {
+at::Tensor normed_and_rotated(const at::Tensor& heads, const at::Tensor& weight) {
   const int64_t width = heads.size(-1);
   const at::Tensor x = at::rms_norm(heads, {width}, weight, kEps);
   const Tensors halves = x.chunk(2, -1);
-  return x * table(3, width, x) + at::cat({-halves[1], halves[0]}, -1) * table(5, width, x);
+  return x * cos_or_sin(3, width, x) + at::cat({-halves[1], halves[0]}, -1) * cos_or_sin(5, width, x);
 }
 
 Step normed_rotary(int64_t width) {
   const Shapes shapes{{2, kHeads, kLength, width}, {2, 1, kLength, width}, {width}, {width}};
-  return {Named{c10::str("normed_rotary_of_width_", width)}, shapes,
-          [=](const Tensors& t) {
-            const at::Tensor cos = table(3, width, t[0]), sin = table(5, width, t[0]);
-            const auto both = call("leanops::_normed_rotary", {t[0], t[1], cos, sin, false, t[2], t[3], kEps, 0.0});
-            return at::cat({both[0].toTensor(), both[1].toTensor()}, 1);
-          },
-          [](const Tensors& t) { return at::cat({normed_and_turned(t[0], t[2]), normed_and_turned(t[1], t[3])}, 1); }};
+  return {
+      Named{c10::str("normed_rotary_of_width_", width)}, shapes,
+      [=](const Tensors& t) {
+        const at::Tensor cos = cos_or_sin(3, width, t[0]), sin = cos_or_sin(5, width, t[0]);
+        const auto both = call("leanops::_normed_rotary", {t[0], t[1], cos, sin, false, t[2], t[3], kEps, 0.0});
+        return at::cat({both[0].toTensor(), both[1].toTensor()}, 1);
+      },
+      [](const Tensors& t) { return at::cat({normed_and_rotated(t[0], t[2]), normed_and_rotated(t[1], t[3])}, 1); }};
 }
 
 Step normed_attention() {
@@ -80,7 +81,7 @@ Step normed_attention() {
   const Shapes shapes{{2, kLength, (kHeads + 2) * kWidth}, {kWidth}, {kWidth}};
   return {Named{"normed_attention"}, shapes,
           [=](const Tensors& t) {
-            const at::Tensor cos = table(3, kWidth, t[0]), sin = table(5, kWidth, t[0]);
+            const at::Tensor cos = cos_or_sin(3, kWidth, t[0]), sin = cos_or_sin(5, kWidth, t[0]);
             const c10::IValue none;
             return call("leanops::_packed_attention", {t[0], kHeads, none, none, 0.0, true, none, none, none, none, 1,
                                                        cos, sin, false, t[1], t[2], kEps, 0.0})[0]
@@ -88,7 +89,7 @@ Step normed_attention() {
           },
           [=](const Tensors& t) {
             const Tensors parts = t[0].unflatten(-1, {-1, kWidth}).transpose(1, 2).split_with_sizes({kHeads, 1, 1}, 1);
-            const at::Tensor query = normed_and_turned(parts[0], t[1]), key = normed_and_turned(parts[1], t[2]);
+            const at::Tensor query = normed_and_rotated(parts[0], t[1]), key = normed_and_rotated(parts[1], t[2]);
             const at::Tensor heads =
                 at::scaled_dot_product_attention(query, key.expand_as(query), parts[2].expand_as(query), {}, 0, true);
             return heads.transpose(1, 2).flatten(2);

@@ -1,4 +1,4 @@
-// ops/math on plain numbers, with no torch.
+// ops/math on scalars, with no torch.
 
 #include <gtest/gtest.h>
 

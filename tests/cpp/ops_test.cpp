@@ -161,7 +161,7 @@ at::Tensor identity(const at::Tensor& z) {
   return z;
 }
 
-at::Tensor plain_epilogue(const Inputs& in, int stages, Activate activate = identity) {
+at::Tensor reference_epilogue(const Inputs& in, int stages, Activate activate = identity) {
   at::Tensor y = activate(stages & kAddsBias ? in[kX] + in[kBias] : in[kX]);
   if (stages & kDrops) y = y * in.factor();
   return stages & kAddsResidual ? y + in[kResidual] : y;
@@ -174,7 +174,7 @@ Op epilogue_row(const char* name, int stages, const char* activation = "none", A
                                      operand_if(stages & kAddsResidual, in[kResidual]), kP, stages & kDrops,
                                      in.keyed(BiasDropoutAddOptions().activation(activation)))};
           },
-          [=](const Inputs& in, const Tensors&) -> Tensors { return {plain_epilogue(in, stages, activate)}; }};
+          [=](const Inputs& in, const Tensors&) -> Tensors { return {reference_epilogue(in, stages, activate)}; }};
 }
 
 Op norm_row(const char* name, int stages, const std::string& norm, std::optional<at::ScalarType> out_dtype = {}) {
@@ -187,7 +187,7 @@ Op norm_row(const char* name, int stages, const std::string& norm, std::optional
             return {normed, total};
           },
           [=](const Inputs& in, const Tensors& got) -> Tensors {
-            const at::Tensor total = plain_epilogue(in, stages);
+            const at::Tensor total = reference_epilogue(in, stages);
             const at::Tensor stored = total + (got[1] - total).detach();  // The norm sees `total` after rounding.
             const Sizes width = {total.size(-1)};
             const at::Tensor normed = norm == "layer" ? at::layer_norm(stored, width, in[kNormWeight], {}, kEps)
@@ -353,7 +353,7 @@ TEST_P(EveryOp, MatchesFloat64OnSmallShapes) {
              {"one column", {37, 1}},
              {"less than a block", {1, 7}},
              {"odd width", {3, 1001}},
-             {"whole packs", {2, 5, 384}},
+             {"whole vectors", {2, 5, 384}},
              {"images", {3, 5, 7, 3}},
              {"no rows", {0, 8}}},
             kUniform);
@@ -372,7 +372,7 @@ TEST_P(EveryOp, MatchesFloat64OnLongRowsAndOnManyRows) {
 }
 
 TEST_P(EveryOp, MatchesFloat64OnRowsTooLongForOneBlocksRegisters) {
-  check_all({{"whole packs", {1, 16392}}}, {kUniform[0], kUniform[1], kUniform[2], kUniform[3], kMixed[0]});
+  check_all({{"whole vectors", {1, 16392}}}, {kUniform[0], kUniform[1], kUniform[2], kUniform[3], kMixed[0]});
 }
 
 TEST_P(EveryOp, MatchesFloat64InEveryLayout) {
@@ -381,7 +381,7 @@ TEST_P(EveryOp, MatchesFloat64InEveryLayout) {
              laid_out("channels-last", {2, 16, 4, 6}, {{384, 1, 96, 16}}),
              laid_out("channels-last and odd", {2, 3, 5, 7}, {{105, 1, 21, 3}}),
              laid_out("channels-last, every second column", {2, 8, 3, 4}, {{192, 1, 64, 16}}),
-             laid_out("gaps in every dimension", {2, 2, 2, 2, 2, 3}, {{405, 135, 45, 15, 5, 1}}),
+             laid_out("padding in every dimension", {2, 2, 2, 2, 2, 3}, {{405, 135, 45, 15, 5, 1}}),
              laid_out("some columns", {6, 32}, {{48, 1}, 8})},
             kUniform);
 }
@@ -407,31 +407,31 @@ TEST_P(EveryOp, MatchesFloat64OnAWindowOfALargerTensor) {
 }
 
 TEST_P(EveryOp, MatchesFloat64InMixedPrecision) {
-  check_all({{"whole packs", {5, 256}}, {"odd width", {5, 67}}, laid_out("transposed", {16, 24}, {{1, 16}})}, kMixed);
+  check_all({{"whole vectors", {5, 256}}, {"odd width", {5, 67}}, laid_out("transposed", {16, 24}, {{1, 16}})}, kMixed);
 }
 
 TEST_P(EveryOp, GivesAnyOneGradientAloneAndTakesOneOnAnyOutput) {
-  const Case sample{"whole packs", {9, 64}};
+  const Case sample{"whole vectors", {9, 64}};
   for (int role = 0; role < kOperands; ++role) check(sample, kUniform[0], 1U << role);
   for (const unsigned used : {1U, 2U}) check(sample, kUniform[0], ~0U, used);
 }
 
 LEANOPS_TEST_TABLE(EveryOp, ops());
 
-// The product
+// The GEMM
 
-struct Product : Named {
+struct Gemm : Named {
   int stages;
   const char* activation = "none";
   Activate activate = identity;
 };
 
-std::vector<Product> products() {
+std::vector<Gemm> gemms() {
   return {
       {{"bare"}, 0}, {{"biased"}, kAddsBias}, {{"residual"}, kAll}, {{"silu"}, kAddsBias | kDrops, "silu", at::silu}};
 }
 
-class EveryProduct : public TableTest<Product> {
+class EveryGemm : public TableTest<Gemm> {
  protected:
   /// `sample` has the result's shape.
   void check(const Case& sample, int64_t in, const Precision& precision) {
@@ -444,17 +444,17 @@ class EveryProduct : public TableTest<Product> {
     Tensors exact;
     for (const at::Tensor& operand : ours) exact.push_back(in_float64(operand.requires_grad_()).requires_grad_());
 
-    const Inputs after_product{sample, make_key(), {exact[kX].mm(exact.back().t()), exact[kResidual], exact[kBias]}};
-    const at::Tensor want = plain_epilogue(after_product, row.stages, row.activate);
+    const Inputs after_gemm{sample, make_key(), {exact[kX].mm(exact.back().t()), exact[kResidual], exact[kBias]}};
+    const at::Tensor want = reference_epilogue(after_gemm, row.stages, row.activate);
     const at::Tensor got = linear(ours[kX], ours.back(), operand_if(row.stages & kAddsBias, ours[kBias]),
                                   operand_if(row.stages & kAddsResidual, ours[kResidual]), kP, row.stages & kDrops,
-                                  after_product.keyed(LinearOptions().activation(row.activation)));
+                                  after_gemm.keyed(LinearOptions().activation(row.activation)));
     ASSERT_EQ(got.scalar_type(), row.stages & kAddsResidual ? precision.residual : precision.x);
     const at::Tensor gradient = random_tensor(sample.sizes, {}, got.scalar_type(), device);
     got.backward(gradient);
     want.backward(in_float64(gradient));
 
-    // The product is rounded on the way, so an element's error follows the size of the whole.
+    // The GEMM's output is rounded on the way, so an element's error follows the size of the whole.
     const auto expect_close = [&](const at::Tensor& actual, const at::Tensor& wanted, const char* what) {
       const double epsilon = std::max(epsilon_of(precision.x), epsilon_of(actual.scalar_type()));
       const double allowed = (epsilon < epsilon_of(at::kHalf) ? 16 : 2) * epsilon * wanted.abs().max().item<double>();
@@ -469,16 +469,16 @@ class EveryProduct : public TableTest<Product> {
   }
 };
 
-TEST_P(EveryProduct, MatchesFloat64) {
+TEST_P(EveryGemm, MatchesFloat64) {
   for (const Precision& precision : {kUniform[0], kUniform[1], kUniform[2], kUniform[3], kMixed[0], kMixed[3]}) {
-    check({"whole packs", {9, 64}}, 24, precision);
+    check({"whole vectors", {9, 64}}, 24, precision);
     check({"odd widths", {5, 67}}, 7, precision);
     check({"padded widths", {129, 139}}, 133, precision);
     check(windowed({"a window", {5, 32}}, {9, 101}, {2, 43}), 16, precision);
   }
 }
 
-LEANOPS_TEST_TABLE(EveryProduct, products());
+LEANOPS_TEST_TABLE(EveryGemm, gemms());
 
 // The mask
 

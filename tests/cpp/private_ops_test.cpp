@@ -30,7 +30,8 @@ const std::set<std::string> kLeftOut = {
     "_value_from_json",            // takes only text
     "_value_to_json",              // takes a tensor of any shape
     "_attention_for_convert",      // a composite, with the checks of the public op
-    "_attention_is_tiled",         // a predicate, which reads no element
+    "_largest_joined_weight",      // takes no tensor
+    "_normed_rotary_supports",     // takes no tensor
     "_attention_kernel",           // takes no tensor
     "_has_flash_attention",        // takes no tensor
     "_cross_entropy_for_convert",  // a composite, with the checks of the public op
@@ -85,7 +86,7 @@ Arguments rows(at::Device device) {
                       {"eps", 1e-5},
                       {"weight_offset", 0.5},
                       {"out_dtype_id", at::kFloat},
-                      {"statistics", normal(device, {2, 15})}};
+                      {"rstd_mean", normal(device, {2, 15})}};
   for (const char* name : {"x", "residual", "total", "grad", "grad_normed", "grad_total"}) {
     arguments[name] = normal(device, {3, 5, 21});
   }
@@ -115,12 +116,12 @@ Arguments gated(at::Device device) {
                              {"up_dtype", at::kFloat}});
 }
 
-template <int64_t kTurned>
+template <int64_t kRotaryDim>
 Arguments rotary(at::Device device) {
   return {{"query", normal(device, {3, 4, 5, 64})},
           {"key", normal(device, {3, 7, 5, 64})},
-          {"cos", normal(device, {3, 1, 5, kTurned})},
-          {"sin", normal(device, {3, 1, 5, kTurned})},
+          {"cos", normal(device, {3, 1, 5, kRotaryDim})},
+          {"sin", normal(device, {3, 1, 5, kRotaryDim})},
           {"interleaved", false},
           {"transposed", false}};
 }
@@ -132,7 +133,7 @@ Arguments loss(at::Device device) {
           {"reduction", 0},
           {"label_smoothing", 0.1},
           {"grad", normal(device, {3, 5})},
-          {"statistics", normal(device, {31})}};
+          {"softmax_stats", normal(device, {31})}};
 }
 
 Arguments value(at::Device device) {
@@ -156,7 +157,7 @@ Arguments attention(at::Device device) {
   if (kPadded) arguments["padding"] = heads(5, 7).gt(-1);
   for (const char* name : {"query_dtype", "key_dtype", "value_dtype", "mask_dtype"}) arguments[name] = kDtype;
   const Values results = call("_scaled_dot_product_attention", arguments);
-  return with(arguments, {{"output", results[0]}, {"statistics", results[1]}});
+  return with(arguments, {{"output", results[0]}, {"logsumexp", results[1]}});
 }
 
 /// Four heads of width 16, batch first.
@@ -182,7 +183,7 @@ Arguments packed_attention(at::Device device) {
                             {"mask_dtype", kDtype},
                             {"grad", normal(device, {3, 5, 64}).to(kDtype)}};
   const Values results = call("_scaled_dot_product_attention", arguments);
-  return with(arguments, {{"output", results[0].toTensor().transpose(1, 2).flatten(2)}, {"statistics", results[1]}});
+  return with(arguments, {{"output", results[0].toTensor().transpose(1, 2).flatten(2)}, {"logsumexp", results[1]}});
 }
 
 Arguments cudnn(at::Device device) {
@@ -237,13 +238,13 @@ std::vector<Sample> samples() {
        "_bias_dropout_add_norm_backward",
        rows_with_a_copy,
        {"grad_copy precision half", "grad_copy missing", "grad_total precision half", "grad_total missing",
-        "total precision half", "norm_weight precision half", "statistics precision double",
-        "statistics shape dim 0 shorter"}},
+        "total precision half", "norm_weight precision half", "rstd_mean precision double",
+        "rstd_mean shape dim 0 shorter"}},
       {{"norm_backward"},
        "_bias_dropout_add_norm_backward",
        rows,
        {"grad_normed precision half", "grad_total precision half", "grad_total missing", "total precision half",
-        "norm_weight precision half", "statistics precision double", "statistics shape dim 0 shorter"}},
+        "norm_weight precision half", "rstd_mean precision double", "rstd_mean shape dim 0 shorter"}},
       {{"lone_norm"},
        "_norm",
        rows,
@@ -252,8 +253,8 @@ std::vector<Sample> samples() {
       {{"lone_norm_backward"},
        "_norm_backward",
        rows,
-       {"grad precision half", "x precision half", "weight precision half", "statistics precision double",
-        "statistics shape dim 0 shorter"}},
+       {"grad precision half", "x precision half", "weight precision half", "rstd_mean precision double",
+        "rstd_mean shape dim 0 shorter"}},
       {{"gated"}, "_gated", gated, {"gate precision", "up precision"}},
       {{"gated_backward"}, "_gated_backward", gated, {"grad precision", "gate precision", "up precision"}},
       {{"gated_halves_backward"}, "_gated_halves_backward", gated, {"grad precision", "x precision"}},
@@ -308,7 +309,7 @@ std::map<std::string, c10::IValue> tensor_changes(const at::Tensor& tensor, bool
       {"shape emptied", resized(tensor, {0})},
   };
   if (is_optional) changes["missing"] = {};
-  // A key on the CPU serves any device.
+  // A key on the CPU works with any device.
   if (tensor.is_cuda() && tensor.scalar_type() != at::kLong) changes["device cpu"] = tensor.cpu();
   if (tensor.dim() > 0) changes["shape rank less"] = resized(tensor, tensor.sizes().slice(1));
   // Room to spare in cuDNN's reserve space is no mismatch, and how much it needs is for cuDNN to say.
@@ -345,7 +346,7 @@ Values bad_values(const c10::Argument& argument, const c10::IValue& good) {
   if (name == "weight_offset") return {HUGE_VAL, std::nan("")};
   if (name == "heads" || name == "key_heads") return {-1, 0, 5, kHuge};
   if (name == "dim") return {-1, 3, kHuge};
-  // The last would pass if it were narrowed before it was checked.
+  // The last would pass if it were downcast before it was checked.
   if (name == "activation" || name == "reduction") return {-1, 99, 256 + good.toInt()};
   if (name.find("dtype_id") != std::string::npos) return {-1, at::kLong, at::kComplexFloat, 99, 256 + good.toInt()};
   if (name.find("dtype") != std::string::npos) return {-1, at::kLong, at::kComplexFloat, 99};
@@ -447,9 +448,9 @@ TEST_P(EveryPrivateOp, RunsOrRefusesWhateverChangesTogether) {
   const auto pick = [&](const auto& choices) { return choices[random() % choices.size()]; };
   constexpr int kCalls = 400;
   int ran = 0;
-  for (int turn = 0; turn < kCalls; ++turn) {
+  for (int iteration = 0; iteration < kCalls; ++iteration) {
     Arguments arguments = valid;
-    for (int count = 0; count < 1 + turn % 4; ++count) {
+    for (int count = 0; count < 1 + iteration % 4; ++count) {
       const Change change = pick(random() % 4 == 0 ? bad : other);
       arguments[change.argument] = change.value;
     }

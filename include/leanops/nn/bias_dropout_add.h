@@ -36,7 +36,7 @@ class LEANOPS_API BiasDropoutAddImpl : public torch::nn::Cloneable<BiasDropoutAd
   void pretty_print(std::ostream& stream) const override;
 
   BiasDropoutAddOptions options;
-  /// Undefined without the option `bias`.
+  /// The bias is undefined without the option `bias`.
   at::Tensor bias;
 
  protected:

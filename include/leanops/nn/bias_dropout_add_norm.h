@@ -41,10 +41,10 @@ class LEANOPS_API BiasDropoutAddNormImpl : public torch::nn::Cloneable<BiasDropo
   void pretty_print(std::ostream& stream) const override;
 
   BiasDropoutAddNormOptions options;
-  /// Undefined without the option `bias`.
+  /// The bias is undefined without the option `bias`.
   at::Tensor bias;
   at::Tensor norm_weight;
-  /// Undefined for "rms".
+  /// The norm's bias is undefined for "rms".
   at::Tensor norm_bias;
 };
 

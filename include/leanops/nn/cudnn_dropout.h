@@ -31,7 +31,7 @@ class LEANOPS_API CudnnDropoutImpl : public torch::nn::Cloneable<CudnnDropoutImp
   void load(torch::serialize::InputArchive& archive) override;
 
   CudnnDropoutOptions options;
-  /// Null without a seed.
+  /// The state is null without a seed.
   c10::intrusive_ptr<CudnnDropoutState> state;
 };
 

@@ -43,7 +43,7 @@ class LEANOPS_API TransformerEncoderLayerImpl : public torch::nn::Cloneable<Tran
 
 TORCH_MODULE(TransformerEncoderLayer);
 
-/// The same, with attention to `memory` between the two.
+/// A decoder layer is an encoder layer with attention to `memory` between its two sublayers.
 class LEANOPS_API TransformerDecoderLayerImpl : public torch::nn::Cloneable<TransformerDecoderLayerImpl> {
  public:
   explicit TransformerDecoderLayerImpl(TransformerDecoderLayerOptions options);

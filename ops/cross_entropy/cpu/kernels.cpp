@@ -89,13 +89,13 @@ template <class T>
 void run_loss(const loss::Args& args, const loss::Outputs& out) {
   const LogitRows rows(args);
   const loss::Options& options = args.options;
-  const math::LossStatistics<T> statistics{out.statistics.mutable_data_ptr<T>(), rows.count};
+  const math::SoftmaxStats<T> softmax_stats{out.softmax_stats.mutable_data_ptr<T>(), rows.count};
   std::vector<double> losses(rows.count);
   const std::optional<Target> copy = out.copy.defined() ? std::optional(Target(out.copy)) : std::nullopt;
   const int64_t pitch = copy ? loss::pitch_of(out.copy) : 0;
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
-      statistics.largest(row) = statistics.reciprocal(row) = 0;
+      softmax_stats.largest(row) = softmax_stats.reciprocal(row) = 0;
       const auto keep = [&](int64_t column, const T* piece, int64_t length) {
         if (copy) copy->write(row * pitch + column, piece, length);
       };
@@ -109,7 +109,7 @@ void run_loss(const loss::Args& args, const loss::Outputs& out) {
       const math::RowSummary<double> summary = summarise<T>(rows, row, options.label_smoothing != 0, keep);
       T picked = 0;
       rows.read(row, rows.target(row), &picked, 1);
-      summary.save(statistics, row);
+      summary.save(softmax_stats, row);
       losses[row] = summary.loss(picked, rows.classes, options.label_smoothing);
     }
   });
@@ -119,7 +119,7 @@ void run_loss(const loss::Args& args, const loss::Outputs& out) {
     divisor = 0;
     for (int64_t row = 0; row < rows.count; ++row) divisor += rows.target(row) != options.ignore_index;
   }
-  statistics.divisor() = static_cast<T>(divisor);
+  softmax_stats.divisor() = static_cast<T>(divisor);
   if (options.reduction != loss::kNone) {
     losses = {std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(divisor)};
   }
@@ -131,7 +131,7 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
   using V = Vec<T>;
   const LogitRows rows(args.forward);
   const loss::Options& options = args.forward.options;
-  const math::LossStatistics<const T> statistics{args.statistics.const_data_ptr<T>(), rows.count};
+  const math::SoftmaxStats<const T> softmax_stats{args.softmax_stats.const_data_ptr<T>(), rows.count};
   const T* grad = args.grad.const_data_ptr<T>();
   const RowOffsets grad_at(args.grad, -1);
   const Target out(grad_logits);
@@ -140,7 +140,7 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
     alignas(64) T piece[kPiece]{};
     for (int64_t row = begin; row < end; ++row) {
       const int64_t target = rows.target(row);
-      const math::RowGradient<T> gradient(statistics, row, grad[grad_at[row]], rows.classes,
+      const math::RowGradient<T> gradient(softmax_stats, row, grad[grad_at[row]], rows.classes,
                                           static_cast<T>(options.label_smoothing));
       for (int64_t column = 0; column < rows.classes; column += kPiece) {
         const int64_t length = std::min(kPiece, rows.classes - column);

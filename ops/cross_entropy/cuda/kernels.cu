@@ -13,28 +13,28 @@ constexpr int kLossThreads = 256, kLossSumThreads = 1024, kLossGradientThreads =
 /// Up to this many classes a warp takes a row. Beyond, a block does.
 constexpr int64_t kMostClassesForAWarp = 4096;
 
-/// Packs that a thread loads before it waits for one.
+/// Vectors that a thread loads before it waits for one.
 template <class A>
-constexpr int kLossPacks = A::kNarrow   ? 4
-                           : A::kPacked ? 2
-                                        : 1;
+constexpr int kLossVecs = A::kIs16Bit      ? 4
+                          : A::kVectorized ? 2
+                                           : 1;
 
-/// The packs of a row that one warp takes going back. Finding its row costs a thread as much as four packs do.
+/// The vectors of a row that one warp takes going back. Finding its row costs a thread as much as four vectors do.
 constexpr int kStretch = 8 * kWarp;
 
 #if __CUDA_ARCH__ == 750
-constexpr int kPackedLossBlocks = 4;  // Turing has room for only 1024 threads.
+constexpr int kVectorizedLossBlocks = 4;  // Turing has room for only 1024 threads.
 #else
-constexpr int kPackedLossBlocks = 5;
+constexpr int kVectorizedLossBlocks = 5;
 #endif
 
 /// These leave a thread 48 registers, or 80 if it copies, and 72.
 template <class A, bool kCopies>
-constexpr int kLossBlocks = !A::kPacked ? 1
-                            : kCopies   ? 3
-                                        : kPackedLossBlocks;
+constexpr int kLossBlocks = !A::kVectorized ? 1
+                            : kCopies       ? 3
+                                            : kVectorizedLossBlocks;
 template <class A>
-constexpr int kLossGradientBlocks = A::kPacked ? 7 : 1;
+constexpr int kLossGradientBlocks = A::kVectorized ? 7 : 1;
 
 template <class T>
 LEANOPS_INLINE T smoothing_of(const LossArgs& args) {
@@ -42,15 +42,15 @@ LEANOPS_INLINE T smoothing_of(const LossArgs& args) {
 }
 
 template <class T>
-LEANOPS_INLINE math::LossStatistics<T> statistics_of(const LossArgs& args) {
-  return {static_cast<T*>(args.statistics), args.rows};
+LEANOPS_INLINE math::SoftmaxStats<T> softmax_stats_of(const LossArgs& args) {
+  return {static_cast<T*>(args.softmax_stats), args.rows};
 }
 
 /// Passes over NaN, which the exponentials keep.
 template <class T>
-LEANOPS_INLINE T largest_of(const Pack<T>& x, T top) {
+LEANOPS_INLINE T largest_of(const Vec<T>& x, T top) {
 #pragma unroll
-  for (int j = 0; j < kPack; ++j) top = ::fmax(top, x[j]);
+  for (int j = 0; j < kVecSize; ++j) top = ::fmax(top, x[j]);
   return top;
 }
 
@@ -65,49 +65,48 @@ LEANOPS_INLINE math::RowSummary<T> joined_over_warp(math::RowSummary<T> summary)
   return {top, warp_sum(summary.exponentials), warp_sum(summary.total)};
 }
 
-/// Of this thread's share of a row, which the threads along the block's x share. The copy's stores are aligned.
+/// Summarises this thread's share of a row, which the threads along the block's x share. The copy's stores are aligned.
 template <class A, bool kCopies, class T = typename A::Compute>
 LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, const Buffer& copy, int64_t classes, bool smooths) {
-  constexpr int kPacks = kLossPacks<A>;
+  constexpr int kVecs = kLossVecs<A>;
   const int skew = kCopies ? skew_between(row, copy) : 0;
-  const RowCut cut(kCopies ? copy : row, classes, skew != 0 ? kPack : 0);
+  const RowCut cut(kCopies ? copy : row, classes, skew != 0 ? kVecSize : 0);
   math::RowSummary<T> summary;
-  const auto add_exponentials = [&](const Pack<T>& x) {
-    summary.exponentials += math::exp_below<typename A::Math>(x, Pack<T>(summary.largest)).sum();
+  const auto add_exponentials = [&](const Vec<T>& x) {
+    summary.exponentials += math::exp_below<typename A::Math>(x, Vec<T>(summary.largest)).sum();
   };
 
   if (const RowCut::Edge edge = cut.edge_of(threadIdx.x); threadIdx.x < kWarp && edge.count > 0) {
-    const Pack<T> given = read<Scattered<T>>(row, edge.column, edge.count);
+    const Vec<T> given = read<Scattered<T>>(row, edge.column, edge.count);
     if (kCopies) write<Scattered<T>>(copy, edge.column, edge.count, given);
-    const auto x =
-        Pack<T>::from([&](int j) { return j < edge.count ? given[j] : -std::numeric_limits<T>::infinity(); });
+    const auto x = Vec<T>::from([&](int j) { return j < edge.count ? given[j] : -std::numeric_limits<T>::infinity(); });
     summary.raise_to(largest_of(x, summary.largest));
     add_exponentials(x);
     summary.total = given.sum();
   }
 
-  for (int64_t first = threadIdx.x; first < cut.packs(); first += kPacks * blockDim.x) {
-    const auto for_each_pack = [&](const auto& body) {
+  for (int64_t first = threadIdx.x; first < cut.vecs(); first += kVecs * blockDim.x) {
+    const auto for_each_vec = [&](const auto& body) {
 #pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        if (k == 0 || first + k * blockDim.x < cut.packs()) body(k);
+      for (int k = 0; k < kVecs; ++k) {
+        if (k == 0 || first + k * blockDim.x < cut.vecs()) body(k);
       }
     };
-    typename A::Raw raw[kPacks]{};
-    SkewedPack<A> packs[kPacks];
-    for_each_pack([&](int k) { packs[k].load(row, cut.column_of(first + k * blockDim.x), skew); });
-    for_each_pack([&](int k) {
-      raw[k] = packs[k].raw(skew);
-      if (kCopies) A::store(copy, cut.column_of(first + k * blockDim.x), kPack, raw[k]);
+    typename A::Raw raw[kVecs]{};
+    SkewedVec<A> vecs[kVecs];
+    for_each_vec([&](int k) { vecs[k].load(row, cut.column_of(first + k * blockDim.x), skew); });
+    for_each_vec([&](int k) {
+      raw[k] = vecs[k].raw(skew);
+      if (kCopies) A::store(copy, cut.column_of(first + k * blockDim.x), kVecSize, raw[k]);
     });
     T top = summary.largest;
-    for_each_pack([&](int k) {
-      top = largest_of(A::widen(row, raw[k]), top);
+    for_each_vec([&](int k) {
+      top = largest_of(A::upcast(row, raw[k]), top);
       A::forget(raw[k]);
     });
     summary.raise_to(top);
-    for_each_pack([&](int k) {
-      const Pack<T> x = A::widen(row, raw[k]);
+    for_each_vec([&](int k) {
+      const Vec<T> x = A::upcast(row, raw[k]);
       add_exponentials(x);
       if (smooths) summary.total += x.sum();
     });
@@ -120,10 +119,10 @@ template <class A, class T = typename A::Compute>
 LEANOPS_INLINE void write_zeros(const Buffer& row, int64_t classes) {
   const RowCut cut(row, classes, /*margin=*/0);
   if (const RowCut::Edge edge = cut.edge_of(threadIdx.x); threadIdx.x < kWarp && edge.count > 0) {
-    write<Scattered<T>>(row, edge.column, edge.count, Pack<T>(0));
+    write<Scattered<T>>(row, edge.column, edge.count, Vec<T>(0));
   }
-  for (int64_t pack = threadIdx.x; pack < cut.packs(); pack += blockDim.x) {
-    write<A>(row, cut.column_of(pack), kPack, Pack<T>(0));
+  for (int64_t vec = threadIdx.x; vec < cut.vecs(); vec += blockDim.x) {
+    write<A>(row, cut.column_of(vec), kVecSize, Vec<T>(0));
   }
 }
 
@@ -133,14 +132,14 @@ __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A, kCopies>)
     loss_kernel(const __grid_constant__ LossArgs args, const __grid_constant__ LossCopy copies, T* losses) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= args.rows) return;
-  const math::LossStatistics<T> statistics = statistics_of<T>(args);
-  if (row == 0 && threadIdx.x == 0) statistics.divisor() = 1;
+  const math::SoftmaxStats<T> softmax_stats = softmax_stats_of<T>(args);
+  if (row == 0 && threadIdx.x == 0) softmax_stats.divisor() = 1;
   const RowIndex index(row, args.inner);
   const int64_t target = args.target[index.offset(args.target_strides)];
   const Buffer copy = from_element(copies.rows, row * copies.pitch);
   if (target == args.ignore_index) {
     if (kCopies) write_zeros<A>(copy, args.classes);
-    if (threadIdx.x == 0) losses[row] = statistics.largest(row) = statistics.reciprocal(row) = 0;
+    if (threadIdx.x == 0) losses[row] = softmax_stats.largest(row) = softmax_stats.reciprocal(row) = 0;
     return;
   }
   if (target < 0 || target >= args.classes) {
@@ -167,7 +166,7 @@ __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A, kCopies>)
     summary = joined_over_warp(summary);
   }
   if (threadIdx.x != 0) return;
-  summary.save(statistics, row);
+  summary.save(softmax_stats, row);
   losses[row] = summary.loss(picked, args.classes, smoothing);
 }
 
@@ -197,82 +196,82 @@ __global__ void __launch_bounds__(kLossSumThreads)
   count = warp_sum(counts[threadIdx.x]);
   if (threadIdx.x != 0) return;
   const double divisor = averages ? static_cast<double>(count) : 1;
-  statistics_of<T>(args).divisor() = static_cast<T>(divisor);
+  softmax_stats_of<T>(args).divisor() = static_cast<T>(divisor);
   *loss = static_cast<T>(sum / divisor);
 }
 
-/// Each of a row's `warps` takes a stretch of its packs, and the first its edges too. The stores are aligned.
+/// Each of a row's `warps` takes a stretch of its vectors, and the first its edges too. The stores are aligned.
 template <class A, class T = typename A::Compute>
 __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
     loss_gradient_kernel(const __grid_constant__ LossGradientArgs args, const __grid_constant__ Divisor warps) {
   using Math = typename A::Math;
-  constexpr int kPacks = kLossPacks<A>;
+  constexpr int kVecs = kLossVecs<A>;
   int64_t row = (int64_t{blockIdx.x} * kLossGradientThreads + threadIdx.x) / kWarp;
   const int64_t warp = take_digit(row, warps);
   if (row >= args.rows) return;
   const RowIndex index(row, args.inner);
   const int64_t target = args.target[index.offset(args.target_strides)];
   const T grad = static_cast<const T*>(args.grad)[index.offset(args.grad_strides)];
-  const math::RowGradient<T> gradient(statistics_of<const T>(args), row, grad, args.classes, smoothing_of<T>(args));
+  const math::RowGradient<T> gradient(softmax_stats_of<const T>(args), row, grad, args.classes, smoothing_of<T>(args));
   const bool counts = target != args.ignore_index;
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
   const Buffer out = from_element(args.out, row * args.out_pitch);
   const int skew = skew_between(logits, out);
-  // The margin keeps the vectors that cover a skewed pack inside the row.
-  const RowCut cut(out, args.classes, skew != 0 ? kPack : 0);
-  const auto gradient_of = [&](const Pack<T>& x, int target_lane) {
-    // One pack of a row holds the target, and the others need not pay for that.
-    if (target_lane < 0 || target_lane >= kPack) return gradient.template of<Math>(x, Pack<T>(gradient.other_label));
+  // The margin keeps the 16-byte loads that cover a skewed vector inside the row.
+  const RowCut cut(out, args.classes, skew != 0 ? kVecSize : 0);
+  const auto gradient_of = [&](const Vec<T>& x, int target_lane) {
+    // One vector of a row holds the target, and the others need not pay for that.
+    if (target_lane < 0 || target_lane >= kVecSize) return gradient.template of<Math>(x, Vec<T>(gradient.other_label));
     return gradient.template of<Math>(
-        x, Pack<T>::from([&](int j) { return j == target_lane ? gradient.target_label : gradient.other_label; }));
+        x, Vec<T>::from([&](int j) { return j == target_lane ? gradient.target_label : gradient.other_label; }));
   };
   const auto columns_to_target = [&](int64_t column) {
-    return static_cast<int>(max(min(target - column, int64_t{kStretch * kPack}), int64_t{-1}));
+    return static_cast<int>(max(min(target - column, int64_t{kStretch * kVecSize}), int64_t{-1}));
   };
 
-  // From here on, offsets count from this thread's first pack, and fit 32 bits.
+  // From here on, offsets count from this thread's first vector, and fit 32 bits.
   const int lane = threadIdx.x % kWarp;
   const int64_t first = warp * kStretch + lane, column = cut.column_of(first);
-  const int end = static_cast<int>(min(cut.packs() - first, int64_t{kStretch})) * kPack;
+  const int end = static_cast<int>(min(cut.vecs() - first, int64_t{kStretch})) * kVecSize;
   const int to_target = columns_to_target(column);
   const Buffer from = from_element(logits, column), to = from_element(out, column);
 #pragma unroll 1
-  for (int start = 0; start < end; start += kPacks * kWarp * kPack) {
-    const auto for_each_pack = [&](const auto& body) {
+  for (int start = 0; start < end; start += kVecs * kWarp * kVecSize) {
+    const auto for_each_vec = [&](const auto& body) {
 #pragma unroll
-      for (int k = 0; k < kPacks; ++k) {
-        if (const int offset = start + k * kWarp * kPack; k == 0 || offset < end) body(k, offset);
+      for (int k = 0; k < kVecs; ++k) {
+        if (const int offset = start + k * kWarp * kVecSize; k == 0 || offset < end) body(k, offset);
       }
     };
     if (!counts) {
-      for_each_pack([&](int /*k*/, int offset) { write<A>(to, offset, kPack, Pack<T>(0)); });
+      for_each_vec([&](int /*k*/, int offset) { write<A>(to, offset, kVecSize, Vec<T>(0)); });
       continue;
     }
-    SkewedPack<A> packs[kPacks];
-    for_each_pack([&](int k, int offset) { packs[k].load(from, offset, skew); });
-    for_each_pack([&](int k, int offset) {
-      write<A>(to, offset, kPack, gradient_of(A::widen(from, packs[k].raw(skew)), to_target - offset));
+    SkewedVec<A> vecs[kVecs];
+    for_each_vec([&](int k, int offset) { vecs[k].load(from, offset, skew); });
+    for_each_vec([&](int k, int offset) {
+      write<A>(to, offset, kVecSize, gradient_of(A::upcast(from, vecs[k].raw(skew)), to_target - offset));
     });
   }
   if (warp != 0) return;
   if (const RowCut::Edge edge = cut.edge_of(lane); edge.count > 0) {
-    const Pack<T> x = read<Scattered<T>>(logits, edge.column, edge.count);
+    const Vec<T> x = read<Scattered<T>>(logits, edge.column, edge.count);
     write<Scattered<T>>(out, edge.column, edge.count,
-                        counts ? gradient_of(x, columns_to_target(edge.column)) : Pack<T>(0));
+                        counts ? gradient_of(x, columns_to_target(edge.column)) : Vec<T>(0));
   }
 }
 
-/// Calls `body` with a value of the type that moves the whole packs of these logits.
+/// Calls `body` with a value of the type that moves the whole vectors of these logits.
 template <class Body>
 void with_access_to(const Buffer& logits, const Body& body) {
   switch (logits.dtype) {
     case DType::kFloat16:
-      return body(Packed<Access::kFloat16>{});
+      return body(Vectorized<Access::kFloat16>{});
     case DType::kBFloat16:
-      return body(Packed<Access::kBFloat16>{});
+      return body(Vectorized<Access::kBFloat16>{});
     case DType::kFloat32:
-      return body(Packed<Access::kFloat32>{});
+      return body(Vectorized<Access::kFloat32>{});
     case DType::kFloat64:
       return body(Scattered<double>{});
   }
@@ -286,8 +285,8 @@ void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool re
     using A = decltype(access);
     using T = typename A::Compute;
     T* losses = static_cast<T*>(reduces ? launch.scratch(args.rows * sizeof(T)) : loss);
-    const int team = args.classes <= kMostClassesForAWarp ? kWarp : kLossThreads;
-    const dim3 block(team, kLossThreads / team);
+    const int group = args.classes <= kMostClassesForAWarp ? kWarp : kLossThreads;
+    const dim3 block(group, kLossThreads / group);
     const auto kernel = copy.rows.data ? loss_kernel<A, true> : loss_kernel<A, false>;
     kernel<<<divide_up(args.rows, block.y), block, 0, launch.stream>>>(args, copy, losses);
     if (reduces)
@@ -298,7 +297,7 @@ void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool re
 void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch) {
   with_access_to(args.logits, [&](auto access) {
     using A = decltype(access);
-    const int64_t warps = divide_up(args.classes, kStretch * kPack);
+    const int64_t warps = divide_up(args.classes, kStretch * kVecSize);
     const int64_t blocks = divide_up(args.rows * warps, kLossGradientThreads / kWarp);
     loss_gradient_kernel<A><<<blocks, kLossGradientThreads, 0, launch.stream>>>(args, Divisor(warps));
   });

@@ -1,12 +1,12 @@
 #pragma once
 
-// Rows may start at any element. Losses, statistics and the upstream gradient are in the compute type.
+// Rows may start at any element. Losses, softmax stats and the upstream gradient are in the compute type.
 
 #include "ops/cuda/launch.h"
 
 namespace leanops::cuda {
 
-/// Of rows that are numbered through [outer, inner].
+/// Holds the strides of rows that are numbered through [outer, inner].
 struct RowStrides {
   int64_t outer, inner;
 };
@@ -14,7 +14,7 @@ struct RowStrides {
 struct LossArgs {
   Buffer logits;
   const int64_t* target;
-  void* statistics;  // a math::LossStatistics
+  void* softmax_stats;  // a math::SoftmaxStats
   RowStrides logits_strides, target_strides;
   Divisor inner;
   int64_t rows, classes, ignore_index;
@@ -28,7 +28,7 @@ struct LossCopy {
   int64_t pitch;
 };
 
-/// Writes the statistics, and to `loss` that of each row, or else one number.
+/// Writes the softmax stats, and to `loss` that of each row, or else one number.
 void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool reduces, bool averages,
                  const Launch& launch);
 

@@ -22,12 +22,12 @@ LEANOPS_INLINE Buffer from_element(const Buffer& buffer, int64_t offset) {
   return {address_of(buffer.data, buffer.dtype, offset), buffer.dtype};
 }
 
-/// By how many bytes `from` is past an aligned vector wherever `to` is on one.
+/// Returns by how many bytes `from` is past a 16-byte boundary wherever `to` is on one.
 LEANOPS_INLINE int skew_between(const Buffer& from, const Buffer& to) {
   return (reinterpret_cast<uintptr_t>(from.data) - reinterpret_cast<uintptr_t>(to.data)) % 16;
 }
 
-/// A row as whole packs from the start of a cache line on, and the edges before and after those.
+/// A row as whole vectors from the start of a cache line on, and the edges before and after those.
 class RowCut {
  public:
   struct Edge {
@@ -35,46 +35,46 @@ class RowCut {
     int count;  // not above 0 if there is none
   };
 
-  /// Each edge has at least `margin` elements, which is a pack at most.
+  /// Each edge has at least `margin` elements, which is a vector at most.
   LEANOPS_INLINE RowCut(const Buffer& row, int64_t length, int margin) : length_(length) {
     constexpr uint32_t kLineBytes = 128;
     const uint32_t bytes_to_line = -reinterpret_cast<uintptr_t>(from_element(row, margin).data) % kLineBytes;
     head_ = min(int64_t{margin + bytes_to_line / bytes_of(row.dtype)}, length);
-    packs_ = max(length - head_ - margin, int64_t{0}) / kPack;
+    vecs_ = max(length - head_ - margin, int64_t{0}) / kVecSize;
   }
 
-  LEANOPS_INLINE int64_t packs() const { return packs_; }
-  LEANOPS_INLINE int64_t column_of(int64_t pack) const { return head_ + pack * kPack; }
+  LEANOPS_INLINE int64_t vecs() const { return vecs_; }
+  LEANOPS_INLINE int64_t column_of(int64_t vec) const { return head_ + vec * kVecSize; }
 
-  /// Half a warp's packs cover either edge.
+  /// Half a warp's vectors cover either edge.
   LEANOPS_INLINE Edge edge_of(int lane) const {
     const bool is_head = lane < kWarp / 2;
-    const int64_t column = is_head ? lane * kPack : column_of(packs_ + lane - kWarp / 2);
-    return {column, pack_length<Scattered<float>>((is_head ? head_ : length_) - column)};
+    const int64_t column = is_head ? lane * kVecSize : column_of(vecs_ + lane - kWarp / 2);
+    return {column, vec_length<Scattered<float>>((is_head ? head_ : length_) - column)};
   }
 
  private:
-  int64_t length_, head_, packs_;
+  int64_t length_, head_, vecs_;
 };
 
-/// A pack that starts `skew` bytes after an aligned vector, taken from the vectors that cover it. Neighbouring threads
-/// share those, so the L1 cache serves the extra load.
+/// A vector that starts `skew` bytes after a 16-byte boundary, taken from the aligned loads that cover it. Neighbouring
+/// threads share those, so the extra load hits the L1 cache.
 template <class A>
-class SkewedPack {
+class SkewedVec {
  public:
   LEANOPS_INLINE void load(const Buffer& from, int64_t offset, int skew) {
-    if constexpr (A::kPacked) {
+    if constexpr (A::kVectorized) {
       const Buffer aligned{static_cast<char*>(from.data) - skew, from.dtype};
-      raw_ = A::load(aligned, offset, kPack);
-      if (skew != 0) next_ = *A::vector_at(aligned, offset + kPack);
+      raw_ = A::load(aligned, offset, kVecSize);
+      if (skew != 0) next_ = *A::vector_at(aligned, offset + kVecSize);
     } else {
-      raw_ = A::load(from, offset, kPack);
+      raw_ = A::load(from, offset, kVecSize);
     }
   }
 
   LEANOPS_INLINE typename A::Raw raw(int skew) const {
-    if constexpr (A::kPacked) {
-      if (skew != 0 && A::kNarrow) return {shifted(raw_.front, next_, skew)};
+    if constexpr (A::kVectorized) {
+      if (skew != 0 && A::kIs16Bit) return {shifted(raw_.front, next_, skew)};
       if (skew != 0) return {shifted(raw_.front, raw_.back, skew), shifted(raw_.back, next_, skew)};
     }
     return raw_;

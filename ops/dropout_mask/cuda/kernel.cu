@@ -7,14 +7,14 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
-    dropout_mask_kernel(bool* kept, int64_t keys, int64_t numel, Divisor packs, const __grid_constant__ MaskArgs mask) {
+    dropout_mask_kernel(bool* kept, int64_t keys, int64_t numel, Divisor vecs, const __grid_constant__ MaskArgs mask) {
   int64_t key = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t flat = take_digit(key, packs) * kPack;
+  const int64_t flat = take_digit(key, vecs) * kVecSize;
   if (key >= keys) return;
-  const int count = pack_length<Scattered<float>>(numel - flat);
+  const int count = vec_length<Scattered<float>>(numel - flat);
   const uint32_t bits = gather_bits(mask, flat, key);
   bool* out = kept + key * numel + flat;
-  if (count == kPack && reinterpret_cast<uintptr_t>(out) % kPack == 0) {
+  if (count == kVecSize && reinterpret_cast<uintptr_t>(out) % kVecSize == 0) {
     const auto as_bytes = [](uint32_t four_bits) { return (four_bits & 0xF) * 0x00204081 & 0x01010101; };
     *reinterpret_cast<uint2*>(out) = make_uint2(as_bytes(bits), as_bytes(bits >> 4));
   } else {
@@ -25,9 +25,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void launch_dropout_mask(bool* kept, int64_t keys, int64_t numel, const MaskArgs& mask, cudaStream_t stream) {
-  const int64_t packs = divide_up(numel, kPack);
-  dropout_mask_kernel<<<divide_up(keys * packs, kThreads), kThreads, 0, stream>>>(kept, keys, numel, Divisor(packs),
-                                                                                  mask);
+  const int64_t vecs = divide_up(numel, kVecSize);
+  dropout_mask_kernel<<<divide_up(keys * vecs, kThreads), kThreads, 0, stream>>>(kept, keys, numel, Divisor(vecs),
+                                                                                 mask);
 }
 
 }  // namespace leanops::cuda

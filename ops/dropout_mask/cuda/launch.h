@@ -4,7 +4,7 @@
 
 namespace leanops::cuda {
 
-/// One mask of `numel` elements for each of the `keys` stored keys.
+/// Writes one mask of `numel` elements for each of the `keys` stored keys.
 void launch_dropout_mask(bool* kept, int64_t keys, int64_t numel, const MaskArgs& mask, cudaStream_t stream);
 
 }  // namespace leanops::cuda

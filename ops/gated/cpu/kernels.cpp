@@ -31,10 +31,10 @@ struct GatedOperands {
   MaskSource mask;
   math::Activation activation;
   Target first, second;
-  int64_t width;  // of the targets' rows, each of which is followed by a gap as wide
+  int64_t width;  // of the targets' rows, each of which is followed by row padding as wide
 };
 
-/// One thread's state. T is the compute type.
+/// Runs one thread's share of a gated activation. T is the compute type.
 template <class T>
 class GatedKernel {
  public:

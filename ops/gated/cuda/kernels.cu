@@ -8,19 +8,19 @@ namespace {
 
 constexpr int kGatedThreads = 128;
 
-/// Packs of each operand that a thread loads before it waits for one.
+/// Vectors of each operand that a thread loads before it waits for one.
 template <class A>
-constexpr int kGatedPacks = A::kNarrow ? 2 : 1;
+constexpr int kGatedVecs = A::kIs16Bit ? 2 : 1;
 
 /// Leaves a thread 64 registers going forward and 80 going back.
 template <class A, bool kBackward>
-constexpr int kGatedBlocks = !A::kPacked ? 1
-                             : kBackward ? 6
-                                         : 8;
+constexpr int kGatedBlocks = !A::kVectorized ? 1
+                             : kBackward     ? 6
+                                             : 8;
 
-/// Aligned packs of one dtype, with any strides between them. Three passes over memory leave time to locate each.
+/// Aligned vectors of one dtype, with any strides between them. Three passes over memory leave time to locate each.
 template <Access kAccess>
-struct StridedPacks : Packed<kAccess> {
+struct StridedVecs : Vectorized<kAccess> {
   static constexpr bool kRegular = false;
 };
 
@@ -30,42 +30,42 @@ struct GateMath : A::Math {
   static constexpr bool kBFloat16Output = false;
 };
 
-/// Flat positions seen as rows, which the outputs hold `pitch` apart. A thread takes a pack from each of a few rows.
+/// Flat positions seen as rows, which the outputs hold `pitch` apart. A thread takes a vector from each of a few rows.
 struct GatedRows {
-  Divisor packs;
+  Divisor vecs;
   int64_t width, pitch;
 };
 
 template <class A, bool kBackward>
 __global__ void __launch_bounds__(kGatedThreads, kGatedBlocks<A, kBackward>)
     gated_kernel(const __grid_constant__ GatedArgs args, const __grid_constant__ GatedRows rows) {
-  constexpr int kPacks = kGatedPacks<A>;
+  constexpr int kVecs = kGatedVecs<A>;
   int64_t band = int64_t{blockIdx.x} * kGatedThreads + threadIdx.x;
-  const int64_t column = take_digit(band, rows.packs) * kPack, start = band * kPacks * rows.width + column;
+  const int64_t column = take_digit(band, rows.vecs) * kVecSize, start = band * kVecs * rows.width + column;
   wait_for_earlier_kernels();
   if (start >= args.numel) return;
-  const auto for_each_pack = [&](const auto& body) {
+  const auto for_each_vec = [&](const auto& body) {
 #pragma unroll
-    for (int k = 0; k < kPacks; ++k) {
+    for (int k = 0; k < kVecs; ++k) {
       const int64_t flat = start + k * rows.width;
-      if (k == 0 || flat < args.numel) body(k, flat, pack_length<A>(min(rows.width - column, args.numel - flat)));
+      if (k == 0 || flat < args.numel) body(k, flat, vec_length<A>(min(rows.width - column, args.numel - flat)));
     }
   };
 
-  typename A::Raw grads[kPacks]{}, gates[kPacks]{}, ups[kPacks]{};
-  for_each_pack([&](int k, int64_t flat, int count) {
+  typename A::Raw grads[kVecs]{}, gates[kVecs]{}, ups[kVecs]{};
+  for_each_vec([&](int k, int64_t flat, int count) {
     gates[k] = load_operand<A>(args.gate, flat, count);
     ups[k] = load_operand<A>(args.up, flat, count);
     if (kBackward) grads[k] = load_operand<A>(args.grad, flat, count);
   });
-  const BatchMask<kPacks> kept(args.mask, args.drops, start, rows.width);
-  for_each_pack([&](int k, int64_t /*flat*/, int count) {
-    const auto gate = A::widen(args.gate.buffer, gates[k]), up = A::widen(args.up.buffer, ups[k]);
+  const BatchMask<kVecs> kept(args.mask, args.drops, start, rows.width);
+  for_each_vec([&](int k, int64_t /*flat*/, int count) {
+    const auto gate = A::upcast(args.gate.buffer, gates[k]), up = A::upcast(args.up.buffer, ups[k]);
     const auto factor = factors<typename A::Compute>(args.mask, kept[k]);
-    const int64_t offset = (band * kPacks + k) * rows.pitch + column;
+    const int64_t offset = (band * kVecs + k) * rows.pitch + column;
     if constexpr (kBackward) {
       const auto gradients =
-          math::gated_gradients<GateMath<A>>(args.activation, gate, up, factor, A::widen(args.grad.buffer, grads[k]));
+          math::gated_gradients<GateMath<A>>(args.activation, gate, up, factor, A::upcast(args.grad.buffer, grads[k]));
       if (args.first.data) write<A>(args.first, offset, count, gradients.gate);
       if (args.second.data) write<A>(args.second, offset, count, gradients.up);
     } else {
@@ -76,9 +76,9 @@ __global__ void __launch_bounds__(kGatedThreads, kGatedBlocks<A, kBackward>)
 
 template <class A>
 void launch_gated_as(const GatedArgs& args, const Launch& launch) {
-  const int64_t width = args.half_width ? args.half_width : kGatedThreads * kPack, packs = divide_up(width, kPack);
-  const GatedRows rows{Divisor(packs), width, args.half_width ? 2 * width : width};
-  const int64_t threads = divide_up(args.numel, kGatedPacks<A> * width) * packs;
+  const int64_t width = args.half_width ? args.half_width : kGatedThreads * kVecSize, vecs = divide_up(width, kVecSize);
+  const GatedRows rows{Divisor(vecs), width, args.half_width ? 2 * width : width};
+  const int64_t threads = divide_up(args.numel, kGatedVecs<A> * width) * vecs;
   const auto kernel = args.grad.buffer.data ? gated_kernel<A, true> : gated_kernel<A, false>;
   launch_overlapped(kernel, divide_up(threads, kGatedThreads), kGatedThreads, 0, launch, args, rows);
 }
@@ -93,9 +93,9 @@ void launch_gated(const GatedArgs& args, const Launch& launch) {
     is_uniform &= !buffer.data || buffer.dtype == dtype;
   }
   if (!is_uniform) return launch_gated_as<Scattered<float>>(args, launch);
-  if (dtype == DType::kFloat16) return launch_gated_as<StridedPacks<Access::kFloat16>>(args, launch);
-  if (dtype == DType::kBFloat16) return launch_gated_as<StridedPacks<Access::kBFloat16>>(args, launch);
-  launch_gated_as<StridedPacks<Access::kFloat32>>(args, launch);
+  if (dtype == DType::kFloat16) return launch_gated_as<StridedVecs<Access::kFloat16>>(args, launch);
+  if (dtype == DType::kBFloat16) return launch_gated_as<StridedVecs<Access::kBFloat16>>(args, launch);
+  launch_gated_as<StridedVecs<Access::kFloat32>>(args, launch);
 }
 
 }  // namespace leanops::cuda

@@ -4,14 +4,14 @@
 #include <algorithm>
 
 #include "ops/cuda/overlap.cuh"
-#include "ops/lora_linear/cuda/patches.cuh"
+#include "ops/lora_linear/cuda/warp_tiles.cuh"
 
 namespace leanops::cuda::lora {
 namespace {
 
-/// A warp has two patches on the way at once, unless the ranks need the registers.
+/// A warp has two warp tiles on the way at once, unless the ranks need the registers.
 template <int kTiles>
-constexpr int kPatchesOfWarp = kTiles == 1 ? 2 : 1;
+constexpr int kTilesPerWarp = kTiles == 1 ? 2 : 1;
 template <int kTiles>
 constexpr int kForwardWarps = kTiles <= 2 ? 16 : 8;
 constexpr int kSweepWarps = 8, kSweepThreads = kSweepWarps * kWarp;
@@ -55,34 +55,34 @@ template <class T, int kTiles>
 __global__ void __launch_bounds__(kForwardWarps<kTiles>* kWarp, 1)
     forward_kernel(const __grid_constant__ Forward args) {
   wait_for_earlier_kernels();
-  constexpr int kPatches = kPatchesOfWarp<kTiles>, kWarps = kForwardWarps<kTiles>, kRows = kPatches * kPatch;
+  constexpr int kWarpTiles = kTilesPerWarp<kTiles>, kWarps = kForwardWarps<kTiles>, kRows = kWarpTiles * kWarpTile;
   constexpr int kRowWords = kTiles * kRankTile / 2;
   __shared__ uint32_t low[kRows * kRowWords];
   const Sizes& sizes = args.sizes;
   const int64_t top = int64_t{blockIdx.x} * kRows;
-  const int first_left = threadIdx.x / kWarp * kPatch;
+  const int first_left = threadIdx.x / kWarp * kWarpTile;
 
   const Wide x(args.x, sizes.rows, sizes.in, sizes.in), down = rounded_down<kTiles>(args.adapters, sizes);
-  RowSums<T, kTiles, kPatches> sums;
+  RowSums<T, kTiles, kWarpTiles> sums;
 #pragma unroll 1
-  for (int left = first_left; left < sizes.in; left += kWarps * kPatch) {
-    Patch patches[kPatches];
+  for (int left = first_left; left < sizes.in; left += kWarps * kWarpTile) {
+    WarpTile warp_tiles[kWarpTiles];
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) patches[k] = x.load(top + k * kPatch, left);
-    const Strip<kTiles> strip = down.load<2 * kTiles>(0, left);
+    for (int k = 0; k < kWarpTiles; ++k) warp_tiles[k] = x.load(top + k * kWarpTile, left);
+    const AdapterFragment<kTiles> fragment = down.load<2 * kTiles>(0, left);
     if (args.drops) {
-      const PatchMask first(args.mask, true, sizes.in, top, left);
-      const PatchMask second(args.mask, kPatches > 1, sizes.in, top + kPatch, left);
+      const WarpTileMask first(args.mask, true, sizes.in, top, left);
+      const WarpTileMask second(args.mask, kWarpTiles > 1, sizes.in, top + kWarpTile, left);
 #pragma unroll
-      for (int k = 0; k < kPatches; ++k) (k == 0 ? first : second).apply<T>(patches[k]);
+      for (int k = 0; k < kWarpTiles; ++k) (k == 0 ? first : second).apply<T>(warp_tiles[k]);
     }
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) sums.add(k, patches[k], strip);
+    for (int k = 0; k < kWarpTiles; ++k) sums.add(k, warp_tiles[k], fragment);
   }
   sums.share();
 
   const Wide up = rounded_up<kTiles>(args.adapters, sizes);
-  Strip<kTiles> strip = up.load<2 * kTiles>(0, first_left);
+  AdapterFragment<kTiles> fragment = up.load<2 * kTiles>(0, first_left);
   __syncthreads();
   sums.template gather<kWarps>([&](int row, int rank, float2 totals) {
     const uint32_t pair = rounded_pair<T>(totals.x * args.mask.float_scale, totals.y * args.mask.float_scale);
@@ -91,20 +91,20 @@ __global__ void __launch_bounds__(kForwardWarps<kTiles>* kWarp, 1)
   });
   __syncthreads();
 
-  Thin<kTiles> thin[kPatches];
+  Thin<kTiles> thin[kWarpTiles];
 #pragma unroll
-  for (int k = 0; k < kPatches; ++k) thin[k] = load_thin<kTiles>(low, kRows, k * kPatch);
+  for (int k = 0; k < kWarpTiles; ++k) thin[k] = load_thin<kTiles>(low, kRows, k * kWarpTile);
   const Wide addend(args.addend, sizes.rows, sizes.out, args.addend_pitch), y(args.y, sizes.rows, sizes.out, sizes.out);
 #pragma unroll 1
-  for (int left = first_left; left < sizes.out; left += kWarps * kPatch) {
-    Patch patches[kPatches];
+  for (int left = first_left; left < sizes.out; left += kWarps * kWarpTile) {
+    WarpTile warp_tiles[kWarpTiles];
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) patches[k] = addend.load(top + k * kPatch, left);
-    const auto columns = transposed(strip);
-    strip = up.load<2 * kTiles>(0, left + kWarps * kPatch);
+    for (int k = 0; k < kWarpTiles; ++k) warp_tiles[k] = addend.load(top + k * kWarpTile, left);
+    const auto columns = transposed(fragment);
+    fragment = up.load<2 * kTiles>(0, left + kWarps * kWarpTile);
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) {
-      y.store(top + k * kPatch, left, expanded<T, kTiles>(thin[k], columns, args.scale, patches[k]));
+    for (int k = 0; k < kWarpTiles; ++k) {
+      y.store(top + k * kWarpTile, left, expanded<T, kTiles>(thin[k], columns, args.scale, warp_tiles[k]));
     }
   }
 }
@@ -118,17 +118,17 @@ struct Sweep {
 
   template <int kTiles>
   static LEANOPS_INLINE int left() {
-    return (blockIdx.x * kSweepWarps + threadIdx.x / kWarp) * kPatchesOfWarp<kTiles> * kPatch;
+    return (blockIdx.x * kSweepWarps + threadIdx.x / kWarp) * kTilesPerWarp<kTiles> * kWarpTile;
   }
   LEANOPS_INLINE int64_t top() const { return blockIdx.y * block_rows; }
   LEANOPS_INLINE int64_t bottom(const Sizes& sizes) const { return min(top() + block_rows, sizes.rows); }
 
-  template <class T, int kTiles, int kPatches>
-  LEANOPS_INLINE void store(const ColumnSums<T, kTiles> (&sums)[kPatches], int width) const {
+  template <class T, int kTiles, int kWarpTiles>
+  LEANOPS_INLINE void store(const ColumnSums<T, kTiles> (&sums)[kWarpTiles], int width) const {
     if (!column_partials) return;
     float* mine = column_partials + int64_t{width} * blockIdx.y * kTiles * kRankTile;
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) sums[k].store(mine, width, left<kTiles>() + k * kPatch);
+    for (int k = 0; k < kWarpTiles; ++k) sums[k].store(mine, width, left<kTiles>() + k * kWarpTile);
   }
 };
 
@@ -137,35 +137,35 @@ template <class T, int kTiles>
 __global__ void __launch_bounds__(kSweepThreads, kSweepsOnProcessor<kTiles>)
     upstream_kernel(const __grid_constant__ Backward args, const Sweep sweep) {
   wait_for_earlier_kernels();
-  constexpr int kPatches = kPatchesOfWarp<kTiles>;
+  constexpr int kWarpTiles = kTilesPerWarp<kTiles>;
   const Sizes& sizes = args.sizes;
   const int left = Sweep::left<kTiles>();
   const int64_t bottom = sweep.bottom(sizes);
   const Wide grad(args.grad, bottom, sizes.out, sizes.out), up = rounded_up<kTiles>(args.adapters, sizes);
 
-  Patch patches[kPatches];
+  WarpTile warp_tiles[kWarpTiles];
   Thin<kTiles> low;
   const auto start_loads = [&](int64_t top) {
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) patches[k] = grad.load(top, left + k * kPatch);
+    for (int k = 0; k < kWarpTiles; ++k) warp_tiles[k] = grad.load(top, left + k * kWarpTile);
     low = load_thin<kTiles>(sweep.thin, sweep.thin ? bottom : 0, top);
   };
   start_loads(sweep.top());
-  Strip<kTiles> strips[kPatches];
+  AdapterFragment<kTiles> fragments[kWarpTiles];
 #pragma unroll
-  for (int k = 0; k < kPatches; ++k) strips[k] = up.load<2 * kTiles>(0, left + k * kPatch);
+  for (int k = 0; k < kWarpTiles; ++k) fragments[k] = up.load<2 * kTiles>(0, left + k * kWarpTile);
 
-  ColumnSums<T, kTiles> column_sums[kPatches];
+  ColumnSums<T, kTiles> column_sums[kWarpTiles];
 #pragma unroll 1
-  for (int64_t top = sweep.top(); top < bottom; top += kPatch) {
+  for (int64_t top = sweep.top(); top < bottom; top += kWarpTile) {
     RowSums<T, kTiles, 1> row_sums;
     const auto ranks = transposed(low);
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) {
-      row_sums.add(0, patches[k], strips[k]);
-      column_sums[k].add(ranks, patches[k]);
+    for (int k = 0; k < kWarpTiles; ++k) {
+      row_sums.add(0, warp_tiles[k], fragments[k]);
+      column_sums[k].add(ranks, warp_tiles[k]);
     }
-    start_loads(top + kPatch);
+    start_loads(top + kWarpTile);
     if (!sweep.row_partials) continue;
     __syncthreads();
     row_sums.share();
@@ -183,7 +183,7 @@ template <class T, int kTiles>
 __global__ void __launch_bounds__(kSweepThreads, kSweepsOnProcessor<kTiles>)
     input_kernel(const __grid_constant__ Backward args, const Sweep sweep) {
   wait_for_earlier_kernels();
-  constexpr int kPatches = kPatchesOfWarp<kTiles>;
+  constexpr int kWarpTiles = kTilesPerWarp<kTiles>;
   const Sizes& sizes = args.sizes;
   const int left = Sweep::left<kTiles>();
   if (left >= sizes.in) return;
@@ -191,28 +191,28 @@ __global__ void __launch_bounds__(kSweepThreads, kSweepsOnProcessor<kTiles>)
   const Wide x(args.x, bottom, sizes.in, sizes.in), grad_x(args.grad_x, bottom, sizes.in, sizes.in);
   const Wide down = rounded_down<kTiles>(args.adapters, sizes);
 
-  Fragments<kPackWords, 2 * kTiles> columns[kPatches];
+  Fragments<kVecWords, 2 * kTiles> columns[kWarpTiles];
 #pragma unroll
-  for (int k = 0; k < kPatches; ++k) columns[k] = transposed(down.load<2 * kTiles>(0, left + k * kPatch));
+  for (int k = 0; k < kWarpTiles; ++k) columns[k] = transposed(down.load<2 * kTiles>(0, left + k * kWarpTile));
 
-  ColumnSums<T, kTiles> column_sums[kPatches];
+  ColumnSums<T, kTiles> column_sums[kWarpTiles];
 #pragma unroll 1
-  for (int64_t top = sweep.top(); top < bottom; top += kPatch) {
-    Patch patches[kPatches];
+  for (int64_t top = sweep.top(); top < bottom; top += kWarpTile) {
+    WarpTile warp_tiles[kWarpTiles];
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) patches[k] = x.load(top, left + k * kPatch);
+    for (int k = 0; k < kWarpTiles; ++k) warp_tiles[k] = x.load(top, left + k * kWarpTile);
     const Thin<kTiles> grad_low = load_thin<kTiles>(sweep.thin, bottom, top);
-    const PatchMask first(args.mask, args.drops, sizes.in, top, left);
-    const PatchMask second(args.mask, args.drops && kPatches > 1, sizes.in, top, left + kPatch);
+    const WarpTileMask first(args.mask, args.drops, sizes.in, top, left);
+    const WarpTileMask second(args.mask, args.drops && kWarpTiles > 1, sizes.in, top, left + kWarpTile);
     const auto ranks = transposed(grad_low);
 #pragma unroll
-    for (int k = 0; k < kPatches; ++k) {
-      const PatchMask mask = k == 0 ? first : second;
-      mask.apply<T>(patches[k]);
-      column_sums[k].add(ranks, patches[k]);
-      Patch share = expanded<T, kTiles>(grad_low, columns[k], args.mask.float_scale, {});
+    for (int k = 0; k < kWarpTiles; ++k) {
+      const WarpTileMask mask = k == 0 ? first : second;
+      mask.apply<T>(warp_tiles[k]);
+      column_sums[k].add(ranks, warp_tiles[k]);
+      WarpTile share = expanded<T, kTiles>(grad_low, columns[k], args.mask.float_scale, {});
       mask.apply<T>(share);
-      grad_x.store(top, left + k * kPatch, share);
+      grad_x.store(top, left + k * kWarpTile, share);
     }
   }
   sweep.store(column_sums, sizes.in);
@@ -265,16 +265,16 @@ void launch_totals(const Total& first, const Total& second, const Launch& launch
 
 template <class T, int kTiles>
 struct Kernels {
-  static constexpr int kRanks = kTiles * kRankTile, kPatches = kPatchesOfWarp<kTiles>;
+  static constexpr int kRanks = kTiles * kRankTile, kWarpTiles = kTilesPerWarp<kTiles>;
 
   static void run(const Forward& args, const Launch& launch) {
-    constexpr size_t kBytes = kForwardWarps<kTiles> * RowSums<T, kTiles, kPatches>::kBytes;
+    constexpr size_t kBytes = kForwardWarps<kTiles> * RowSums<T, kTiles, kWarpTiles>::kBytes;
     if (!allow_shared_memory<forward_kernel<T, kTiles>>(launch, kBytes)) return;
     const Sizes& sizes = args.sizes;
     const dim3 squares(divide_up(sizes.in + sizes.out, kRankTile), kTiles);
     launch_overlapped(round_adapters_kernel, squares, dim3(kRankTile, kRankTile), 0, launch, sizes, args.down, args.up,
                       args.adapters);
-    const unsigned blocks = divide_up(sizes.rows, kPatches * kPatch);
+    const unsigned blocks = divide_up(sizes.rows, kWarpTiles * kWarpTile);
     launch_overlapped(forward_kernel<T, kTiles>, blocks, kForwardWarps<kTiles> * kWarp, kBytes, launch, args);
   }
 
@@ -305,10 +305,10 @@ struct Kernels {
   struct Pass {
     Pass(const Sizes& sizes, int width, const void* thin, const Adapter& gradient, float factor, const Launch& launch) {
       // One wave of blocks, since each further block has partial sums to write.
-      const int64_t across = divide_up(width, kSweepWarps * kPatches * kPatch);
+      const int64_t across = divide_up(width, kSweepWarps * kWarpTiles * kWarpTile);
       const int64_t down =
           std::max<int64_t>(launch.device.multiProcessorCount * kSweepsOnProcessor<kTiles> / across, 1);
-      sweep = {std::max<int64_t>(divide_up(sizes.rows, down * kPatch), 2) * kPatch, thin, nullptr, nullptr};
+      sweep = {std::max<int64_t>(divide_up(sizes.rows, down * kWarpTile), 2) * kWarpTile, thin, nullptr, nullptr};
       grid = dim3(across, divide_up(sizes.rows, sweep.block_rows));
       if (!gradient.buffer.data) return;
       const int64_t pitch = int64_t{width} * kRanks;

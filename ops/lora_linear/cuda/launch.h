@@ -1,7 +1,7 @@
 #pragma once
 
 // An adapter's passes over its *wide* matrices: x, the result and their gradients. The *thin* ones, low and its
-// gradient, have a column for each rank. All are dense, 16-bit and aligned, and wide rows are whole packs.
+// gradient, have a column for each rank. All are dense, 16-bit and aligned, and wide rows are whole vectors.
 
 #include "ops/cuda/launch.h"
 
@@ -14,7 +14,7 @@ struct Sizes {
   int in, out, rank;
   DType dtype;
 
-  /// That of the thin matrices, and of the rounded adapters, which zeros fill up.
+  /// Returns the rank of the thin matrices, and of the rounded adapters, which zeros fill up.
   int padded_rank() const { return rank <= kRankTile ? kRankTile : rank <= kMostRank / 2 ? kMostRank / 2 : kMostRank; }
 };
 

@@ -19,7 +19,7 @@ struct HeadStrides {
   int64_t batch, head, position;
 };
 
-/// One row in the compute type, with room for whole vectors after it.
+/// Holds one row in the compute type, with room for whole vectors after it.
 template <class T>
 class PairedRow {
  public:
@@ -56,14 +56,14 @@ class PairedRow {
 };
 
 template <class T>
-void turn_heads(const ops::rotary::Args& args, const at::Tensor& input, const at::Tensor& output) {
+void rotate_heads(const ops::rotary::Args& args, const at::Tensor& input, const at::Tensor& output) {
   if (input.numel() == 0) return;
   const int64_t heads = size_at(input, -3), length = input.size(-2), width = input.size(-1);
   const int64_t pairs = args.cos.size(-1) / 2;
   const HeadStrides in_at(input), out_at(output), cos_at(args.cos), sin_at(args.sin);
   const Runs in(input), all_cos(args.cos), all_sin(args.sin);
   const Target out(output);
-  // Rows go in memory order. Where heads are innermost, they share one reading of the tables.
+  // Rows go in memory order. Where heads are innermost, they share one reading of cos and sin.
   const int64_t together = out_at.head < out_at.position ? heads : 1, apart = heads / together;
   const int64_t groups = size_at(input, -4) * apart * length;
   at::parallel_for(0, groups, divide_up(kGrain, together * width), [&](int64_t begin, int64_t end) {
@@ -76,7 +76,7 @@ void turn_heads(const ops::rotary::Args& args, const at::Tensor& input, const at
         in.read(in_at.offset(b, h, p), x.data(), width);
         for (int64_t pair = 0; pair < pairs; pair += Vec<T>::size()) {
           const auto sines = args.transposed ? math::transposed_sines(sin.load(pair)) : sin.load(pair);
-          x.store(pair, math::turned<VecMath>(x.load(pair), cos.load(pair), sines));
+          x.store(pair, math::apply_rope<VecMath>(x.load(pair), cos.load(pair), sines));
         }
         out.write(out_at.offset(b, h, p), x.data(), width);
       }
@@ -86,9 +86,9 @@ void turn_heads(const ops::rotary::Args& args, const at::Tensor& input, const at
 
 void run_rotary(const ops::rotary::Args& args, const ops::rotary::Args::Result& out) {
   const bool in_double = compute_dtype(args.query, args.key, args.cos, args.sin) == at::kDouble;
-  const auto turn = in_double ? turn_heads<double> : turn_heads<float>;
-  turn(args, args.query, std::get<0>(out));
-  turn(args, args.key, std::get<1>(out));
+  const auto rotate = in_double ? rotate_heads<double> : rotate_heads<float>;
+  rotate(args, args.query, std::get<0>(out));
+  rotate(args, args.key, std::get<1>(out));
 }
 
 }  // namespace

@@ -14,14 +14,14 @@ struct RotaryArgs {
   HeadRows in[2], out[2];  // query, then key
   HeadRows cos, sin;
   int64_t batch, query_heads, key_heads, length, width;
-  int64_t turned;  // channels; the rest are copied
+  int64_t rotary_dim;  // channels; the rest are copied
   bool interleaved, transposed;
 };
 
-/// With Access::kIrregular, only the tables are not in aligned packs.
+/// With Access::kIrregular, only cos and sin are not in aligned vectors.
 void launch_rotary(const RotaryArgs& args, const Launch& launch);
 
-/// Heads are turned whole, their width is a power of two from 16 to 512, and everything is in aligned packs.
+/// RoPE covers each whole head, whose width is a power of two from 16 to 512, and everything is in aligned vectors.
 struct NormedRotaryArgs : RotaryArgs {
   Buffer weights[2];
   float eps, weight_offset;

@@ -2,7 +2,7 @@
 
 // Backward computes the weights and mask again, a block of queries at a time. A thread takes whole heads, or if those
 // are too few or too long, the work is split: first by blocks of queries, then by tiles of keys. Both ways add the same
-// products in the same order, so no bit depends on which is taken, or on the number of threads.
+// matmuls in the same order, so no bit depends on which is taken, or on the number of threads.
 
 #include "ops/scaled_dot_product_attention/cpu/shared_gradients.h"
 #include "ops/scaled_dot_product_attention/cpu/tiles.h"
@@ -13,27 +13,27 @@ namespace leanops::cpu::CPU_CAPABILITY {
 template <class T>
 struct BackwardTensors {
   Heads grad;
-  const T* statistics;
+  const T* logsumexp;
   Heads grad_query, grad_key, grad_value;
 };
 
 /// The way back through dropout and softmax for one query, in two passes over its keys. The first sums the weights and
-/// their gradient. The saved output and statistic imply both sums, but a 16-bit output has lost digits, and so has the
-/// statistic of a row that a mask fills with -1e9.
+/// their gradient. The saved output and logsumexp imply both sums, but a 16-bit output has lost digits, and so has the
+/// logsumexp of a row that a mask fills with -1e9.
 template <class T>
 class SoftmaxGradient {
  public:
   SoftmaxGradient() = default;
-  // The approximate exp loses NaN, so a statistic that is NaN goes into the sum.
-  SoftmaxGradient(T statistic, T dropout_scale)
-      : statistic_(statistic), dropout_scale_(dropout_scale), sum_(statistic * 0) {}
+  // The approximate exp loses NaN, so a logsumexp that is NaN goes into the sum.
+  SoftmaxGradient(T logsumexp, T dropout_scale)
+      : logsumexp_(logsumexp), dropout_scale_(dropout_scale), sum_(logsumexp * 0) {}
 
-  /// Turns scores into weights that are not yet normalised, negated where dropped, and takes `grads` through dropout.
+  /// Converts scores to weights that are not yet normalised, negated where dropped, and takes `grads` through dropout.
   __attribute__((flatten)) void absorb(T* scores, T* grads, int64_t count, const uint8_t* kept) {
-    const Vec<T> statistic(statistic_), scale(dropout_scale_), sign(T{-0.0});
+    const Vec<T> logsumexp(logsumexp_), scale(dropout_scale_), sign(T{-0.0});
     Vec<T> sums(0), weighted(0);
     for (int64_t i = 0; i < count; i += Vec<T>::size()) {
-      const Vec<T> weights = weights_at(scores + i, statistic);
+      const Vec<T> weights = weights_at(scores + i, logsumexp);
       const Vec<T> grad = Vec<T>::loadu(grads + i) * factor_at(kept + i, scale);
       sums = sums + weights;
       weighted = at::vec::fmadd(weights, grad, weighted);
@@ -44,7 +44,7 @@ class SoftmaxGradient {
     weighted_ += add_lanes(weighted);
   }
 
-  /// Turns what `absorb` left into the weights after dropout, and the gradient of the scores.
+  /// Converts what `absorb` left to the weights after dropout, and the gradient of the scores.
   __attribute__((flatten)) void finish(T* weights, T* grads, int64_t count) const {
     const T inverse = sum_ == 0 ? 0 : 1 / sum_;
     const Vec<T> normaliser(inverse), scale(inverse * dropout_scale_), mean(inverse * weighted_), zero(0);
@@ -56,10 +56,10 @@ class SoftmaxGradient {
   }
 
  private:
-  T statistic_ = 0, dropout_scale_ = 0, sum_ = 0, weighted_ = 0;
+  T logsumexp_ = 0, dropout_scale_ = 0, sum_ = 0, weighted_ = 0;
 };
 
-/// One thread's backward pass. The gradients of key and value are kept transposed, so that no tile need be.
+/// Runs one thread's backward pass. The gradients of key and value are kept transposed, so that no tile need be.
 template <class T>
 class AttentionBackward {
  public:
@@ -97,8 +97,8 @@ class AttentionBackward {
   template <class Also>
   void run_queries(const Tile& block, SoftmaxGradient<T>* softmax, const Also& also) {
     start_block(block);
-    const T* statistics = tensors_.statistics + block.head * tiling_.queries + block.first_query;
-    for (int64_t row = 0; row < block.queries; ++row) softmax[row] = {statistics[row], T(tiling_.dropout.scale)};
+    const T* logsumexp = tensors_.logsumexp + block.head * tiling_.queries + block.first_query;
+    for (int64_t row = 0; row < block.queries; ++row) softmax[row] = {logsumexp[row], T(tiling_.dropout.scale)};
     tiling_.for_each_tile(block, [&](const Tile& tile) { absorb(tile, softmax); });
 
     const Matrix<T> grad_query = grad_query_.part(block.rows(), tiling_.width);
@@ -239,27 +239,27 @@ void run_split(const Tiling& tiling, const BackwardTensors<T>& tensors, const st
   });
 }
 
-/// The split way takes seven products for five, and converts its operands more often.
+/// The split way takes seven matmuls for five, and converts its operands more often.
 inline bool splitting_pays(const Tiling& tiling, int64_t tasks) {
   constexpr double kByQueries = 0.65, kByKeys = 0.9;  // of a whole head's time
   const int64_t threads = at::get_num_threads();
-  const auto turns = [&](int64_t all, int64_t parts) {
+  const auto waves = [&](int64_t all, int64_t parts) {
     return static_cast<double>(divide_up(all * parts, threads)) / static_cast<double>(all * parts) *
            static_cast<double>(tiling.heads);
   };
-  return kByQueries * turns(tiling.heads, tiling.query_blocks()) + kByKeys * turns(tasks, tiling.key_blocks()) <
-         turns(tasks, 1);
+  return kByQueries * waves(tiling.heads, tiling.query_blocks()) + kByKeys * waves(tasks, tiling.key_blocks()) <
+         waves(tasks, 1);
 }
 
 template <class T>
 void run_attention_backward(const ops::attention::BackwardArgs& args, const ops::attention::Gradients& gradients) {
   const Tiling tiling(args);
-  const at::Tensor &query = args.query, statistics = args.statistics.contiguous();
-  const at::ScalarType dtype = statistics.scalar_type();
+  const at::Tensor &query = args.query, logsumexp = args.logsumexp.contiguous();
+  const at::ScalarType dtype = logsumexp.scalar_type();
   const GroupedGradient grad_key(gradients.key, query, dtype), grad_value(gradients.value, query, dtype);
   const MaskGradient grad_mask(gradients.attn_mask, query, tiling.heads, dtype);
   const BackwardTensors<T> tensors{{args.grad, query},
-                                   statistics.const_data_ptr<T>(),
+                                   logsumexp.const_data_ptr<T>(),
                                    {gradients.query, query},
                                    {grad_key.parts(), query},
                                    {grad_value.parts(), query}};

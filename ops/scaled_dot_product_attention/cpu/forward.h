@@ -1,6 +1,6 @@
 #pragma once
 
-// Attention with an online softmax: Dao and others, "FlashAttention" (NeurIPS 2022). A query's statistic is the
+// Attention with an online softmax: Dao and others, "FlashAttention" (NeurIPS 2022). A query's logsumexp is the
 // logarithm of the sum of the exponentials of its scores.
 
 #include "ops/scaled_dot_product_attention/cpu/tiles.h"
@@ -11,7 +11,7 @@ namespace leanops::cpu::CPU_CAPABILITY {
 template <class T>
 class RunningSoftmax {
  public:
-  /// Turns scores into kept weights that are not yet normalised. Returns what earlier weights must be multiplied by.
+  /// Converts scores to kept weights that are not yet normalised. Returns what earlier weights must be multiplied by.
   __attribute__((flatten)) T absorb(T* scores, int64_t count, const uint8_t* kept) {
     const T earlier = largest_;
     largest_ = largest_of(scores, count);
@@ -30,7 +30,7 @@ class RunningSoftmax {
 
   /// A query that sees no key has no weights, and gets `blind` times their sum of zero.
   T normaliser(T blind) const { return sum_ == 0 ? blind : 1 / sum_; }
-  T statistic() const { return sum_ == 0 ? 0 : largest_ + std::log(sum_); }
+  T logsumexp() const { return sum_ == 0 ? 0 : largest_ + std::log(sum_); }
 
  private:
   T shift() const { return largest_ == kHidden<T> ? 0 : largest_; }
@@ -45,7 +45,7 @@ class RunningSoftmax {
   T largest_ = kHidden<T>, sum_ = 0;
 };
 
-/// One thread's forward pass.
+/// Runs one thread's forward pass.
 template <class T>
 class AttentionForward {
  public:
@@ -56,7 +56,7 @@ class AttentionForward {
         weights_(tiling.most_rows(), tiling.most_columns()),
         sums_(tiling.most_rows(), tiling.value_width) {}
 
-  void run(const Heads& output, T* statistics, const Tile& block) {
+  void run(const Heads& output, T* logsumexp, const Tile& block) {
     scorer_.start_block(block);
     const Matrix<T> sums = sums_.part(block.rows(), tiling_.value_width);
     sums.zero_from(0);
@@ -73,7 +73,7 @@ class AttentionForward {
     const T blind = tiling_.masking.is_decomposed ? std::numeric_limits<T>::quiet_NaN() : 0;
     for (int64_t row = 0; row < block.queries; ++row) {
       scale_row(sums[row], sums.columns, static_cast<T>(softmax[row].normaliser(blind) * tiling_.dropout.scale));
-      statistics[block.head * tiling_.queries + block.first_query + row] = softmax[row].statistic();
+      logsumexp[block.head * tiling_.queries + block.first_query + row] = softmax[row].logsumexp();
     }
     output.write(block.head, block.first_query, sums);
   }
@@ -86,16 +86,16 @@ class AttentionForward {
 };
 
 template <class T>
-void run_attention(const at::Tensor& output, const at::Tensor& statistics, const ops::attention::Args& attention) {
+void run_attention(const at::Tensor& output, const at::Tensor& logsumexp, const ops::attention::Args& attention) {
   const Tiling tiling(attention);
   const Heads output_heads(output, attention.query);
-  T* const statistics_data = statistics.mutable_data_ptr<T>();
+  T* const logsumexp_data = logsumexp.mutable_data_ptr<T>();
   const int64_t blocks = tiling.query_blocks();
   const bool keeps = blocks > 1 && tiling.has_room_for(tiling.width + round_up(tiling.value_width, kKeyPadding));
   share_out(tiling.heads * blocks, [&](int64_t begin, int64_t end) {
     AttentionForward<T> forward(tiling, keeps ? Keep::kAllTiles : Keep::kOneTile);
     for (int64_t task = begin; task < end; ++task) {
-      forward.run(output_heads, statistics_data, tiling.block(task / blocks, from_both_ends(task % blocks, blocks)));
+      forward.run(output_heads, logsumexp_data, tiling.block(task / blocks, from_both_ends(task % blocks, blocks)));
     }
   });
 }

@@ -10,7 +10,7 @@ namespace attention = ops::attention;
 namespace CPU_CAPABILITY {
 namespace {
 
-bool tiles_serve(const attention::Args& args) {
+bool cpu_kernel_supports(const attention::Args& args) {
   if (args.query.numel() == 0 || args.value.numel() == 0) return false;
   // Each thread holds some thousand rows of a head, which if those are very wide would outweigh short operands.
   const int64_t width = std::max(args.query.size(-1), args.value.size(-1));
@@ -22,7 +22,7 @@ bool tiles_serve(const attention::Args& args) {
 
 template <>
 void run_at<kLevel>(const attention::Args& args, const attention::Args::Result& out) {
-  if (!CPU_CAPABILITY::tiles_serve(args)) {
+  if (!CPU_CAPABILITY::cpu_kernel_supports(args)) {
     return CPU_CAPABILITY::share_out(1, [&](int64_t, int64_t) { attention::blockwise_forward(args, out); });
   }
   const auto kernel =
@@ -32,7 +32,7 @@ void run_at<kLevel>(const attention::Args& args, const attention::Args::Result& 
 
 template <>
 void run_at<kLevel>(const attention::BackwardArgs& args, const attention::Gradients& out) {
-  if (!CPU_CAPABILITY::tiles_serve(args)) {
+  if (!CPU_CAPABILITY::cpu_kernel_supports(args)) {
     return CPU_CAPABILITY::share_out(1, [&](int64_t, int64_t) { attention::blockwise_backward(args, out); });
   }
   const auto kernel = is_double(args.query) ? CPU_CAPABILITY::run_attention_backward<double>

@@ -1,6 +1,6 @@
 #pragma once
 
-// Row-major matrices of the compute type, their products, and how they get in and out of a tensor's heads.
+// Row-major matrices of the compute type, their matmuls, and how they get in and out of a tensor's heads.
 
 #include <c10/core/CPUAllocator.h>
 
@@ -57,8 +57,8 @@ enum class Into : bool { kOverwrite, kAdd };
 /// c = a b, or c += a b.
 template <class T>
 void multiply(Into into, const Matrix<T>& c, const Matrix<T>& a, const Matrix<T>& b) {
-  internals::small_product(c.rows, c.columns, a.columns, a.stride, b.stride, c.stride, into == Into::kAdd, a.data,
-                           b.data, c.data);
+  internals::small_gemm(c.rows, c.columns, a.columns, a.stride, b.stride, c.stride, into == Into::kAdd, a.data, b.data,
+                        c.data);
 }
 
 template <class T>
@@ -86,7 +86,7 @@ class Heads {
   at::ScalarType dtype() const { return tensor_.scalar_type(); }
   int64_t column_stride() const { return column_stride_; }
 
-  /// In elements.
+  /// Returns the offset of a position, in elements.
   int64_t offset_of(int64_t head, int64_t row = 0, int64_t column = 0) const {
     int64_t offset = row * row_stride_ + column * column_stride_;
     for (int64_t d = tensor_.dim() - 3; d >= 0; --d) {

@@ -120,12 +120,12 @@ class KeyTiles {
         width_(width),
         tiles_(tiling, keep, kAsRows ? tiling.most_columns() : width, kAsRows ? width : tiling.most_columns()),
         rows_(kAsRows ? 0 : tiling.most_columns(), width),
-        held_(tiles_.slots(), -1) {}
+        loaded_(tiles_.slots(), -1) {}
 
   Matrix<T> operator()(const Tile& tile) {
     const Matrix<T> slot = tiles_[tile];
     const int64_t position = tile.head * tiling_.keys + tile.first_key;
-    if (std::exchange(held_[tiles_.slot_of(tile)], position) != position) {
+    if (std::exchange(loaded_[tiles_.slot_of(tile)], position) != position) {
       source_.read(kAsRows ? slot : rows_, tile.head, tile.first_key);
       if (!kAsRows) transpose<T>(slot, rows_);
     }
@@ -140,10 +140,10 @@ class KeyTiles {
   int64_t width_;
   PerTile<T> tiles_;
   Scratch<T> rows_;
-  std::vector<int64_t> held_;
+  std::vector<int64_t> loaded_;
 };
 
-/// One thread's means to compute scores and dropout masks. Both directions use it, and so get the same bits.
+/// Computes one thread's scores and dropout masks. Both directions use it, and so get the same bits.
 template <class T>
 class Scorer {
  public:
@@ -231,7 +231,7 @@ class Scorer {
   MaskReader mask_reader_;
 };
 
-/// exp(score - shift). torch's own tiled attention uses this approximation too.
+/// exp(score - shift). torch's own flash attention uses this approximation too.
 template <class T>
 LEANOPS_INLINE Vec<T> weights_at(const T* scores, const Vec<T>& shift) {
   return (Vec<T>::loadu(scores) - shift).exp_u20();
@@ -243,12 +243,12 @@ LEANOPS_INLINE T add_lanes(const Vec<T>& lanes) {
 }
 
 /// Under a causal mask one end costs most, so taking from the two ends in turn evens out the threads' shares.
-constexpr int64_t from_both_ends(int64_t turn, int64_t count) {
-  return turn % 2 == 0 ? turn / 2 : count - 1 - turn / 2;
+constexpr int64_t from_both_ends(int64_t task, int64_t count) {
+  return task % 2 == 0 ? task / 2 : count - 1 - task / 2;
 }
 
 /// Calls `body(begin, end)` on each thread's share of the tasks. Even one task runs in a parallel region: outside one,
-/// BLAS would split its products by the number of threads, and their bits would follow.
+/// BLAS would split its matmuls by the number of threads, and their bits would follow.
 template <class Body>
 void share_out(int64_t tasks, const Body& body) {
   at::parallel_for(0, std::max<int64_t>(tasks, 2), 1, [&](int64_t begin, int64_t end) {

@@ -1,9 +1,9 @@
 #pragma once
 
-// A tile's dropout mask: how its words are made, and how a thread finds its bits in them.
+// A tile's dropout mask: how its bits are made, and how a thread finds its own among them.
 
 #include "ops/cuda/mask.cuh"
-#include "ops/scaled_dot_product_attention/cuda/sight.cuh"
+#include "ops/scaled_dot_product_attention/cuda/block_mask.cuh"
 
 namespace leanops::cuda::attention {
 
@@ -32,40 +32,41 @@ LEANOPS_INLINE uint32_t kept_in_blocks(const Dropout& dropout, uint64_t first) {
     const int b = (__ffs(tied) - 1) % 16 / 4;
     const uint32_t bits = math::exact_keep_bits({key_of(dropout), dropout.rule.threshold}, first + b);
 #pragma unroll
-    for (int j = 0; j < kPack; ++j) word |= (bits >> j & 1) << (4 * b + j / 2 + j % 2 * 16);
+    for (int j = 0; j < kVecSize; ++j) word |= (bits >> j & 1) << (4 * b + j / 2 + j % 2 * 16);
   }
   return word;
 }
 
 /// The word whose first key has this mask index.
 LEANOPS_INLINE uint32_t word_at(const Dropout& dropout, uint64_t index) {
-  constexpr int kBlocks = kWordKeys / kPack;
-  const uint32_t word = kept_in_blocks<kBlocks>(dropout, index / kPack);
+  constexpr int kBlocks = kWordKeys / kVecSize;
+  const uint32_t word = kept_in_blocks<kBlocks>(dropout, index / kVecSize);
   if (!dropout.is_skewed) return word;
-  const uint32_t next = kept_in_blocks<1>(dropout, index / kPack + kBlocks), skew = index % kPack;
+  const uint32_t next = kept_in_blocks<1>(dropout, index / kVecSize + kBlocks), skew = index % kVecSize;
   const uint32_t even = __byte_perm(word, next, 0x5410), odd = __byte_perm(word, next, 0x7632);
   return __byte_perm((skew % 2 ? odd : even) >> skew / 2, (skew % 2 ? even : odd) >> (skew + 1) / 2, 0x5410);
 }
 
-/// Of the first key of the word that this thread makes.
+/// Returns the mask index of the first key of the word that this thread makes.
 LEANOPS_INLINE int64_t own_index(const Dropout& dropout, const Head& head, Tile tile) {
   const int query = tile.query * kTile + group_thread() % kTile,
             key = tile.key * kTile + group_thread() / kTile * kWordKeys;
   return dropout.first_index + head.offset(dropout.index) + query * dropout.index.row + key;
 }
 
-/// Brings a group the words of each tile in one row of them, or column. They are there after `finish_loads`.
+/// Brings a group the dropout bits of each tile in one row of them, or column. They are there after `finish_loads`.
 template <Rows kRows>
-class WordSource {
+class DropoutBitsSource {
  public:
-  LEANOPS_INLINE WordSource(const Problem& problem, const Head& head, int own) : problem_(problem) {
+  LEANOPS_INLINE DropoutBitsSource(const Problem& problem, const Head& head, int own) : problem_(problem) {
     const Tile first = tile_at<kRows>(own, 0);
     const int64_t tile =
         (head.number(problem.leading) * tiles_in(problem.queries) + first.query) * tiles_in(problem.keys) + first.key;
-    start_ = problem.dropout.stored ? tile * sizeof(TileWords) + lane() * 16 : own_index(problem.dropout, head, first);
+    start_ =
+        problem.dropout.stored ? tile * sizeof(DropoutBits) + lane() * 16 : own_index(problem.dropout, head, first);
   }
 
-  LEANOPS_INLINE void start(TileWords& to, int position) const {
+  LEANOPS_INLINE void start(DropoutBits& to, int position) const {
     const Dropout& dropout = problem_.dropout;
     if (dropout.stored) {
       const int tiles = kRows == Rows::kQueries ? position : position * tiles_in(problem_.keys);
@@ -73,13 +74,13 @@ class WordSource {
       if (warp() == 0) start_copy(address_of(&to) + lane() * 16, from, 16);
     } else {
       const int64_t index = start_ + position * kTile * (kRows == Rows::kQueries ? 1 : dropout.index.row);
-      to.all[group_thread()] = dropout.drops ? word_at(dropout, index) : ~0U;
+      to.words[group_thread()] = dropout.drops ? word_at(dropout, index) : ~0U;
     }
   }
 
  private:
   const Problem& problem_;
-  int64_t start_;  // the thread's offset among the stored words, or else its mask index
+  int64_t start_;  // the thread's offset among the stored dropout bits, or else its mask index
 };
 
 /// Whether each of a thread's elements is kept.
@@ -89,14 +90,15 @@ class Kept;
 template <>
 class Kept<Rows::kQueries> {
  public:
-  LEANOPS_INLINE explicit Kept(const TileWords& words) {
+  LEANOPS_INLINE explicit Kept(const DropoutBits& dropout_bits) {
 #pragma unroll
-    for (int w = 0; w < 4; ++w) words_[w] = words.all[w % 2 * kTile + own_row(w / 2)] << (3 - lane() % 4);
+    for (int w = 0; w < 4; ++w) words_[w] = dropout_bits.words[w % 2 * kTile + own_row(w / 2)] << (3 - lane() % 4);
   }
 
   LEANOPS_INLINE bool operator[](int i) const { return word_of(i) & 1U << (i / 4 % 4 * 4 + 3 + i % 2 * 16); }
 
-  /// All ones in each kept half of the pair that starts with element i. prmt can fill a byte with another's sign.
+  /// Returns all ones in each kept half of the pair that starts with element i. prmt can fill a byte with another's
+  /// sign.
   LEANOPS_INLINE uint32_t pair_mask(int i) const {
     const int step = i / 4 % 4;
     uint32_t mask = word_of(i) << (step % 2 ? 0 : 4);
@@ -113,16 +115,17 @@ class Kept<Rows::kQueries> {
 template <>
 class Kept<Rows::kKeys> {
  public:
-  LEANOPS_INLINE explicit Kept(const TileWords& words) : words_(words) {}
+  LEANOPS_INLINE explicit Kept(const DropoutBits& dropout_bits) : bits_(dropout_bits) {}
 
   LEANOPS_INLINE bool operator[](int i) const {
     const int key = own_row(half_of(i)) % kWordKeys;
-    const uint2 pair = reinterpret_cast<const uint2*>(words_.all)[(warp() / 2 * kTile + column_of(i)) / 2 + lane() % 4];
+    const uint2 pair =
+        reinterpret_cast<const uint2*>(bits_.words)[(warp() / 2 * kTile + column_of(i)) / 2 + lane() % 4];
     return (i % 2 ? pair.y : pair.x) & 1U << (key / 2 + key % 2 * 16);
   }
 
  private:
-  const TileWords& words_;
+  const DropoutBits& bits_;
 };
 
 }  // namespace leanops::cuda::attention

@@ -13,25 +13,26 @@ using ForwardSweep = Sweep<P, kShape<P>.groups, Rows::kQueries, 1>;
 /// The softmax of a thread's two queries over the keys so far. Each sum covers the thread's own columns.
 template <class P>
 struct RunningSoftmax {
-  /// Turns scores into weights that are not yet normalised, and brings the earlier `sums` to their scale.
-  LEANOPS_INLINE void absorb(Held& scores, Held (&sums)[P::kPanels], float factor) {
+  /// Converts scores to weights that are not yet normalised, and brings the earlier `sums` to their scale.
+  LEANOPS_INLINE void absorb(Accumulator& scores, Accumulator (&sums)[P::kPanels], float factor) {
     float shift[2], shrink[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float earlier = largest[half];
 #pragma unroll
-      for (int i = 2 * half; i < kHeld; i += 4) largest[half] = fmaxf(largest[half], fmaxf(scores[i], scores[i + 1]));
+      for (int i = 2 * half; i < kAccumulatorSize; i += 4)
+        largest[half] = fmaxf(largest[half], fmaxf(scores[i], scores[i + 1]));
       largest[half] = across_row(largest[half], [](float a, float b) { return fmaxf(a, b); });
       shift[half] = largest[half] == kHidden ? 0 : largest[half];
       shrink[half] = P::weight(earlier, shift[half], factor);
       sum[half] *= shrink[half];
     }
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
+    for (int i = 0; i < kAccumulatorSize; ++i) {
       scores[i] = P::weight(scores[i], shift[half_of(i)], factor);
       sum[half_of(i)] += scores[i];
 #pragma unroll
-      for (Held& panel : sums) panel[i] *= shrink[half_of(i)];
+      for (Accumulator& panel : sums) panel[i] *= shrink[half_of(i)];
     }
   }
 
@@ -46,20 +47,21 @@ LEANOPS_INLINE void forward(const Problem& problem) {
   const HeadOperands operands(problem, head);
   sweep.start_own(0, operands.query());
   const float factor = P::factor(problem);
-  Held sums[P::kPanels]{};
+  Accumulator sums[P::kPanels]{};
   RunningSoftmax<P> softmax;
   const auto absorb = [&](const Step& step) {
-    Held scores;
+    Accumulator scores;
     start_scores<T, P::kPanels>(scores, address_of(sweep.own(0)), step.first);
-    finish_products(scores);
+    finish_mma(scores);
     sweep.score(scores, head, step);
     const auto kept = sweep.kept(step);
     softmax.absorb(scores, sums, factor);
-    HeldPairs weights;
+    Fragment weights;
 #pragma unroll
-    for (int i = 0; i < kHeld; i += 2) weights[i / 2] = rounded_pair<T>(scores[i], scores[i + 1]) & kept.pair_mask(i);
+    for (int i = 0; i < kAccumulatorSize; i += 2)
+      weights[i / 2] = rounded_pair<T>(scores[i], scores[i + 1]) & kept.pair_mask(i);
     start_adding<T>(sums, weights, step.second);
-    finish_products(sums);
+    finish_mma(sums);
   };
   sweep.run(head, operands.key(), operands.value(), [](int, int) {}, [] {}, absorb);
 
@@ -71,7 +73,7 @@ LEANOPS_INLINE void forward(const Problem& problem) {
     normalisers[half] = sum == 0 ? problem.blind_output : __fdividef(problem.dropout.scale, sum);
     const int query = sweep.first_row() + own_row(half);
     if (lane() % 4 == 0 && query < problem.queries) {
-      problem.statistics[int64_t{sweep.head_number()} * problem.queries + query] =
+      problem.logsumexp[int64_t{sweep.head_number()} * problem.queries + query] =
           sum == 0 ? INFINITY : softmax.largest[half] + __fdividef(__log2f(sum), factor);
     }
   }
@@ -90,7 +92,7 @@ bool kernels_are_built() {
   cudaFuncAttributes built{};
   if (cudaFuncGetAttributes(&built, forward_kernel<Plan<__nv_bfloat16, 1, false>>) == cudaSuccess)
     return built.ptxVersion >= 80;
-  cudaGetLastError();  // There is no code for this GPU, and torch's attention can still serve it.
+  cudaGetLastError();  // There is no code for this GPU, and torch's attention is the fallback.
   return false;
 }
 

@@ -2,8 +2,8 @@
 // broadcasts to.
 
 #include "ops/scaled_dot_product_attention/cuda/dropout.cuh"
+#include "ops/scaled_dot_product_attention/cuda/mma.cuh"
 #include "ops/scaled_dot_product_attention/cuda/plans.cuh"
-#include "ops/scaled_dot_product_attention/cuda/products.cuh"
 
 namespace leanops::cuda::attention {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kAxes = kLeading + 2;
 /// Along each axis, one of the two is 1.
 struct Split {
   uint32_t own[kAxes], summed[kAxes];
-  uint32_t visits;  // the product of `summed`
+  uint32_t visits;  // the MMA of `summed`
 };
 
 struct Visit {
@@ -36,12 +36,12 @@ struct Visit {
 };
 
 template <class P>
-LEANOPS_INLINE void store_sums(const BiasSums& out, int part, const Visit& own, const Held& sums, float scale) {
+LEANOPS_INLINE void store_sums(const BiasSums& out, int part, const Visit& own, const Accumulator& sums, float scale) {
   const int64_t matrices = int64_t{out.leading[0]} * out.leading[1] * out.leading[2];
   const int64_t matrix = part * matrices + own.head().number(out.leading);
   const bool in_pairs = out.buffer.dtype != DType::kFloat32 && out.columns % 2 == 0;
 #pragma unroll
-  for (int i = 0; i < kHeld; i += 2) {
+  for (int i = 0; i < kAccumulatorSize; i += 2) {
     const int row = own.tile().query * kTile + own_row(half_of(i));
     const int column = own.tile().key * kTile + lane() % 4 * 2 + column_of(i);
     if (row >= out.rows || column >= out.columns) continue;
@@ -69,9 +69,9 @@ LEANOPS_INLINE void grad_bias(const BackwardProblem& problem, const BiasSums& ou
   const uint32_t end = uint64_t{split.visits} * (part + 1) / out.parts;
   const auto operand = [](int which) { return address_of(shared_memory()) + which * P::kTileBytes; };
 
-  // A visit's words are read after the next visit's loads have started, so they have two stages.
-  auto* words = reinterpret_cast<TileWords*>(shared_memory() + 4 * P::kTileBytes);
-  const auto cover_of = [&](const Visit& visit) {
+  // A visit's dropout bits are read after the next visit's loads have started, so they have two stages.
+  auto* dropout_bits = reinterpret_cast<DropoutBits*>(shared_memory() + 4 * P::kTileBytes);
+  const auto state_of = [&](const Visit& visit) {
     return Line<Rows::kQueries>(problem, visit.head(), visit.tile().query)[visit.tile().key];
   };
 
@@ -82,7 +82,7 @@ LEANOPS_INLINE void grad_bias(const BackwardProblem& problem, const BiasSums& ou
     for (; number < end; ++number) {
       next = own;
       next.add(number, split.summed);
-      if (cover_of(next) != Cover::kHidden) break;
+      if (state_of(next) != TileState::kHidden) break;
     }
     if (number >= end) return;
     const HeadOperands operands(problem, next.head());
@@ -92,44 +92,44 @@ LEANOPS_INLINE void grad_bias(const BackwardProblem& problem, const BiasSums& ou
     Source(operands.key()).start(operand(1), tile.key * kTile);
     Source(operands.like_output(problem.grad)).start(operand(2), tile.query * kTile);
     Source(operands.value()).start(operand(3), tile.key * kTile);
-    WordSource<Rows::kQueries>(problem, next.head(), tile.query).start(words[stage], tile.key);
+    DropoutBitsSource<Rows::kQueries>(problem, next.head(), tile.query).start(dropout_bits[stage], tile.key);
   };
   start_next(0);
 
-  Held bias, sums{};
+  Accumulator bias, sums{};
   read_bias<T, Rows::kQueries>(problem, own.head(), own.tile(), [&](int i, float value) { bias[i] = value; });
   for (int stage = 0; number < end; stage ^= 1) {
     const Head head = next.head();
     const Tile tile = next.tile();
-    const bool is_partial = cover_of(next) == Cover::kPartial;
+    const bool is_partial = state_of(next) == TileState::kPartial;
     finish_loads();
-    Held scores, grads;
+    Accumulator scores, grads;
     start_scores<T, P::kPanels>(scores, operand(0), operand(1));
     start_scores<T, P::kPanels>(grads, operand(2), operand(3));
     const QueryTerms& terms = problem.terms[head.number(problem.leading) * tiles_in(problem.queries) + tile.query];
-    float statistic[2], mean[2], correction[2];
+    float logsumexp[2], mean[2], correction[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // A bias of one row also reaches queries past the last, which must then have no weights.
       const bool is_inside = tile.query * kTile + own_row(half) < problem.queries;
-      statistic[half] = is_inside ? terms.statistic[own_row(half)] : INFINITY;
+      logsumexp[half] = is_inside ? terms.logsumexp[own_row(half)] : INFINITY;
       mean[half] = terms.mean[own_row(half)];
       correction[half] = is_inside ? terms.correction[own_row(half)] : 0;
     }
-    finish_products(scores, grads);
+    finish_mma(scores, grads);
     __syncthreads();
     ++number;
     start_next(stage ^ 1);
 
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) scores[i] = fmaf(scores[i], problem.scale, bias[i]);
+    for (int i = 0; i < kAccumulatorSize; ++i) scores[i] = fmaf(scores[i], problem.scale, bias[i]);
     round_biased<T>(scores, problem);
     // The bias gets no gradient where it is hidden, whatever the fill.
     if (is_partial) hide_unseen<Rows::kQueries>(scores, problem, head, tile, /*fills=*/false);
-    const Kept<Rows::kQueries> kept(words[stage]);
+    const Kept<Rows::kQueries> kept(dropout_bits[stage]);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const float weight = P::weight(scores[i], statistic[half_of(i)], P::factor(problem), correction[half_of(i)]);
+    for (int i = 0; i < kAccumulatorSize; ++i) {
+      const float weight = P::weight(scores[i], logsumexp[half_of(i)], P::factor(problem), correction[half_of(i)]);
       sums[i] += score_gradient(weight, kept[i] ? weight : 0, grads[i], mean[half_of(i)]);
     }
   }
@@ -159,7 +159,7 @@ void launch_grad_bias(const BackwardProblem& problem, const BiasSums& sums, cons
   with_plan(problem, [&](auto plan) {
     using P = decltype(plan);
     if constexpr (P::kBiased) {
-      constexpr int kBytes = 4 * P::kTileBytes + 2 * sizeof(TileWords);
+      constexpr int kBytes = 4 * P::kTileBytes + 2 * sizeof(DropoutBits);
       if (!allow_shared_memory<grad_bias_kernel<P>>(launch, kBytes)) return;
       grad_bias_kernel<P><<<blocks, kGroupThreads, kBytes, launch.stream>>>(problem, sums, split);
     }

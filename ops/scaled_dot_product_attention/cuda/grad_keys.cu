@@ -13,7 +13,7 @@ constexpr Shape kShape = P::kPanels == 1 ? Shape::choose({1, 3}, {1, 2}) : Shape
 template <class P>
 using KeySweep = Sweep<P, kShape<P>.groups, Rows::kKeys, 2, 2 * sizeof(QueryTerms)>;
 
-/// Of the query in element i's column.
+/// Returns the term of the query in element i's column.
 LEANOPS_INLINE float term_at(const float (&terms)[kTile], int i) {
   const float2 pair = reinterpret_cast<const float2*>(terms)[column_of(i) / 2 + lane() % 4];
   return i % 2 ? pair.y : pair.x;
@@ -21,7 +21,7 @@ LEANOPS_INLINE float term_at(const float (&terms)[kTile], int i) {
 
 /// Adds what one head of queries gives. `saw_nan` says whether one of this lane's queries has NaN for weights.
 template <class P>
-LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P::kPanels], bool& saw_nan,
+LEANOPS_INLINE void add_head(Accumulator (&grad_key)[P::kPanels], Accumulator (&grad_value)[P::kPanels], bool& saw_nan,
                              const BackwardProblem& problem, const KeySweep<P>& sweep, const Head& head) {
   using T = typename P::T;
   const HeadOperands operands(problem, head);
@@ -33,19 +33,19 @@ LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P:
                reinterpret_cast<const uint4*>(all_terms + tile) + threadIdx.x, 16);
   };
   const auto add = [&](const Step& step) {
-    Held scores, grads;
+    Accumulator scores, grads;
     start_scores<T, P::kPanels>(scores, address_of(sweep.own(0)), step.first);
     start_scores<T, P::kPanels>(grads, address_of(sweep.own(1)), step.second);
-    finish_products(scores, grads);
+    finish_mma(scores, grads);
     sweep.score(scores, head, step);
     const auto kept = sweep.kept(step);
     const QueryTerms& terms = staged_terms[step.stage];
-    const float2 statistics = reinterpret_cast<const float2*>(terms.statistic)[lane()];
-    saw_nan |= isnan(statistics.x) || isnan(statistics.y);
-    HeldPairs weights, grad_scores;
+    const float2 logsumexp = reinterpret_cast<const float2*>(terms.logsumexp)[lane()];
+    saw_nan |= isnan(logsumexp.x) || isnan(logsumexp.y);
+    Fragment weights, grad_scores;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const float weight = P::weight(scores[i], term_at(terms.statistic, i), P::factor(problem),
+    for (int i = 0; i < kAccumulatorSize; ++i) {
+      const float weight = P::weight(scores[i], term_at(terms.logsumexp, i), P::factor(problem),
                                      P::kBiased ? term_at(terms.correction, i) : 0);
       scores[i] = kept[i] ? weight : 0;
       grads[i] = score_gradient(weight, scores[i], grads[i], term_at(terms.mean, i));
@@ -56,7 +56,7 @@ LEANOPS_INLINE void add_head(Held (&grad_key)[P::kPanels], Held (&grad_value)[P:
     sweep.zero_filled(grad_scores, head, step);
     start_adding<T>(grad_value, weights, step.second);
     start_adding<T>(grad_key, grad_scores, step.first);
-    finish_products(grad_value, grad_key);
+    finish_mma(grad_value, grad_key);
   };
   sweep.run(head, operands.query(), operands.like_output(problem.grad), start_terms, [] {}, add);
 }
@@ -68,13 +68,13 @@ LEANOPS_INLINE void grad_keys(const BackwardProblem& problem) {
   const HeadOperands operands(problem, first);
   sweep.start_own(0, operands.key());
   sweep.start_own(1, operands.value());
-  Held grad_key[P::kPanels]{}, grad_value[P::kPanels]{};
+  Accumulator grad_key[P::kPanels]{}, grad_value[P::kPanels]{};
   bool saw_nan = false;
 #pragma unroll 1
   for (int sharer = 0; sharer < problem.heads_per_key; ++sharer) {
     add_head<P>(grad_key, grad_value, saw_nan, problem, sweep, first.with_head(first.at[2] + sharer));
   }
-  const auto store = [&](const Matrix& to, const Held(&sums)[P::kPanels], float factor, int spare) {
+  const auto store = [&](const Matrix& to, const Accumulator(&sums)[P::kPanels], float factor, int spare) {
     store_tile<typename P::T>(to, sweep.first_row(), sums, {factor, factor}, sweep.own(spare));
   };
   if (problem.grad_key.data)

@@ -10,19 +10,19 @@ constexpr Shape kShape =
 template <class P>
 using QuerySweep = Sweep<P, kShape<P>.groups, Rows::kQueries, 2>;
 
-/// The product of a row of each. Four threads share the work, and each gets the result.
+/// Returns the dot MMA of one row of each matrix. Four threads share the work, and each gets the result.
 template <class P>
-LEANOPS_INLINE float row_product(const Matrix& a, const Matrix& b, int row) {
-  using A = Packed<std::is_same_v<typename P::T, __half> ? Access::kFloat16 : Access::kBFloat16>;
+LEANOPS_INLINE float row_dot(const Matrix& a, const Matrix& b, int row) {
+  using A = Vectorized<std::is_same_v<typename P::T, __half> ? Access::kFloat16 : Access::kBFloat16>;
   float sum = 0;
 #pragma unroll
-  for (int done = 0; done < P::kPanels * kTile; done += 4 * kPack) {
-    const int column = done + lane() % 4 * kPack;
+  for (int done = 0; done < P::kPanels * kTile; done += 4 * kVecSize) {
+    const int column = done + lane() % 4 * kVecSize;
     if (row >= a.rows || column >= a.columns) continue;
-    const auto pack_of = [&](const Matrix& matrix) {
-      return read<A>({matrix.data, {}}, int64_t{row} * matrix.stride + column, kPack);
+    const auto vec_of = [&](const Matrix& matrix) {
+      return read<A>({matrix.data, {}}, int64_t{row} * matrix.stride + column, kVecSize);
     };
-    sum += pack_of(a).dot(pack_of(b));
+    sum += vec_of(a).dot(vec_of(b));
   }
   return row_sum(sum);
 }
@@ -38,35 +38,35 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
   sweep.start_own(0, operands.query());
   sweep.start_own(1, grad);
   const float factor = P::factor(problem);
-  float statistic[2], mean[2], total[2] = {0, 0};
-  Held sums[P::kPanels]{};
+  float logsumexp[2], mean[2], total[2] = {0, 0};
+  Accumulator sums[P::kPanels]{};
   const auto read_terms = [&] {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = sweep.first_row() + own_row(half);
-      statistic[half] = query < problem.queries ? problem.statistics[head_number * problem.queries + query] : 0;
-      mean[half] = row_product<P>(grad, operands.like_output(problem.output), query) * problem.dropout.inverse_scale;
-      if (statistic[half] == INFINITY) mean[half] = 0;  // The output may be NaN.
+      logsumexp[half] = query < problem.queries ? problem.logsumexp[head_number * problem.queries + query] : 0;
+      mean[half] = row_dot<P>(grad, operands.like_output(problem.output), query) * problem.dropout.inverse_scale;
+      if (logsumexp[half] == INFINITY) mean[half] = 0;  // The output may be NaN.
     }
   };
   const auto add = [&](const Step& step) {
-    Held scores, grads;
+    Accumulator scores, grads;
     start_scores<T, P::kPanels>(scores, address_of(sweep.own(0)), step.first);
     start_scores<T, P::kPanels>(grads, address_of(sweep.own(1)), step.second);
     const auto kept = sweep.kept(step);
-    finish_products(scores, grads);
+    finish_mma(scores, grads);
     sweep.score(scores, head, step);
     const auto gradient = [&](int i) {
-      const float weight = P::weight(scores[i], statistic[half_of(i)], factor);
+      const float weight = P::weight(scores[i], logsumexp[half_of(i)], factor);
       if (P::kBiased) total[half_of(i)] += weight;
       return score_gradient(weight, kept[i] ? weight : 0, grads[i], mean[half_of(i)]);
     };
-    HeldPairs grad_scores;
+    Fragment grad_scores;
 #pragma unroll
-    for (int i = 0; i < kHeld; i += 2) grad_scores[i / 2] = rounded_pair<T>(gradient(i), gradient(i + 1));
+    for (int i = 0; i < kAccumulatorSize; i += 2) grad_scores[i / 2] = rounded_pair<T>(gradient(i), gradient(i + 1));
     sweep.zero_filled(grad_scores, head, step);
     start_adding<T>(sums, grad_scores, step.first);
-    finish_products(sums);
+    finish_mma(sums);
   };
   sweep.run(head, operands.key(), operands.value(), [](int, int) {}, read_terms, add);
 
@@ -75,11 +75,11 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
   float factors[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    // In a row that a bias fills with -1e9, the statistic has no digits left for the sum, so it is taken again.
+    // In a row that a bias fills with -1e9, the logsumexp has no digits left for the sum, so it is taken again.
     const float sum = P::kBiased ? row_sum(total[half]) : 0, correction = sum == 0 ? 1 : __fdividef(1, sum);
     factors[half] = problem.scale * problem.dropout.scale * correction;
     if (lane() % 4 != 0) continue;
-    terms.statistic[own_row(half)] = statistic[half];
+    terms.logsumexp[own_row(half)] = logsumexp[half];
     terms.mean[own_row(half)] = mean[half];
     terms.correction[own_row(half)] = __log2f(correction);
   }

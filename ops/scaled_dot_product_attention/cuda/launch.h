@@ -19,22 +19,23 @@ struct Strides {
   int64_t leading[kLeading], row, column;
 };
 
-/// Rows are whole, aligned packs, under 2^31 elements apart, except in a mask.
+/// Rows are whole, aligned vectors, under 2^31 elements apart, except in a mask.
 struct Matrices {
   void* data;
   Strides strides;
 };
 
-enum class Cover : uint8_t { kHidden, kPartial, kWhole };
+enum class TileState : uint8_t { kHidden, kPartial, kFull };
 
 /// A tile of a bool mask. Bit j of `by_query[i]`, and bit i of `by_key[j]`, say whether query i sees key j.
 struct TileBits {
   uint64_t by_query[kTile], by_key[kTile];
 };
 
-/// A bool mask, packed. Its strides count tiles. Without `covers` every key is seen.
-struct Sight {
-  Cover* covers;
+/// A bit-packed bool mask, with the state of each tile. Its strides count tiles. Without `tile_states` every key is
+/// seen.
+struct BlockMask {
+  TileState* tile_states;
   TileBits* bits;
   Strides strides;
   bool fills;  // a hidden key's score is `fill`, and not -inf, so no tile is skipped
@@ -48,15 +49,15 @@ struct Bias : Matrices {
   bool rounds_sum;  // to the operands' dtype
 };
 
-/// The dropout mask of a tile. Word i is for query i and the first 32 keys, and word 64 + i for the rest. Bit j of its
-/// low half says whether key 2j of those is kept, and of its high half, key 2j + 1: a Philox block holds its draws in
-/// such pairs, as the products do weights.
-struct alignas(16) TileWords {
-  uint32_t all[2 * kTile];
+/// A tile's dropout mask, bit-packed. Word i is for query i and the first 32 keys, and word 64 + i for the rest. Bit j
+/// of its low half says whether key 2j of those is kept, and of its high half, key 2j + 1: a Philox block holds its
+/// draws in such pairs, as an MMA's fragments do weights.
+struct alignas(16) DropoutBits {
+  uint32_t words[2 * kTile];
 };
 
 struct Dropout : KeyArgs {
-  TileWords* stored;  // [heads][tiles of queries][tiles of keys]; if null, each kernel makes its own
+  DropoutBits* stored;  // [heads][tiles of queries][tiles of keys]; if null, each kernel makes its own
   bool drops;
   bool is_skewed;  // rows may start inside a Philox block
   Strides index;
@@ -75,9 +76,9 @@ struct Problem {
   Matrices query, key, value, output;
   /// For each query, the logarithm of the sum of the exponentials of its scores, in the units of `Scoring`. It is +inf
   /// for one that sees no key.
-  float* statistics;
+  float* logsumexp;
   Bias bias;
-  Sight sight;
+  BlockMask block_mask;
   Dropout dropout;
 
   int64_t heads() const { return int64_t{leading[0]} * leading[1] * leading[2]; }
@@ -85,9 +86,9 @@ struct Problem {
 
 /// What the kernel for query's gradient leaves for the other two, for a tile of queries.
 struct QueryTerms {
-  float statistic[kTile];
+  float logsumexp[kTile];
   float mean[kTile];        // of the gradient of the weights, under those weights, without dropout's scale
-  float correction[kTile];  // to the exponent, for what the statistic lost beside a huge bias
+  float correction[kTile];  // to the exponent, for what the logsumexp lost beside a huge bias
 };
 
 struct BackwardProblem : Problem {
@@ -107,11 +108,11 @@ struct BiasSums {
 bool kernels_are_built();
 
 /// `leading`, `rows` and `columns` are the mask's own sizes.
-void launch_pack_mask(const Matrices& mask, const int (&leading)[kLeading], int rows, int columns, const Sight& packed,
-                      const Launch& launch);
+void launch_make_block_mask(const Matrices& mask, const int (&leading)[kLeading], int rows, int columns,
+                            const BlockMask& block_mask, const Launch& launch);
 
 /// Fills `dropout.stored`, but for hidden tiles.
-void launch_make_words(const Problem& problem, const Launch& launch);
+void launch_make_dropout_bits(const Problem& problem, const Launch& launch);
 
 void launch_forward(const Problem& problem, const Launch& launch);
 

@@ -26,7 +26,7 @@ struct Plan : Scoring<Element, kIsBiased> {
 template <class Body>
 void with_plan(const Problem& problem, const Body& body) {
   const auto with_panels = [&](auto element, auto panels) {
-    if (problem.bias.data || problem.sight.fills || !(problem.scale > 0))
+    if (problem.bias.data || problem.block_mask.fills || !(problem.scale > 0))
       return body(Plan<decltype(element), panels.value, true>{});
     body(Plan<decltype(element), panels.value, false>{});
   };
@@ -48,17 +48,17 @@ struct Shape {
 };
 
 /// Shared memory, in order: each group's own tiles, two stages of two tiles that stream, the kernel's extra bytes, and
-/// for each group two stages of words, and then of the bias.
+/// for each group two stages of dropout bits, and then of the bias.
 struct Layout {
   int tile_bytes, groups, own_tiles, extra_bytes;
 
   constexpr int own(int group, int which) const { return (group * own_tiles + which) * tile_bytes; }
   constexpr int streamed(int stage, int which) const { return own(groups, 0) + (2 * stage + which) * tile_bytes; }
   constexpr int extra() const { return streamed(2, 0); }
-  constexpr int words(int stage, int group) const {
-    return extra() + extra_bytes + (stage * groups + group) * static_cast<int>(sizeof(TileWords));
+  constexpr int dropout_bits(int stage, int group) const {
+    return extra() + extra_bytes + (stage * groups + group) * static_cast<int>(sizeof(DropoutBits));
   }
-  constexpr int bias(int stage, int group) const { return words(2, 0) + (stage * groups + group) * kPanelBytes; }
+  constexpr int bias(int stage, int group) const { return dropout_bits(2, 0) + (stage * groups + group) * kPanelBytes; }
 };
 
 /// The groups of the kernel's block on this device, or 0 after a failure. Its launch bounds say how many.

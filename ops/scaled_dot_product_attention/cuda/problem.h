@@ -1,6 +1,6 @@
 #pragma once
 
-// From a call's tensors to the tiled kernels' arguments.
+// From a call's tensors to the flash kernels' arguments.
 
 #include <ATen/ops/empty.h>
 
@@ -44,9 +44,9 @@ class LeadingDims {
   bool are_few_;
 };
 
-/// Whether every step but along a row is whole packs.
-inline bool steps_by_packs(const Strides& strides) {
-  return (strides.leading[0] | strides.leading[1] | strides.leading[2] | strides.row) % kPack == 0;
+/// Whether every step but along a row is whole vectors.
+inline bool steps_by_vectors(const Strides& strides) {
+  return (strides.leading[0] | strides.leading[1] | strides.leading[2] | strides.row) % kVecSize == 0;
 }
 
 /// Gathers the arguments of one pass, and keeps alive the copies that it had to make.
@@ -56,7 +56,7 @@ class ProblemMaker {
 
   const LeadingDims& dims() const { return dims_; }
 
-  /// All but the output, the statistics and the sight.
+  /// Fills in all of `problem` but the output, the logsumexp and the block mask.
   void describe(Problem& problem) {
     const at::Tensor &query = args_.query, &key = args_.key;
     problem.dtype = dtype_of(query);
@@ -77,25 +77,25 @@ class ProblemMaker {
   }
 
   Matrices input(const at::Tensor& tensor) {
-    if (const Matrices given = dims_.matrices_of(tensor); is_packed(given)) return given;
-    return dims_.matrices_of(copies_.emplace_back(packed_like(tensor).copy_(tensor)));
+    if (const Matrices given = dims_.matrices_of(tensor); is_vectorized(given)) return given;
+    return dims_.matrices_of(copies_.emplace_back(vectorized_like(tensor).copy_(tensor)));
   }
 
   /// If the kernels cannot write it as it lies, they write a stand-in that `launch` copies over.
   Matrices output(const at::Tensor& tensor) {
-    if (const Matrices given = dims_.matrices_of(tensor); !given.data || is_packed(given)) return given;
-    return dims_.matrices_of(stand_ins_.emplace_back(tensor, packed_like(tensor)).second);
+    if (const Matrices given = dims_.matrices_of(tensor); !given.data || is_vectorized(given)) return given;
+    return dims_.matrices_of(stand_ins_.emplace_back(tensor, vectorized_like(tensor)).second);
   }
 
-  /// Gives `problem` its bool mask and its stored words, if it has them, and runs `launcher(Launch)`.
+  /// Gives `problem` its bool mask and its stored dropout bits, if it has them, and runs `launcher(Launch)`.
   template <class Launcher>
   void launch(Problem& problem, const Launcher& launcher) {
     const OptionalTensor& mask = bool_mask_of(args_);
     call_.launch([&](const Launch& launch) {
-      if (mask) problem.sight = packed(without_repeats(*mask), launch);
-      if (const int64_t bytes = bytes_of_stored_words(problem)) {
-        problem.dropout.stored = static_cast<TileWords*>(launch.scratch(bytes));
-        launch_make_words(problem, launch);
+      if (mask) problem.block_mask = bit_packed(without_repeats(*mask), launch);
+      if (const int64_t bytes = bytes_of_stored_dropout_bits(problem)) {
+        problem.dropout.stored = static_cast<DropoutBits*>(launch.scratch(bytes));
+        launch_make_dropout_bits(problem, launch);
       }
       launcher(launch);
     });
@@ -103,25 +103,25 @@ class ProblemMaker {
   }
 
  private:
-  static bool is_packed(const Matrices& matrices) {
+  static bool is_vectorized(const Matrices& matrices) {
     return reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0 && matrices.strides.column == 1 &&
-           matrices.strides.row <= INT32_MAX && steps_by_packs(matrices.strides);
+           matrices.strides.row <= INT32_MAX && steps_by_vectors(matrices.strides);
   }
 
   /// A kernel of its own makes the dropout mask in two thirds of the time, and backward then makes it only once. That
   /// is not worth a launch for a small call, and must not outweigh query, key and value: memory stays linear.
-  static int64_t bytes_of_stored_words(const Problem& problem) {
+  static int64_t bytes_of_stored_dropout_bits(const Problem& problem) {
     constexpr int64_t kFewestTiles = 2048;
     const int64_t tiles = problem.heads() * divide_up(problem.queries, kTile) * divide_up(problem.keys, kTile);
-    const int64_t bytes = tiles * static_cast<int64_t>(sizeof(TileWords));
+    const int64_t bytes = tiles * static_cast<int64_t>(sizeof(DropoutBits));
     const int64_t elements =
         int64_t{problem.queries} * problem.width + int64_t{problem.keys} * (problem.width + problem.value_width);
     return problem.dropout.drops && tiles >= kFewestTiles && bytes <= 2 * problem.heads() * elements ? bytes : 0;
   }
 
-  static at::Tensor packed_like(const at::Tensor& tensor) {
+  static at::Tensor vectorized_like(const at::Tensor& tensor) {
     at::DimVector padded(tensor.sizes());
-    padded.back() = divide_up(padded.back(), kPack) * kPack;
+    padded.back() = divide_up(padded.back(), kVecSize) * kVecSize;
     const at::Tensor rows = at::empty(padded, tensor.options());
     return padded.back() == tensor.size(-1) ? rows : rows.narrow(-1, 0, tensor.size(-1));
   }
@@ -141,34 +141,34 @@ class ProblemMaker {
             args_.masking.rounds_sum_with(mask)};
   }
 
-  Sight packed(const at::Tensor& mask, const Launch& launch) const {
+  BlockMask bit_packed(const at::Tensor& mask, const Launch& launch) const {
     int leading[kLeading];
     dims_.sizes_of(mask, leading);
     int64_t tiles = 1;
     const auto step_over = [&](int64_t count) { return count == 1 ? 0 : std::exchange(tiles, tiles * count); };
-    Sight sight{};
-    sight.fills = args_.masking.fill.has_value();
-    sight.fill = static_cast<float>(args_.masking.fill.value_or(0));
-    sight.strides.column = step_over(divide_up(mask.size(-1), kTile));
-    sight.strides.row = step_over(divide_up(mask.size(-2), kTile));
-    for (int d = kLeading - 1; d >= 0; --d) sight.strides.leading[d] = step_over(leading[d]);
-    sight.bits = static_cast<TileBits*>(launch.scratch(tiles * (sizeof(TileBits) + sizeof(Cover))));
-    sight.covers = reinterpret_cast<Cover*>(sight.bits + tiles);
-    launch_pack_mask(dims_.matrices_of(mask), leading, static_cast<int>(mask.size(-2)), static_cast<int>(mask.size(-1)),
-                     sight, launch);
-    return sight;
+    BlockMask block_mask{};
+    block_mask.fills = args_.masking.fill.has_value();
+    block_mask.fill = static_cast<float>(args_.masking.fill.value_or(0));
+    block_mask.strides.column = step_over(divide_up(mask.size(-1), kTile));
+    block_mask.strides.row = step_over(divide_up(mask.size(-2), kTile));
+    for (int d = kLeading - 1; d >= 0; --d) block_mask.strides.leading[d] = step_over(leading[d]);
+    block_mask.bits = static_cast<TileBits*>(launch.scratch(tiles * (sizeof(TileBits) + sizeof(TileState))));
+    block_mask.tile_states = reinterpret_cast<TileState*>(block_mask.bits + tiles);
+    launch_make_block_mask(dims_.matrices_of(mask), leading, static_cast<int>(mask.size(-2)),
+                           static_cast<int>(mask.size(-1)), block_mask, launch);
+    return block_mask;
   }
 
   Dropout dropout() {
     const Mask& mask = args_.mask;
     const at::SymDimVector shape = args_.weights_shape();
-    const std::vector<c10::SymInt> spelled = spelled_out(mask.index_map, shape);
-    const at::IntArrayRef index_map = C10_AS_INTARRAYREF_SLOW(spelled);
+    const std::vector<c10::SymInt> symbolic_map = explicit_index_map(mask.index_map, shape);
+    const at::IntArrayRef index_map = C10_AS_INTARRAYREF_SLOW(symbolic_map);
     const Strides index = dims_.strides_of(C10_AS_INTARRAYREF_SLOW(shape), index_map);
     return {call_.key(mask),
             nullptr,
             mask.drops(),
-            !steps_by_packs(index) || index_map.back() % kPack != 0,
+            !steps_by_vectors(index) || index_map.back() % kVecSize != 0,
             index,
             index_map.back(),
             static_cast<float>(math::scale_of(mask.p)),

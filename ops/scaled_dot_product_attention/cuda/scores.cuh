@@ -1,9 +1,9 @@
 #pragma once
 
-// From the products of queries and keys to weights: the scale and the bias.
+// From q k^T to weights: the scale and the bias.
 
 #include "ops/cuda/access.cuh"
-#include "ops/scaled_dot_product_attention/cuda/sight.cuh"
+#include "ops/scaled_dot_product_attention/cuda/block_mask.cuh"
 
 namespace leanops::cuda::attention {
 
@@ -21,7 +21,7 @@ LEANOPS_INLINE void read_bias(const Problem& problem, const Head& head, Tile til
   const auto read_as = [&](const auto* elements) {
     elements += head.offset(bias.strides) + row * down + column * across;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
+    for (int i = 0; i < kAccumulatorSize; ++i) {
       const bool is_inside = 8 * half_of(i) < rows_left && column_of(i) < columns_left;
       use(i, is_inside ? static_cast<float>(elements[8 * half_of(i) * down + column_of(i) * across]) : 0.0F);
     }
@@ -31,17 +31,17 @@ LEANOPS_INLINE void read_bias(const Problem& problem, const Head& head, Tile til
 }
 
 template <class T>
-LEANOPS_INLINE void round_biased(Held& scores, const Problem& problem) {
+LEANOPS_INLINE void round_biased(Accumulator& scores, const Problem& problem) {
   if (!problem.bias.rounds_sum) return;
 #pragma unroll
-  for (int i = 0; i < kHeld; i += 2) {
+  for (int i = 0; i < kAccumulatorSize; i += 2) {
     const uint32_t pair = rounded_pair<T>(scores[i], scores[i + 1]);
     scores[i] = half_of_pair<T>(pair, 0);
     scores[i + 1] = half_of_pair<T>(pair, 1);
   }
 }
 
-/// With no bias, no finite fill and a positive scale, a score is the bare product, and the scale joins the exponent's
+/// With no bias, no finite fill and a positive scale, a score is the bare q k^T, and the scale joins the exponent's
 /// factor.
 template <class T, bool kBiased>
 struct Scoring {
@@ -62,15 +62,15 @@ struct Scoring {
         .start(panel, tile.query * kTile);
   }
 
-  /// Turns products into scores.
+  /// Converts q k^T to scores.
   template <Rows kRows>
-  static LEANOPS_INLINE void add_bias(Held& scores, uint32_t panel, const Problem& problem, const Head& head,
+  static LEANOPS_INLINE void add_bias(Accumulator& scores, uint32_t panel, const Problem& problem, const Head& head,
                                       Tile tile) {
     if (!kBiased) return;
     const auto add = [&](int i, float bias) { scores[i] = fmaf(scores[i], problem.scale, bias); };
     if (problem.bias.is_staged) {
 #pragma unroll
-      for (int part = 0; part < kHeld / 8; ++part) {
+      for (int part = 0; part < kAccumulatorSize / 8; ++part) {
         uint32_t pairs[4];
         if (kRows == Rows::kQueries) {
           load_matrices<true, false>(pairs, panel, warp() * kWarpRows, 2 * part);
@@ -84,7 +84,7 @@ struct Scoring {
       read_bias<T, kRows>(problem, head, tile, add);
     } else {
 #pragma unroll
-      for (int i = 0; i < kHeld; ++i) add(i, 0);
+      for (int i = 0; i < kAccumulatorSize; ++i) add(i, 0);
     }
     round_biased<T>(scores, problem);
   }

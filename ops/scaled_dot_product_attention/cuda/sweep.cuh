@@ -4,8 +4,8 @@
 // The operands of the other dimension stream past them in two stages, so one tile loads while another is worked on.
 
 #include "ops/scaled_dot_product_attention/cuda/dropout.cuh"
+#include "ops/scaled_dot_product_attention/cuda/mma.cuh"
 #include "ops/scaled_dot_product_attention/cuda/plans.cuh"
-#include "ops/scaled_dot_product_attention/cuda/products.cuh"
 
 namespace leanops::cuda::attention {
 
@@ -32,7 +32,7 @@ class Sweep {
     first_tile_ = (kByQuery ? blocks - 1 - block : block) * kGroups;
   }
 
-  /// Of the block's head, among those of the operands that it keeps.
+  /// Returns the number of the block's head, among those of the operands that it keeps.
   LEANOPS_INLINE uint32_t head_number() const { return number_; }
   LEANOPS_INLINE int own_tile() const { return first_tile_ + group_; }
   LEANOPS_INLINE int first_row() const { return own_tile() * kTile; }
@@ -52,58 +52,58 @@ class Sweep {
                           const Before& before, const Body& body) const {
     const Source firsts(first), seconds(second);
     const Line<kRows> line(problem_, head, own_tile());
-    const WordSource<kRows> words(problem_, head, own_tile());
+    const DropoutBitsSource<kRows> dropout_bits(problem_, head, own_tile());
     const int begin = kByQuery || !problem_.is_causal ? 0 : first_tile_;
     const int end = min(tiles_in(first.rows), kByQuery && problem_.is_causal ? first_tile_ + kGroups : INT_MAX);
     const auto is_hidden_from_all = [&](int position) {
       bool is_hidden = true;
 #pragma unroll
       for (int g = 0; g < kGroups; ++g)
-        is_hidden &= Line<kRows>(problem_, head, first_tile_ + g)[position] == Cover::kHidden;
+        is_hidden &= Line<kRows>(problem_, head, first_tile_ + g)[position] == TileState::kHidden;
       return is_hidden;
     };
 
-    // The first turn only starts loads.
+    // The first iteration only starts loads.
     Step step{};
     bool is_seen = false;
-    for (int next = begin, stage = 0, turn = 0;; ++next, stage ^= 1, turn = 1) {
-      while (problem_.sight.covers && next < end && is_hidden_from_all(next)) ++next;
-      const Cover cover = next < end ? line[next] : Cover::kHidden;
-      if (turn > 0) finish_loads();
-      const Step following{tile_at(own_tile(), next), cover == Cover::kPartial, stage, at(layout().streamed(stage, 0)),
-                           at(layout().streamed(stage, 1))};
+    for (int next = begin, stage = 0, iteration = 0;; ++next, stage ^= 1, iteration = 1) {
+      while (problem_.block_mask.tile_states && next < end && is_hidden_from_all(next)) ++next;
+      const TileState state = next < end ? line[next] : TileState::kHidden;
+      if (iteration > 0) finish_loads();
+      const Step following{tile_at(own_tile(), next), state == TileState::kPartial, stage,
+                           at(layout().streamed(stage, 0)), at(layout().streamed(stage, 1))};
       if (next < end) {
         firsts.start(following.first, next * kTile);
         seconds.start(following.second, next * kTile);
         start_extra(next, stage);
-        if (cover != Cover::kHidden) {
+        if (state != TileState::kHidden) {
           P::start_bias(bias_in(stage), problem_, head, following.tile);
-          words.start(words_in(stage), next);
+          dropout_bits.start(dropout_bits_in(stage), next);
         }
       }
-      if (turn == 0) before();
+      if (iteration == 0) before();
       if (is_seen) body(step);
       if (next >= end) break;
       step = following;
-      is_seen = cover != Cover::kHidden;
+      is_seen = state != TileState::kHidden;
     }
     finish_loads();
   }
 
-  /// Turns the step's products into scores.
-  LEANOPS_INLINE void score(Held& scores, const Head& head, const Step& step) const {
+  /// Converts the step's q k^T to scores.
+  LEANOPS_INLINE void score(Accumulator& scores, const Head& head, const Step& step) const {
     P::template add_bias<kRows>(scores, bias_in(step.stage), problem_, head, step.tile);
     if (step.is_partial) hide_unseen<kRows>(scores, problem_, head, step.tile, fills());
   }
 
   /// A finite fill has a weight, but passes no gradient on.
-  LEANOPS_INLINE void zero_filled(HeldPairs& grad_scores, const Head& head, const Step& step) const {
+  LEANOPS_INLINE void zero_filled(Fragment& grad_scores, const Head& head, const Step& step) const {
     if (!fills() || !step.is_partial) return;
     for_each_bit([&](int row) { return unmasked_in_row<kRows>(problem_, head, step.tile, row); },
                  [&](int i, bool is_seen) { grad_scores[i / 2] &= is_seen ? ~0U : 0xFFFF0000U >> 16 * (i % 2); });
   }
 
-  LEANOPS_INLINE Kept<kRows> kept(const Step& step) const { return Kept<kRows>(words_in(step.stage)); }
+  LEANOPS_INLINE Kept<kRows> kept(const Step& step) const { return Kept<kRows>(dropout_bits_in(step.stage)); }
 
  private:
   using Source = TileSource<P::kPanels, kGroups * kGroupThreads>;
@@ -113,10 +113,10 @@ class Sweep {
   static LEANOPS_INLINE uint32_t at(int offset) { return address_of(shared_memory()) + offset; }
   static LEANOPS_INLINE Tile tile_at(int own, int position) { return attention::tile_at<kRows>(own, position); }
 
-  LEANOPS_INLINE bool fills() const { return P::kBiased && problem_.sight.fills; }
+  LEANOPS_INLINE bool fills() const { return P::kBiased && problem_.block_mask.fills; }
   LEANOPS_INLINE uint32_t bias_in(int stage) const { return at(layout().bias(stage, group_)); }
-  LEANOPS_INLINE TileWords& words_in(int stage) const {
-    return *reinterpret_cast<TileWords*>(shared_memory() + layout().words(stage, group_));
+  LEANOPS_INLINE DropoutBits& dropout_bits_in(int stage) const {
+    return *reinterpret_cast<DropoutBits*>(shared_memory() + layout().dropout_bits(stage, group_));
   }
 
   const Problem& problem_;

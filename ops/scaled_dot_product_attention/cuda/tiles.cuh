@@ -2,14 +2,14 @@
 
 // Tiles on their way between device memory, shared memory and registers.
 //
-// In shared memory a tile is one or two *panels* of 64 x 64 16-bit elements. Pack c of row r lies in place c ^ r % 8 of
-// that row, which is the layout that Hopper's products read, and spares ldmatrix any bank conflict.
+// In shared memory a tile is one or two *panels* of 64 x 64 16-bit elements. Vector c of row r lies in place c ^ r % 8
+// of that row, which is the layout that Hopper's wgmma reads, and spares ldmatrix any bank conflict.
 //
 // In registers a warp has 16 of a panel's rows. Element i of a thread's 32 is in row `lane / 4 + 8 * half_of(i)` of
 // those, and column `2 * (lane % 4) + column_of(i)`.
 
-#include "ops/cuda/pack.cuh"
 #include "ops/cuda/pairs.cuh"
+#include "ops/cuda/vec.cuh"
 #include "ops/scaled_dot_product_attention/cuda/launch.h"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -22,11 +22,11 @@ namespace leanops::cuda::attention {
 
 constexpr int kGroupThreads = 4 * kWarp;
 constexpr int kWarpRows = 16;
-constexpr int kHeld = kTile * kTile / kGroupThreads;
+constexpr int kAccumulatorSize = kTile * kTile / kGroupThreads;
 constexpr int kRowBytes = 2 * kTile, kPanelBytes = kTile * kRowBytes;
 
-using Held = float[kHeld];
-using HeldPairs = uint32_t[kHeld / 2];
+using Accumulator = float[kAccumulatorSize];
+using Fragment = uint32_t[kAccumulatorSize / 2];
 
 constexpr LEANOPS_INLINE int half_of(int i) {
   return i / 2 % 2;
@@ -44,12 +44,12 @@ LEANOPS_INLINE uint32_t group_thread() {
   return threadIdx.x % kGroupThreads;
 }
 
-/// Within its group.
+/// Returns the warp's index within its group.
 LEANOPS_INLINE int warp() {
   return threadIdx.x / kWarp % 4;
 }
 
-/// Within its block. The shuffle tells the compiler that a warp's threads agree.
+/// Returns the group's index within its block. The shuffle tells the compiler that a warp's threads agree.
 template <int kGroups>
 LEANOPS_INLINE int group() {
   return kGroups == 1 ? 0 : __shfl_sync(kAllLanes, threadIdx.x / kGroupThreads, 0);
@@ -60,7 +60,7 @@ LEANOPS_INLINE int own_row(int half) {
   return warp() * kWarpRows + lane() / 4 + 8 * half;
 }
 
-/// Over the four threads that share a row.
+/// Reduces a value over the four threads that share a row.
 template <class Combine>
 LEANOPS_INLINE float across_row(float value, const Combine& combine) {
   value = combine(value, __shfl_xor_sync(kAllLanes, value, 1));
@@ -71,11 +71,11 @@ LEANOPS_INLINE float row_sum(float value) {
   return across_row(value, [](float a, float b) { return a + b; });
 }
 
-/// One head among the leading dimensions.
+/// Locates one head among the leading dimensions.
 struct Head {
   int at[kLeading];
 
-  /// From its row-major position among `sizes`.
+  /// Locates a head from its row-major position among `sizes`.
   static LEANOPS_INLINE Head numbered(uint32_t number, const int (&sizes)[kLeading]) {
     const uint32_t batch = number / sizes[2], outer = batch / sizes[1];
     return {{static_cast<int>(outer), static_cast<int>(batch - outer * sizes[1]),
@@ -92,7 +92,7 @@ struct Head {
   }
 };
 
-/// One head's matrix of 16-bit elements, in device memory.
+/// Describes one head's matrix of 16-bit elements, in device memory.
 struct Matrix {
   LEANOPS_INLINE Matrix(const Matrices& all, const Head& head, int rows, int columns)
       : data(static_cast<uint16_t*>(all.data) + head.offset(all.strides)),
@@ -139,8 +139,8 @@ LEANOPS_INLINE uint32_t address_of(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-LEANOPS_INLINE int place_of(int row, int pack) {
-  return row * kRowBytes + (pack ^ row % 8) * 16;
+LEANOPS_INLINE int place_of(int row, int vec) {
+  return row * kRowBytes + (vec ^ row % 8) * 16;
 }
 
 /// Starts copying up to 16 bytes. The rest become zeros.
@@ -150,14 +150,14 @@ LEANOPS_INLINE void start_copy(uint32_t to, const void* from, int bytes) {
 
 /// A thread's part in copying the tiles of a matrix to shared memory, which `kThreads` do together. What lies outside
 /// the matrix becomes zeros.
-template <int kPanels, int kThreads, bool kWholePacks = true>
+template <int kPanels, int kThreads, bool kWholeVecs = true>
 class TileSource {
  public:
   LEANOPS_INLINE explicit TileSource(const Matrix& from, int first_column = 0)
       : row_bytes_(from.stride * 2),
-        corner_(reinterpret_cast<const char*>(from.data + first_column + pack() * kPack) +
+        corner_(reinterpret_cast<const char*>(from.data + first_column + vec() * kVecSize) +
                 uint64_t{row_bytes_} * row()),
-        columns_left_(from.columns - first_column - pack() * kPack),
+        columns_left_(from.columns - first_column - vec() * kVecSize),
         rows_left_(columns_left_ > 0 ? from.rows - row() : 0) {}
 
   LEANOPS_INLINE void start(uint32_t tile, uint32_t first_row) const {
@@ -167,15 +167,15 @@ class TileSource {
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool is_inside = static_cast<int>(first_row + done) < rows_left_ && (panel == 0 || columns_left_ > kTile);
-        start_copy(tile + panel * kPanelBytes + done * kRowBytes + place_of(row(), pack()), from + panel * kRowBytes,
-                   is_inside ? (kWholePacks ? 16 : 2 * min(columns_left_, kPack)) : 0);
+        start_copy(tile + panel * kPanelBytes + done * kRowBytes + place_of(row(), vec()), from + panel * kRowBytes,
+                   is_inside ? (kWholeVecs ? 16 : 2 * min(columns_left_, kVecSize)) : 0);
       }
     }
   }
 
  private:
   static LEANOPS_INLINE int row() { return (kThreads == kGroupThreads ? group_thread() : threadIdx.x) / 8; }
-  static LEANOPS_INLINE int pack() { return threadIdx.x % 8; }
+  static LEANOPS_INLINE int vec() { return threadIdx.x % 8; }
 
   uint32_t row_bytes_;
   const char* corner_;
@@ -193,10 +193,10 @@ LEANOPS_INLINE void finish_loads() {
 
 /// Four 8 x 8 matrices out of the 16 x 16 at this corner of a panel: down and then across, or the other way.
 template <bool kDownFirst, bool kTransposed>
-LEANOPS_INLINE void load_matrices(uint32_t* to, uint32_t panel, int first_row, int first_pack) {
+LEANOPS_INLINE void load_matrices(uint32_t* to, uint32_t panel, int first_row, int first_vec) {
   const int row = kDownFirst ? lane() % 16 : lane() % 8 + lane() / 16 * 8,
-            pack = kDownFirst ? lane() / 16 : lane() / 8 % 2;
-  const uint32_t from = panel + first_row * kRowBytes + place_of(row, first_pack + pack);
+            vec = kDownFirst ? lane() / 16 : lane() / 8 % 2;
+  const uint32_t from = panel + first_row * kRowBytes + place_of(row, first_vec + vec);
   if (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
@@ -211,12 +211,12 @@ LEANOPS_INLINE void load_matrices(uint32_t* to, uint32_t panel, int first_row, i
 /// Writes a group's tile, with each of a thread's two rows times its factor. It goes by way of `spare`, a tile in
 /// shared memory that nothing reads any more, so that the stores are whole rows.
 template <class T, int kPanels>
-LEANOPS_INLINE void store_tile(const Matrix& to, int first_row, const Held (&values)[kPanels],
+LEANOPS_INLINE void store_tile(const Matrix& to, int first_row, const Accumulator (&values)[kPanels],
                                const float (&factors)[2], char* spare) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
 #pragma unroll
-    for (int i = 0; i < kHeld; i += 2) {
+    for (int i = 0; i < kAccumulatorSize; i += 2) {
       const float factor = factors[half_of(i)];
       *reinterpret_cast<uint32_t*>(spare + panel * kPanelBytes + place_of(own_row(half_of(i)), i / 4) +
                                    lane() % 4 * 4) =
@@ -226,13 +226,13 @@ LEANOPS_INLINE void store_tile(const Matrix& to, int first_row, const Held (&val
   __syncwarp();
 #pragma unroll
   for (int done = 0; done < kWarpRows; done += 4) {
-    const int row = warp() * kWarpRows + done + lane() / 8, pack = lane() % 8;
+    const int row = warp() * kWarpRows + done + lane() / 8, vec = lane() % 8;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int column = panel * kTile + pack * kPack;
+      const int column = panel * kTile + vec * kVecSize;
       if (first_row + row >= to.rows || column >= to.columns) continue;
       *reinterpret_cast<uint4*>(to.data + uint64_t{to.stride} * static_cast<uint32_t>(first_row + row) + column) =
-          *reinterpret_cast<const uint4*>(spare + panel * kPanelBytes + place_of(row, pack));
+          *reinterpret_cast<const uint4*>(spare + panel * kPanelBytes + place_of(row, vec));
     }
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// A thread's part of a head: two packs, which hold both channels of eight pairs.
+// A thread's part of a head: two vectors, which hold both channels of eight pairs.
 
 #include "ops/cuda/walk.cuh"
 #include "ops/math/rotary.h"
@@ -8,15 +8,15 @@
 
 namespace leanops::cuda {
 
-/// Where a thread's two packs lie in a row. The second may be empty.
+/// Where a thread's two vectors lie in a row. The second may be empty.
 struct Channels {
   int64_t front, back;
   int front_count, back_count;
 };
 
 template <class A>
-struct TwoPacks {
-  using Values = math::Pairs<Pack<typename A::Compute>>;
+struct TwoVecs {
+  using Values = math::Pairs<Vec<typename A::Compute>>;
 
   LEANOPS_INLINE void load(const Buffer& from, int64_t row, const Channels& at) {
     front = A::load(from, row + at.front, at.front_count);
@@ -29,22 +29,22 @@ struct TwoPacks {
   }
 
   LEANOPS_INLINE Values pairs(const Buffer& from, bool interleaved) const {
-    const auto a = A::widen(from, front), b = A::widen(from, back);
+    const auto a = A::upcast(from, front), b = A::upcast(from, back);
     if (!interleaved) return {a, b};
     const auto every_second = [&](int start) {
-      return Pack<typename A::Compute>::from([&](int j) { return (j < kPack / 2 ? a : b)[(2 * j + start) % kPack]; });
+      return Vec<typename A::Compute>::from(
+          [&](int j) { return (j < kVecSize / 2 ? a : b)[(2 * j + start) % kVecSize]; });
     };
     return {every_second(0), every_second(1)};
   }
 
   LEANOPS_INLINE void assign(const Buffer& to, const Values& pairs, bool interleaved) {
-    const auto in_turn = [&](int start) {
-      return Pack<typename A::Compute>::from(
-          [&](int j) { return (j % 2 ? pairs.second : pairs.first)[start + j / 2]; });
+    const auto interleave = [&](int start) {
+      return Vec<typename A::Compute>::from([&](int j) { return (j % 2 ? pairs.second : pairs.first)[start + j / 2]; });
     };
     if (interleaved) {
-      front = A::round(to, in_turn(0));
-      back = A::round(to, in_turn(kPack / 2));
+      front = A::round(to, interleave(0));
+      back = A::round(to, interleave(kVecSize / 2));
     } else {
       front = A::round(to, pairs.first);
       back = A::round(to, pairs.second);

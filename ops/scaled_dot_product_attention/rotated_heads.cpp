@@ -1,4 +1,4 @@
-#include "ops/scaled_dot_product_attention/turned_heads.h"
+#include "ops/scaled_dot_product_attention/rotated_heads.h"
 
 #include <ATen/ops/cat.h>
 
@@ -13,8 +13,8 @@ constexpr int64_t kBatchedRank = 3;
 Heads by_ops(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
   std::vector<at::Tensor> parts = layout.split(packed, kParts);
   if (rotation.cos) {
-    const rotary::Args turning = rotation.of(parts[0], parts[1]);
-    std::tie(parts[0], parts[1]) = rotation.has_norms() ? rotary::apply({turning, rotation.norms}) : call(turning);
+    const rotary::Args rope = rotation.of(parts[0], parts[1]);
+    std::tie(parts[0], parts[1]) = rotation.has_norms() ? rotary::apply({rope, rotation.norms}) : call(rope);
   }
   return {parts[0], parts[1], parts[2]};
 }
@@ -36,24 +36,24 @@ at::Tensor empty_rows(const at::Tensor& query, const HeadLayout& layout) {
 
 /// A rotation of no channels, which moves strided heads at twice the speed of `copy_`.
 void copy_heads(const at::Tensor& from, const at::Tensor& to) {
-  const at::Tensor no_table = from.as_strided({from.size(2), 0}, {0, 1}), no_heads = to.slice(1, 0, 0);
-  rotary::run_into({from, no_heads, no_table, no_table, /*interleaved=*/false, /*transposed=*/false}, {to, no_heads});
+  const at::Tensor no_angles = from.as_strided({from.size(2), 0}, {0, 1}), no_heads = to.slice(1, 0, 0);
+  rotary::run_into({from, no_heads, no_angles, no_angles, /*interleaved=*/false, /*transposed=*/false}, {to, no_heads});
 }
 
 }  // namespace
 
-Heads TurnedHeadsArgs::run() const {
+Heads RotatedHeadsArgs::run() const {
   if (rotation.has_norms() || !in_place) return by_ops(packed, layout, rotation);
   const std::vector<at::Tensor> parts = layout.split(packed, kParts);
   rotary::run_into(rotation.of(parts[0], parts[1]), {parts[0], parts[1]});
   return {parts[0], parts[1], parts[2]};
 }
 
-std::vector<at::Tensor> TurnedHeadsArgs::gradients(std::vector<at::Tensor> grads, WantedAs query_weight_dtype,
-                                                   WantedAs key_weight_dtype) const {
+std::vector<at::Tensor> RotatedHeadsArgs::gradients(std::vector<at::Tensor> grads, GradDtype query_weight_dtype,
+                                                    GradDtype key_weight_dtype) const {
   fill_in_zeros(grads, layout);
-  const bool by_kernels =
-      !c10::GradMode::is_enabled() && rotation.suits_a_node() && std::all_of(grads.begin(), grads.end(), is_plain);
+  const bool by_kernels = !c10::GradMode::is_enabled() && rotation.suits_a_node() &&
+                          std::all_of(grads.begin(), grads.end(), is_kernel_readable);
   const at::Tensor rows = by_kernels ? empty_rows(grads[0], layout) : at::Tensor();
   const std::vector<at::Tensor> targets = by_kernels ? layout.split(rows, kParts) : std::vector<at::Tensor>(kParts);
   rotary::NormedResults back;
@@ -76,10 +76,10 @@ std::vector<at::Tensor> TurnedHeadsArgs::gradients(std::vector<at::Tensor> grads
   return {at::cat({joined(back.query), joined(back.key), joined(grads[2])}, -1), back.query_weight, back.key_weight};
 }
 
-Heads turned_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
-  const bool is_node =
-      rotation.cos && rotation.suits_a_node() && is_plain(packed) && packed.dim() == kBatchedRank && packed.numel() > 0;
-  return is_node ? as_one_node(TurnedHeadsArgs{packed, layout, rotation, may_turn_in_place(packed)})
+Heads rotated_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
+  const bool is_node = rotation.cos && rotation.suits_a_node() && is_kernel_readable(packed) &&
+                       packed.dim() == kBatchedRank && packed.numel() > 0;
+  return is_node ? as_one_node(RotatedHeadsArgs{packed, layout, rotation, may_rotate_in_place(packed)})
                  : by_ops(packed, layout, rotation);
 }
 

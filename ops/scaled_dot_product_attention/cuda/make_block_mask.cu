@@ -1,4 +1,4 @@
-#include "ops/scaled_dot_product_attention/cuda/sight.cuh"
+#include "ops/scaled_dot_product_attention/cuda/block_mask.cuh"
 
 namespace leanops::cuda::attention {
 namespace {
@@ -13,10 +13,10 @@ LEANOPS_INLINE uint64_t ballot(bool low, bool high) {
   return __ballot_sync(kAllLanes, low) | uint64_t{__ballot_sync(kAllLanes, high)} << kWarp;
 }
 
-/// A block takes a tile. Past its edge the mask repeats, which also serves a mask of one row or column.
+/// A block takes a tile. Past its edge the mask repeats, which also broadcasts a mask of one row or column.
 __global__ void __launch_bounds__(kWarps* kWarp)
-    pack_mask_kernel(const __grid_constant__ Matrices mask, const __grid_constant__ MaskSizes sizes, Cover* covers,
-                     TileBits* bits, bool skips_tiles) {
+    make_block_mask_kernel(const __grid_constant__ Matrices mask, const __grid_constant__ MaskSizes sizes,
+                           TileState* tile_states, TileBits* bits, bool skips_tiles) {
   const uint32_t across = tiles_in(sizes.columns), down = tiles_in(sizes.rows), band = blockIdx.x / across;
   const int first_row = band % down * kTile, first_column = blockIdx.x % across * kTile,
             first = threadIdx.x / kWarp * kRowsPerWarp;
@@ -46,17 +46,18 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
   const bool any = __any_sync(kAllLanes, (upper | lower) != 0), all = __all_sync(kAllLanes, ~(upper & lower) == 0);
   if (threadIdx.x == 0)
-    covers[blockIdx.x] = all ? Cover::kWhole : any || !skips_tiles ? Cover::kPartial : Cover::kHidden;
+    tile_states[blockIdx.x] = all ? TileState::kFull : any || !skips_tiles ? TileState::kPartial : TileState::kHidden;
 }
 
 }  // namespace
 
-void launch_pack_mask(const Matrices& mask, const int (&leading)[kLeading], int rows, int columns, const Sight& packed,
-                      const Launch& launch) {
+void launch_make_block_mask(const Matrices& mask, const int (&leading)[kLeading], int rows, int columns,
+                            const BlockMask& block_mask, const Launch& launch) {
   const int64_t tiles =
       int64_t{leading[0]} * leading[1] * leading[2] * divide_up(rows, kTile) * divide_up(columns, kTile);
-  pack_mask_kernel<<<tiles, kWarps * kWarp, 0, launch.stream>>>(
-      mask, {{leading[0], leading[1], leading[2]}, rows, columns}, packed.covers, packed.bits, !packed.fills);
+  make_block_mask_kernel<<<tiles, kWarps * kWarp, 0, launch.stream>>>(
+      mask, {{leading[0], leading[1], leading[2]}, rows, columns}, block_mask.tile_states, block_mask.bits,
+      !block_mask.fills);
 }
 
 }  // namespace leanops::cuda::attention

@@ -20,23 +20,24 @@ LEANOPS_INLINE int tiles_in(int length) {
   return (length + kTile - 1) / kTile;
 }
 
-/// From the tile of the rows, and the position along the other dimension.
+/// Locates a tile from the tile of its rows, and the position along the other dimension.
 template <Rows kRows>
 LEANOPS_INLINE Tile tile_at(int own, int position) {
   return kRows == Rows::kQueries ? Tile{own, position} : Tile{position, own};
 }
 
-LEANOPS_INLINE int64_t place_in(const Sight& sight, const Head& head, Tile tile) {
-  return head.offset(sight.strides) + tile.query * sight.strides.row + tile.key * sight.strides.column;
+LEANOPS_INLINE int64_t place_in(const BlockMask& block_mask, const Head& head, Tile tile) {
+  return head.offset(block_mask.strides) + tile.query * block_mask.strides.row + tile.key * block_mask.strides.column;
 }
 
-/// The cover of each tile in one row of them, or column. Rows past the last are never stored, and queries past the last
-/// have no gradient, so neither makes a tile partial.
+/// Gives the state of each tile in one row or column of tiles. Rows past the last are never stored, and queries past
+/// the last have no gradient, so neither makes a tile partial.
 template <Rows kRows>
 class Line {
  public:
   LEANOPS_INLINE Line(const Problem& problem, const Head& head, int own)
-      : sight_(problem.sight), covers_(sight_.covers + place_in(sight_, head, tile_at<kRows>(own, 0))) {
+      : block_mask_(problem.block_mask),
+        tile_states_(block_mask_.tile_states + place_in(block_mask_, head, tile_at<kRows>(own, 0))) {
     if (kRows == Rows::kQueries) {
       const int last = tiles_in(problem.keys) - 1;
       const bool meets_diagonal = problem.is_causal && own <= last;
@@ -49,18 +50,19 @@ class Line {
   }
 
   /// `position` must lie within the weights.
-  LEANOPS_INLINE Cover operator[](int position) const {
-    if (kRows == Rows::kQueries ? position > bound_ : position < bound_) return Cover::kHidden;
-    const Cover uncut = position == cut_ ? Cover::kPartial : Cover::kWhole;
-    if (!sight_.covers) return uncut;
-    const Cover masked =
-        covers_[position * static_cast<int>(kRows == Rows::kQueries ? sight_.strides.column : sight_.strides.row)];
-    return masked == Cover::kWhole ? uncut : masked;
+  LEANOPS_INLINE TileState operator[](int position) const {
+    if (kRows == Rows::kQueries ? position > bound_ : position < bound_) return TileState::kHidden;
+    const TileState uncut = position == cut_ ? TileState::kPartial : TileState::kFull;
+    if (!block_mask_.tile_states) return uncut;
+    const TileState masked =
+        tile_states_[position *
+                     static_cast<int>(kRows == Rows::kQueries ? block_mask_.strides.column : block_mask_.strides.row)];
+    return masked == TileState::kFull ? uncut : masked;
   }
 
  private:
-  const Sight& sight_;
-  const Cover* covers_;
+  const BlockMask& block_mask_;
+  const TileState* tile_states_;
   int cut_;    // the tile that the diagonal or the end of the keys runs through
   int bound_;  // the last tile of keys that is not hidden, or the first of queries
 };
@@ -68,12 +70,12 @@ class Line {
 /// A bit for each column that the bool mask shows to a row of the tile.
 template <Rows kRows>
 LEANOPS_INLINE uint64_t unmasked_in_row(const Problem& problem, const Head& head, Tile tile, int row) {
-  if (!problem.sight.covers) return ~uint64_t{0};
-  const TileBits& bits = problem.sight.bits[place_in(problem.sight, head, tile)];
+  if (!problem.block_mask.tile_states) return ~uint64_t{0};
+  const TileBits& bits = problem.block_mask.bits[place_in(problem.block_mask, head, tile)];
   return kRows == Rows::kQueries ? bits.by_query[row] : bits.by_key[row];
 }
 
-/// The same for the causal mask and the end of the keys.
+/// Returns a bit for each column that the causal mask and the end of the keys show to a row of the tile.
 template <Rows kRows>
 LEANOPS_INLINE uint64_t in_bounds_in_row(const Problem& problem, Tile tile, int row) {
   constexpr uint64_t kAll = ~uint64_t{0};
@@ -88,17 +90,18 @@ template <class BitsInRow, class Use>
 LEANOPS_INLINE void for_each_bit(const BitsInRow& bits_in_row, const Use& use) {
   const uint64_t bits[2] = {bits_in_row(own_row(0)) >> lane() % 4 * 2, bits_in_row(own_row(1)) >> lane() % 4 * 2};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
+  for (int i = 0; i < kAccumulatorSize; ++i) {
     const auto word = static_cast<uint32_t>(bits[half_of(i)] >> column_of(i) / 32 * 32);
     use(i, (word & 1U << column_of(i) % 32) != 0);
   }
 }
 
-/// For a partial tile. If `fills`, what the bool mask hides gets its finite score.
+/// Masks the scores of a partial tile. If `fills`, what the bool mask hides gets its finite score.
 template <Rows kRows>
-LEANOPS_INLINE void hide_unseen(Held& scores, const Problem& problem, const Head& head, Tile tile, bool fills) {
+LEANOPS_INLINE void hide_unseen(Accumulator& scores, const Problem& problem, const Head& head, Tile tile, bool fills) {
   const auto unmasked = [&](int row) { return unmasked_in_row<kRows>(problem, head, tile, row); };
-  if (fills) for_each_bit(unmasked, [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : problem.sight.fill; });
+  if (fills)
+    for_each_bit(unmasked, [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : problem.block_mask.fill; });
   for_each_bit(
       [&](int row) { return (fills ? ~uint64_t{0} : unmasked(row)) & in_bounds_in_row<kRows>(problem, tile, row); },
       [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : kHidden; });

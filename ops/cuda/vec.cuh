@@ -8,33 +8,33 @@
 namespace leanops::cuda {
 
 template <class T>
-struct Pack {
+struct Vec {
   using value_type = T;
 
-  Pack() = default;
-  LEANOPS_INLINE explicit Pack(T value) : Pack(from([value](int) { return value; })) {}
+  Vec() = default;
+  LEANOPS_INLINE explicit Vec(T value) : Vec(from([value](int) { return value; })) {}
 
   template <class Lane>
-  static LEANOPS_INLINE Pack from(const Lane& lane) {
-    Pack pack;
+  static LEANOPS_INLINE Vec from(const Lane& lane) {
+    Vec vec;
 #pragma unroll
-    for (int j = 0; j < kPack; ++j) pack.lanes[j] = lane(j);
-    return pack;
+    for (int j = 0; j < kVecSize; ++j) vec.lanes[j] = lane(j);
+    return vec;
   }
 
   LEANOPS_INLINE T operator[](int j) const { return lanes[j]; }
-  LEANOPS_INLINE Pack operator+(const Pack& b) const {
+  LEANOPS_INLINE Vec operator+(const Vec& b) const {
     return from([&](int j) { return lanes[j] + b[j]; });
   }
-  LEANOPS_INLINE Pack operator-(const Pack& b) const {
+  LEANOPS_INLINE Vec operator-(const Vec& b) const {
     return from([&](int j) { return lanes[j] - b[j]; });
   }
-  LEANOPS_INLINE Pack operator*(const Pack& b) const {
+  LEANOPS_INLINE Vec operator*(const Vec& b) const {
     return from([&](int j) { return lanes[j] * b[j]; });
   }
 
   /// Zeroes the lanes from `count` on.
-  LEANOPS_INLINE Pack first(int count) const {
+  LEANOPS_INLINE Vec first(int count) const {
     return from([&](int j) { return j < count ? lanes[j] : T(0); });
   }
 
@@ -42,17 +42,17 @@ struct Pack {
     return ((lanes[0] + lanes[1]) + (lanes[2] + lanes[3])) + ((lanes[4] + lanes[5]) + (lanes[6] + lanes[7]));
   }
 
-  LEANOPS_INLINE T dot(const Pack& b) const {
+  LEANOPS_INLINE T dot(const Vec& b) const {
     T even = 0, odd = 0;
 #pragma unroll
-    for (int j = 0; j < kPack; j += 2) {
+    for (int j = 0; j < kVecSize; j += 2) {
       even = ::fma(lanes[j], b[j], even);
       odd = ::fma(lanes[j + 1], b[j + 1], odd);
     }
     return even + odd;
   }
 
-  T lanes[kPack];
+  T lanes[kVecSize];
 };
 
 LEANOPS_INLINE double power_of_two(double a) {
@@ -68,7 +68,7 @@ LEANOPS_INLINE float power_of_two(float a) {
 /// With `kHalfOutput`, exp and division take the bare hardware approximations. Their error of a few float ulps is
 /// thousands of times below the rounding to 16 bits.
 template <Access kAccess>
-struct PackMath {
+struct VecMath {
   static constexpr bool kBFloat16Output = kAccess == Access::kBFloat16;
   static constexpr bool kHalfOutput = kBFloat16Output || kAccess == Access::kFloat16;
 

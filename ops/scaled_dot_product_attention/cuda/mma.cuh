@@ -1,27 +1,27 @@
 #pragma once
 
-// A group's two kinds of product. On Hopper they are wgmma, which runs in the background until `finish_products`.
+// A group's two kinds of MMA. On Hopper they are wgmma, which runs in the background until `finish_mma`.
 // Elsewhere they are mma.sync. Both keep a tile in the same registers, so the kernels are written once.
 
 #include "ops/scaled_dot_product_attention/cuda/tiles.cuh"
 
 namespace leanops::cuda::attention {
 
-/// A product takes this many of the dimension that it sums over at a time.
+/// A MMA takes this many of the dimension that it sums over at a time.
 constexpr int kDepth = 16, kSteps = kTile / kDepth;
 
 #if LEANOPS_HOPPER
 
 /// Keeps the compiler from moving a use of these registers past this point.
-LEANOPS_INLINE void pin(Held& values) {
+LEANOPS_INLINE void pin(Accumulator& values) {
 #pragma unroll
   for (float& value : values) asm volatile("" : "+f"(value)::"memory");
 }
 
 template <int kPanels>
-LEANOPS_INLINE void pin(Held (&panels)[kPanels]) {
+LEANOPS_INLINE void pin(Accumulator (&panels)[kPanels]) {
 #pragma unroll
-  for (Held& values : panels) pin(values);
+  for (Accumulator& values : panels) pin(values);
 }
 
 /// The PTX manual's matrix descriptor: the address, 1024 bytes from eight rows to the next eight, and 128-byte swizzle.
@@ -60,7 +60,7 @@ LEANOPS_INLINE void end_batch() {
 
 /// scores = a b^T, for two tiles in shared memory.
 template <class T, int kPanels>
-LEANOPS_INLINE void start_scores(Held& scores, uint32_t a, uint32_t b) {
+LEANOPS_INLINE void start_scores(Accumulator& scores, uint32_t a, uint32_t b) {
   const uint64_t left = descriptor_of(a), right = descriptor_of(b);
   begin_batch();
   LEANOPS_WGMMA_OF(T, "=f", scores, "%32, %33, 0, 1, 1, 0, 0", "l"(left), "l"(right))
@@ -74,7 +74,7 @@ LEANOPS_INLINE void start_scores(Held& scores, uint32_t a, uint32_t b) {
 
 /// sums += a b, for a in registers and b in shared memory.
 template <class T, int kPanels>
-LEANOPS_INLINE void start_adding(Held (&sums)[kPanels], HeldPairs& a, uint32_t b) {
+LEANOPS_INLINE void start_adding(Accumulator (&sums)[kPanels], Fragment& a, uint32_t b) {
   const uint64_t right = descriptor_of(b);
   pin(sums);
 #pragma unroll
@@ -92,9 +92,9 @@ LEANOPS_INLINE void start_adding(Held (&sums)[kPanels], HeldPairs& a, uint32_t b
   end_batch();
 }
 
-/// Waits for the products that were started, whose results these are.
+/// Waits for the MMAs that were started, whose results these are.
 template <class... Results>
-LEANOPS_INLINE void finish_products(Results&... results) {
+LEANOPS_INLINE void finish_mma(Results&... results) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   (pin(results), ...);
 }
@@ -107,9 +107,9 @@ LEANOPS_INLINE void finish_products(Results&... results) {
       : "+f"((sums)[0]), "+f"((sums)[1]), "+f"((sums)[2]), "+f"((sums)[3])   \
       : "r"((a)[0]), "r"((a)[1]), "r"((a)[2]), "r"((a)[3]), "r"((b)[0]), "r"((b)[1]))
 
-/// Adds a product of 16 x 16 matrices to a thread's eight sums.
+/// Multiplies two 16 x 16 matrices, and adds the result to a thread's eight accumulators.
 template <class T>
-LEANOPS_INLINE void add_product(float* sums, const uint32_t* a, const uint32_t* b) {
+LEANOPS_INLINE void mma(float* sums, const uint32_t* a, const uint32_t* b) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     if constexpr (std::is_same_v<T, __half>) {
@@ -121,37 +121,37 @@ LEANOPS_INLINE void add_product(float* sums, const uint32_t* a, const uint32_t* 
 }
 
 template <class T, int kPanels>
-LEANOPS_INLINE void start_scores(Held& scores, uint32_t a, uint32_t b) {
+LEANOPS_INLINE void start_scores(Accumulator& scores, uint32_t a, uint32_t b) {
 #pragma unroll
   for (float& score : scores) score = 0;
 #pragma unroll
   for (int step = 0; step < kPanels * kSteps; ++step) {
-    const int panel = step / kSteps * kPanelBytes, pack = step % kSteps * 2;
+    const int panel = step / kSteps * kPanelBytes, vec = step % kSteps * 2;
     uint32_t left[4], right[4];
-    load_matrices<true, false>(left, a + panel, warp() * kWarpRows, pack);
+    load_matrices<true, false>(left, a + panel, warp() * kWarpRows, vec);
 #pragma unroll
     for (int part = 0; part < kSteps; ++part) {
-      load_matrices<false, false>(right, b + panel, part * kDepth, pack);
-      add_product<T>(scores + 8 * part, left, right);
+      load_matrices<false, false>(right, b + panel, part * kDepth, vec);
+      mma<T>(scores + 8 * part, left, right);
     }
   }
 }
 
 template <class T, int kPanels>
-LEANOPS_INLINE void start_adding(Held (&sums)[kPanels], HeldPairs& a, uint32_t b) {
+LEANOPS_INLINE void start_adding(Accumulator (&sums)[kPanels], Fragment& a, uint32_t b) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
     for (int part = 0; part < kPanels * kSteps; ++part) {
       uint32_t right[4];
       load_matrices<true, true>(right, b + part / kSteps * kPanelBytes, step * kDepth, part % kSteps * 2);
-      add_product<T>(sums[part / kSteps] + part % kSteps * 8, a + 4 * step, right);
+      mma<T>(sums[part / kSteps] + part % kSteps * 8, a + 4 * step, right);
     }
   }
 }
 
 template <class... Results>
-LEANOPS_INLINE void finish_products(Results&... /*results*/) {}
+LEANOPS_INLINE void finish_mma(Results&... /*results*/) {}
 
 #endif
 

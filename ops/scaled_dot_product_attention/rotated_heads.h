@@ -1,7 +1,7 @@
 #pragma once
 
-// From packed rows to the query, key and value of an attention that is a node of its own, as torch's is. Backward turns
-// their gradients straight into one packed tensor.
+// From packed rows to the query, key and value of an attention that is a node of its own, as torch's is. Backward
+// rotates their gradients straight into one packed tensor.
 
 #include "ops/scaled_dot_product_attention/packed.h"
 
@@ -9,7 +9,7 @@ namespace leanops::ops::attention {
 
 using Heads = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-struct TurnedHeadsArgs {
+struct RotatedHeadsArgs {
   using Result = Heads;
 
   at::Tensor packed;  // backward needs it only for the norms
@@ -25,14 +25,14 @@ struct TurnedHeadsArgs {
   Heads run() const;
 
   /// Those of `packed` and of the two weights. Some of `grads` may be undefined.
-  std::vector<at::Tensor> gradients(std::vector<at::Tensor> grads, WantedAs query_weight_dtype,
-                                    WantedAs key_weight_dtype) const;
+  std::vector<at::Tensor> gradients(std::vector<at::Tensor> grads, GradDtype query_weight_dtype,
+                                    GradDtype key_weight_dtype) const;
 };
 
 /// A rotation may write over `packed`, unless another tensor shares its memory.
-Heads turned_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation);
+Heads rotated_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation);
 
 /// `run`, as one node if a gradient is needed. It is in the op's autograd file.
-Heads as_one_node(const TurnedHeadsArgs& args);
+Heads as_one_node(const RotatedHeadsArgs& args);
 
 }  // namespace leanops::ops::attention

@@ -1,11 +1,12 @@
 #pragma once
 
-// A warp's products on a *patch* of 32 x 32 elements of a wide matrix, which goes from device memory to the tensor
+// A warp's MMAs on a *warp tile* of 32 x 32 elements of a wide matrix, which goes from device memory to the tensor
 // cores with no stop in shared memory.
 //
-// Lane 4g + t holds pack t of rows g, g + 8, g + 16 and g + 24, so one Philox block masks each of its loads. Word j of
-// one pack from every lane makes an 8 x 8 matrix as mma.sync wants it, whose column 2t + e is the patch's 8t + 2j + e.
-// The adapters are read in packs too, so both sides of a product agree on that order, and results come out as packs.
+// Lane 4g + t holds vector t of rows g, g + 8, g + 16 and g + 24, so one Philox block masks each of its loads. Word j
+// of one vector from every lane makes an 8 x 8 matrix as mma.sync wants it, whose column 2t + e is the warp tile's 8t +
+// 2j + e. The adapters are read in vectors too, so both sides of a MMA agree on that order, and results come out as
+// vectors.
 
 #include "ops/cuda/mask.cuh"
 #include "ops/cuda/pairs.cuh"
@@ -13,7 +14,7 @@
 
 namespace leanops::cuda::lora {
 
-constexpr int kPatch = 32, kGroupRows = 8, kPatchGroups = kPatch / kGroupRows, kPackWords = kPack / 2;
+constexpr int kWarpTile = 32, kGroupRows = 8, kWarpTileGroups = kWarpTile / kGroupRows, kVecWords = kVecSize / 2;
 
 /// A word from each of several 8 x 8 matrices, which lie `kDown` by `kAcross`.
 template <int kDown, int kAcross>
@@ -21,13 +22,13 @@ struct Fragments {
   uint32_t words[kDown][kAcross];
 };
 
-using Patch = Fragments<kPatchGroups, kPackWords>;
-/// The 32 columns of an adapter that meet a patch, for `kTiles` times 16 ranks.
+using WarpTile = Fragments<kWarpTileGroups, kVecWords>;
+/// The 32 columns of an adapter that meet a warp tile, for `kTiles` times 16 ranks.
 template <int kTiles>
-using Strip = Fragments<2 * kTiles, kPackWords>;
-/// The 32 rows of a thin matrix that meet a patch. Its columns are in their own order.
+using AdapterFragment = Fragments<2 * kTiles, kVecWords>;
+/// The 32 rows of a thin matrix that meet a warp tile. Its columns are in their own order.
 template <int kTiles>
-using Thin = Fragments<kPatchGroups, 2 * kTiles>;
+using Thin = Fragments<kWarpTileGroups, 2 * kTiles>;
 
 /// A lane's part of 16 x 8 sums: two neighbours in row g, and two in row g + 8.
 using Sums = float[4];
@@ -36,7 +37,7 @@ LEANOPS_INLINE int lane_row() {
   return threadIdx.x % kWarp / 4;
 }
 
-LEANOPS_INLINE int lane_pack() {
+LEANOPS_INLINE int lane_vec() {
   return threadIdx.x % 4;
 }
 
@@ -55,7 +56,7 @@ LEANOPS_INLINE int lane_pack() {
 
 /// sums += a b. The quarters of `a` go down and then across.
 template <class T>
-LEANOPS_INLINE void add_product(Sums& sums, uint4 a, uint32_t b0, uint32_t b1) {
+LEANOPS_INLINE void mma(Sums& sums, uint4 a, uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, __half>) {
     LEANOPS_LORA_MMA("f16");
   } else {
@@ -90,30 +91,30 @@ class Wide {
         pitch_(pitch),
         columns_(columns) {}
 
-  template <int kGroups = kPatchGroups>
-  LEANOPS_INLINE Fragments<kGroups, kPackWords> load(int64_t top, int left) const {
-    Fragments<kGroups, kPackWords> packs{};
-    for_each_pack<kGroups>(top, left, [&](int group, const uint4* place) {
-      uint32_t* to = packs.words[group];
+  template <int kGroups = kWarpTileGroups>
+  LEANOPS_INLINE Fragments<kGroups, kVecWords> load(int64_t top, int left) const {
+    Fragments<kGroups, kVecWords> vecs{};
+    for_each_vec<kGroups>(top, left, [&](int group, const uint4* place) {
+      uint32_t* to = vecs.words[group];
       // Being volatile, it starts before the mask is made. The other half of each line is a neighbour's next load.
       LEANOPS_AMPERE_ASM("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]),
                          "=r"(to[3]) : "l"(place));
     });
-    return packs;
+    return vecs;
   }
 
-  LEANOPS_INLINE void store(int64_t top, int left, const Patch& patch) const {
-    for_each_pack<kPatchGroups>(top, left, [&](int group, uint4* place) {
-      const uint32_t* from = patch.words[group];
+  LEANOPS_INLINE void store(int64_t top, int left, const WarpTile& warp_tile) const {
+    for_each_vec<kWarpTileGroups>(top, left, [&](int group, uint4* place) {
+      const uint32_t* from = warp_tile.words[group];
       *place = {from[0], from[1], from[2], from[3]};
     });
   }
 
  private:
   template <int kGroups, class Body>
-  LEANOPS_INLINE void for_each_pack(int64_t top, int left, const Body& body) const {
+  LEANOPS_INLINE void for_each_vec(int64_t top, int left, const Body& body) const {
     const int64_t row = top + lane_row();
-    const int column = left + lane_pack() * kPack;
+    const int column = left + lane_vec() * kVecSize;
     const int rows_left = column < columns_ ? static_cast<int>(min(rows_ - row, int64_t{kGroups * kGroupRows})) : 0;
     uint16_t* first = data_ + row * pitch_ + column;
 #pragma unroll
@@ -131,59 +132,59 @@ class Wide {
 template <int kTiles>
 LEANOPS_INLINE Thin<kTiles> load_thin(const void* matrix, int64_t rows, int64_t top) {
   constexpr int kRowWords = kTiles * kRankTile / 2;
-  const uint32_t* first = static_cast<const uint32_t*>(matrix) + (top + lane_row()) * kRowWords + lane_pack();
+  const uint32_t* first = static_cast<const uint32_t*>(matrix) + (top + lane_row()) * kRowWords + lane_vec();
   Thin<kTiles> thin;
 #pragma unroll
-  for (int group = 0; group < kPatchGroups; ++group) {
+  for (int group = 0; group < kWarpTileGroups; ++group) {
     const bool is_inside = top + lane_row() + group * kGroupRows < rows;
 #pragma unroll
     for (int n = 0; n < 2 * kTiles; ++n) {
-      thin.words[group][n] = is_inside ? first[group * kGroupRows * kRowWords + n * kPackWords] : 0;
+      thin.words[group][n] = is_inside ? first[group * kGroupRows * kRowWords + n * kVecWords] : 0;
     }
   }
   return thin;
 }
 
 /// Multiplies by 1 or 0, so that a dropped inf stays non-finite. The scale is left to the float32 sums.
-class PatchMask {
+class WarpTileMask {
  public:
-  LEANOPS_INLINE PatchMask(const MaskArgs& mask, bool drops, int width, int64_t top, int left)
-      : bits_(mask, drops, (top + lane_row()) * width + left + lane_pack() * kPack, int64_t{kGroupRows} * width) {}
+  LEANOPS_INLINE WarpTileMask(const MaskArgs& mask, bool drops, int width, int64_t top, int left)
+      : bits_(mask, drops, (top + lane_row()) * width + left + lane_vec() * kVecSize, int64_t{kGroupRows} * width) {}
 
   template <class T>
-  LEANOPS_INLINE void apply(Patch& patch) const {
+  LEANOPS_INLINE void apply(WarpTile& warp_tile) const {
     using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     constexpr uint32_t kOne = std::is_same_v<T, __half> ? 0x3C00 : 0x3F80;
 #pragma unroll
-    for (int group = 0; group < kPatchGroups; ++group) {
+    for (int group = 0; group < kWarpTileGroups; ++group) {
       // Bits 2j and 2j + 1 of the mask become bit 2j of each half. kOne ends in enough zeros to shift it instead.
       const uint32_t spread = (bits_[group] & 0xFF) * 0x8001;
 #pragma unroll
-      for (int j = 0; j < kPackWords; ++j) {
+      for (int j = 0; j < kVecWords; ++j) {
         const uint32_t factors = (spread & kBothHalves << 2 * j) * (kOne >> 2 * j);
-        Pair& pair = reinterpret_cast<Pair&>(patch.words[group][j]);
+        Pair& pair = reinterpret_cast<Pair&>(warp_tile.words[group][j]);
         pair = __hmul2(pair, reinterpret_cast<const Pair&>(factors));
       }
     }
   }
 
  private:
-  BatchMask<kPatchGroups> bits_;
+  BatchMask<kWarpTileGroups> bits_;
 };
 
-/// patch strip^T, for `kPatches` patches one below another.
-template <class T, int kTiles, int kPatches>
+/// Accumulates warp_tile fragment^T, for `kWarpTiles` warp tiles one below another.
+template <class T, int kTiles, int kWarpTiles>
 class RowSums {
  public:
-  static constexpr int kBytes = kPatches * kPatch * kTiles * kRankTile * sizeof(float);  // of each warp
+  static constexpr int kBytes = kWarpTiles * kWarpTile * kTiles * kRankTile * sizeof(float);  // of each warp
 
-  LEANOPS_INLINE void add(int which, const Patch& patch, const Strip<kTiles>& strip) {
+  LEANOPS_INLINE void add(int which, const WarpTile& warp_tile, const AdapterFragment<kTiles>& fragment) {
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
 #pragma unroll
       for (int i = 0; i < 2 * kAcross; ++i) {
-        const uint32_t* b = strip.words[i % kAcross] + 2 * step;
-        add_product<T>(sums_[which * 2 * kAcross + i], square_at(patch, i / kAcross, step), b[0], b[1]);
+        const uint32_t* b = fragment.words[i % kAcross] + 2 * step;
+        mma<T>(sums_[which * 2 * kAcross + i], square_at(warp_tile, i / kAcross, step), b[0], b[1]);
       }
     }
   }
@@ -214,7 +215,7 @@ class RowSums {
   }
 
  private:
-  static constexpr int kAcross = 2 * kTiles, kCount = 2 * kPatches * kAcross;
+  static constexpr int kAcross = 2 * kTiles, kCount = 2 * kWarpTiles * kAcross;
 
   static LEANOPS_INLINE float4* shared() {
     extern __shared__ float4 row_sums[];
@@ -224,62 +225,62 @@ class RowSums {
   Sums sums_[kCount]{};
 };
 
-/// thin^T patch, over the patches of one column.
+/// Accumulates thin^T warp_tile, over the warp tiles of one column.
 template <class T, int kTiles>
 class ColumnSums {
  public:
-  LEANOPS_INLINE void add(const Fragments<2 * kTiles, kPatchGroups>& thin_transposed, const Patch& patch) {
-    const Fragments<kPackWords, kPatchGroups> columns = transposed(patch);
+  LEANOPS_INLINE void add(const Fragments<2 * kTiles, kWarpTileGroups>& thin_transposed, const WarpTile& warp_tile) {
+    const Fragments<kVecWords, kWarpTileGroups> columns = transposed(warp_tile);
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
 #pragma unroll
-      for (int i = 0; i < kTiles * kPackWords; ++i) {
-        const uint32_t* b = columns.words[i % kPackWords] + 2 * step;
-        add_product<T>(sums_[i], square_at(thin_transposed, i / kPackWords, step), b[0], b[1]);
+      for (int i = 0; i < kTiles * kVecWords; ++i) {
+        const uint32_t* b = columns.words[i % kVecWords] + 2 * step;
+        mma<T>(sums_[i], square_at(thin_transposed, i / kVecWords, step), b[0], b[1]);
       }
     }
   }
 
-  /// To [padded rank, width].
+  /// Stores the sums to a matrix of [padded rank, width].
   LEANOPS_INLINE void store(float* to, int width, int left) const {
-    const int column = left + lane_pack() * kPack;
+    const int column = left + lane_vec() * kVecSize;
     if (column >= width) return;
 #pragma unroll
     for (int group = 0; group < 2 * kTiles; ++group) {
-      auto* pack = reinterpret_cast<float4*>(to + int64_t{width} * (group * kGroupRows + lane_row()) + column);
-      const Sums* words = sums_ + group / 2 * kPackWords;
+      auto* vec = reinterpret_cast<float4*>(to + int64_t{width} * (group * kGroupRows + lane_row()) + column);
+      const Sums* parts = sums_ + group / 2 * kVecWords;
       const int e = group % 2 * 2;
-      pack[0] = {words[0][e], words[0][e + 1], words[1][e], words[1][e + 1]};
-      pack[1] = {words[2][e], words[2][e + 1], words[3][e], words[3][e + 1]};
+      vec[0] = {parts[0][e], parts[0][e + 1], parts[1][e], parts[1][e + 1]};
+      vec[1] = {parts[2][e], parts[2][e + 1], parts[3][e], parts[3][e + 1]};
     }
   }
 
  private:
-  Sums sums_[kTiles * kPackWords]{};
+  Sums sums_[kTiles * kVecWords]{};
 };
 
-/// addend + factor thin strip.
+/// Returns addend + factor thin fragment.
 template <class T, int kTiles>
-LEANOPS_INLINE Patch expanded(const Thin<kTiles>& thin, const Fragments<kPackWords, 2 * kTiles>& strip_transposed,
-                              float factor, const Patch& addend) {
-  Patch patch;
+LEANOPS_INLINE WarpTile expanded(const Thin<kTiles>& thin, const Fragments<kVecWords, 2 * kTiles>& fragment_transposed,
+                                 float factor, const WarpTile& addend) {
+  WarpTile warp_tile;
 #pragma unroll
-  for (int i = 0; i < 2 * kPackWords; ++i) {
-    const int down = i / kPackWords, j = i % kPackWords;
+  for (int i = 0; i < 2 * kVecWords; ++i) {
+    const int down = i / kVecWords, j = i % kVecWords;
     Sums sums{};
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const uint32_t* b = strip_transposed.words[j] + 2 * tile;
-      add_product<T>(sums, square_at(thin, down, tile), b[0], b[1]);
+      const uint32_t* b = fragment_transposed.words[j] + 2 * tile;
+      mma<T>(sums, square_at(thin, down, tile), b[0], b[1]);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const uint32_t pair = addend.words[2 * down + half][j];
-      patch.words[2 * down + half][j] = rounded_pair<T>(fmaf(sums[2 * half], factor, half_of_pair<T>(pair, 0)),
-                                                        fmaf(sums[2 * half + 1], factor, half_of_pair<T>(pair, 1)));
+      warp_tile.words[2 * down + half][j] = rounded_pair<T>(fmaf(sums[2 * half], factor, half_of_pair<T>(pair, 0)),
+                                                            fmaf(sums[2 * half + 1], factor, half_of_pair<T>(pair, 1)));
     }
   }
-  return patch;
+  return warp_tile;
 }
 
 }  // namespace leanops::cuda::lora

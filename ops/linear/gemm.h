@@ -1,6 +1,6 @@
 #pragma once
 
-// The matrix product inside `linear`, and its gradients. Their casts and views make no autograd nodes.
+// The GEMM inside `linear`, and its gradients. Their casts and views make no autograd nodes.
 
 #include "ops/common/outputs.h"
 
@@ -11,13 +11,13 @@ constexpr const char* kOp = "linear";
 /// From this width on, padding fills whole cache lines.
 constexpr int64_t kWide = 1024, kWideAlignment = 64;
 
-/// A product's operands in its own dtype, where they had another. No such copy is kept beyond the call's backward.
+/// A GEMM's operands in its own dtype, where they had another. No such copy is kept beyond the call's backward.
 struct Copies {
   at::Tensor x, weight;
 };
 
 /// x times the transpose of each weight, with the results side by side.
-struct Product {
+struct Gemm {
   at::Tensor x;     // [..., in]
   Tensors weights;  // each [out, in]
 
@@ -27,15 +27,16 @@ struct Product {
   at::ScalarType dtype() const;
   at::SymDimVector shape() const;
 
-  /// In differentiable calls that torch's tools know. A bias has the product's dtype.
+  /// Computes the GEMM by differentiable calls that torch's tools know. A bias has the GEMM's dtype.
   at::Tensor definition(const OptionalTensor& bias) const;
 
-  /// Below autograd, with a bias for each weight or with none. At a padded width, gaps lie between the result's rows.
+  /// Runs the GEMM below autograd, with a bias for each weight or with none. At a padded width, the result has row
+  /// padding.
   at::Tensor run(at::TensorList biases, Copies& copies) const;
 };
 
-/// What a product's backward needs: x for the weights' gradients, and the weights for that of x.
-struct SavedProduct {
+/// What a GEMM's backward needs: x for the weights' gradients, and the weights for that of x.
+struct SavedGemm {
   OptionalTensor x;
   Tensors weights;
   std::vector<int64_t> widths;  // of each weight's result, if there are several
@@ -44,30 +45,30 @@ struct SavedProduct {
 
   auto fields() { return std::tie(x, weights, widths, in, dtype_id, is_column_major); }
 
-  static SavedProduct of(const Product& product, const Copies& copies);
+  static SavedGemm of(const Gemm& gemm, const Copies& copies);
 
   at::ScalarType dtype() const { return static_cast<at::ScalarType>(dtype_id); }
 
   /// Refuses an operand that offloading has freed or emptied since forward.
   void check(const at::Tensor& grad) const;
 
-  /// Those of x and of each weight, in the `wanted` dtypes. In a second derivative the copies have gradients of their
-  /// own, and `grad` may be undefined.
+  /// Returns the gradients of x and of each weight, in the `wanted` dtypes. In a second derivative the copies have
+  /// gradients of their own, and `grad` may be undefined.
   std::vector<at::Tensor> gradients(const at::Tensor& grad, const Copies& grad_copies,
-                                    c10::ArrayRef<WantedAs> wanted) const;
+                                    c10::ArrayRef<GradDtype> wanted) const;
 
   /// Each weight's part of a tensor that runs along all of them in its first dimension.
   std::vector<at::Tensor> parts_of(const at::Tensor& stacked) const;
 };
 
-/// The width at which a product reads or writes a matrix of this size.
+/// The width at which a GEMM reads or writes a matrix of this size.
 int64_t padded_width(int64_t width, int64_t rows, at::ScalarType dtype, at::Device device);
 
 /// The tensors one after another along their first dimension, in this dtype.
 at::Tensor stacked(at::TensorList parts, at::ScalarType dtype);
 
 /// A dtype that can hold each of these, or none if there is none.
-WantedAs widest(c10::ArrayRef<WantedAs> dtypes);
+GradDtype widest(c10::ArrayRef<GradDtype> dtypes);
 
 /// The sum of two gradients, either of which may be undefined.
 inline at::Tensor sum_of(const at::Tensor& first, const at::Tensor& second) {
