@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from leanops._ops import OPS
 from leanops._ops.front import ops
+from leanops._ops.scaled_dot_product_attention import attention_kernel
 
 _ATTENTION = "scaled_dot_product_attention"
 _OUR_MASK = "dropout_key", "generator", "global_size", "global_offset"
@@ -40,22 +41,22 @@ def register() -> None:
             raise ValueError(f"leanops.{op}: is_causal must be false when attn_mask is a CausalBias")
         if bias.variant == CausalVariant.UPPER_LEFT or bias.seq_len_q == bias.seq_len_kv:
             return func(**arguments, is_causal=True)
-        return _attend_lower_right(bias, **arguments)
+        return _lower_right_sdpa(bias, **arguments)
 
     CausalBias.__torch_function__ = classmethod(torch_function)  # type: ignore[assignment, method-assign]
 
 
-def _may_be_tiled(query: Tensor, value: Tensor) -> bool:
-    narrowed = torch.is_autocast_enabled("cuda") and query.dtype == torch.float32
-    if torch.compiler.is_compiling():  # Dynamo cannot trace an op that returns a bool.
-        return narrowed or query.element_size() == 2
-    like_query = query.new_empty((0, *query.shape[-1:]), dtype=torch.bfloat16) if narrowed else query
-    return bool(ops._attention_is_tiled.default(like_query, value))
+def _may_run_flash_kernel(query: Tensor, value: Tensor) -> bool:
+    dtype = torch.bfloat16 if torch.is_autocast_enabled("cuda") and query.dtype == torch.float32 else query.dtype
+    if torch.compiler.is_compiling():  # Dynamo cannot trace an op that returns a string.
+        return dtype in (torch.float16, torch.bfloat16)
+    has_widths = query.dim() > 0 and value.dim() > 0
+    return has_widths and attention_kernel(query.device, dtype, query.size(-1), value.size(-1)) == "flash"
 
 
-def _attend_lower_right(bias: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> object:
+def _lower_right_sdpa(bias: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> object:
     p, asks_for_our_mask = options.get("dropout_p", 0.0), any(options.get(name) is not None for name in _OUR_MASK)
-    if query.is_cuda and not asks_for_our_mask and (p == 0 or (0 < p < 1 and not _may_be_tiled(query, value))):
+    if query.is_cuda and not asks_for_our_mask and (p == 0 or (0 < p < 1 and not _may_run_flash_kernel(query, value))):
         # The op would hand this call to torch anyway, whose GPU kernels need no mask for it.
         stock_options = {name: option for name, option in options.items() if name not in _OUR_MASK}
         return F.scaled_dot_product_attention(query, key, value, bias, **stock_options)

@@ -1,4 +1,4 @@
-"""Keeps `torch.compile` from serving code that it cached under another build of leanops.
+"""Keeps `torch.compile` from reusing code that it cached under another build of leanops.
 
 The cache knows a graph by its public ops. The code that it holds calls the private ops that those became at the time.
 """

@@ -1,4 +1,4 @@
-"""Has torch's FLOP counter count our matrix products. Its compiler and its runtime estimators use the same table."""
+"""Has torch's FLOP counter count our matmuls. Its compiler and its runtime estimators use the same table."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Runs an op on a jagged nested tensor as the same op on its packed `values()`, whose mask it therefore gets."""
+"""Runs an op on a jagged nested tensor as the same op on its `values()`, whose mask it therefore gets."""
 
 import functools
 from typing import Any
@@ -35,7 +35,7 @@ def _kernel(description: Op, /, *args: Any, **kwargs: object) -> object:
 
 
 class _Call:
-    """One call, out of place, whose first operand is x: translates arguments to the packed values, and results back."""
+    """One call, out of place, whose first operand is x: translates arguments to `values()`, and results back."""
 
     def __init__(self, description: Op, given: dict[str, Any]) -> None:
         self._description, self._given = description, given
@@ -52,9 +52,9 @@ class _Call:
         if self._description.takes_strided_nested and self._x.is_nested and self._x.layout == torch.strided:
             return self._run_strided()
         self._check_jagged()
-        packed = self._packed()
-        results = self._op(**packed)
-        if results is packed[self._name]:
+        dense = self._dense_arguments()
+        results = self._op(**dense)
+        if results is dense[self._name]:
             return self._x
         return self._nested(results) if isinstance(results, Tensor) else tuple(map(self._nested, results))
 
@@ -84,19 +84,19 @@ class _Call:
         for dim in self._description.whole:
             self._dim("the dim that it works along", dim)
 
-    def _packed(self) -> dict[str, Any]:
+    def _dense_arguments(self) -> dict[str, Any]:
         arguments = self._description.defaults | self._given
-        packed = dict(self._given)
+        dense = dict(self._given)
         for name, argument in self._given.items():
             role = None if argument is None else self._description.roles.get(name)
             if isinstance(role, Elements):
-                packed[name] = self._values_of(name, argument)
+                dense[name] = self._values_of(name, argument)
             elif isinstance(role, Dims):
-                packed[name] = [self._dim(f"each of {name}", dim) for dim in argument]
+                dense[name] = [self._dim(f"each of {name}", dim) for dim in argument]
             elif isinstance(role, Vector):
                 dim = self._dim(role.along or f"the dim of {name}", role.dim(arguments))
-                packed |= {role.along: dim} if role.along else {}
-        return packed
+                dense |= {role.along: dim} if role.along else {}
+        return dense
 
     def _dim(self, name: str, dim: int) -> int:
         """The dimension of the values that is x's `dim`."""

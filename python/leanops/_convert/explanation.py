@@ -169,7 +169,7 @@ def _classify(op: Any, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
     namespace, _, name = op.name().partition(".")[0].rpartition("::")
     if namespace == "leanops":
         name = name.strip("_")
-        if name not in _KEY_OPS and not name.endswith("is_tiled"):
+        if name not in _KEY_OPS:
             yield "routed" if name in _ROUTED_OPS or "attention" in name else "fused", name
     elif _draws(op, given):
         yield "random", f"{namespace}::{name}"

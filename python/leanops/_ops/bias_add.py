@@ -26,6 +26,6 @@ def bias_add(x: Tensor, bias: Tensor, dim: int = -1, *, backend: str = "auto") -
 OP = Op(
     bias_add,
     roles={"x": Elements(), "bias": Vector(along="dim"), "grad": Elements()},
-    leaders=["x", "grad"],
+    references=["x", "grad"],
     results=[Result(like="x")],
 )

@@ -58,7 +58,7 @@ OP = Op(
     bias_dropout_add,
     roles={"x": Elements(), "bias": Vector(), "residual": Elements(), "key": Key(), "grad": Elements()},
     # The residual leads, so that a partial x is scattered straight to a sharded stream.
-    leaders=["residual", "x", "grad"],
+    references=["residual", "x", "grad"],
     results=[Result(like="x")],
     drops_if=["p", "training"],
 )

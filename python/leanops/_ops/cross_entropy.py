@@ -31,8 +31,8 @@ def cross_entropy(
 # On DTensors the private op gives each row's loss, and torch reduces those.
 OP = Op(
     cross_entropy,
-    roles={"logits": Elements(), "target": Elements(), "grad": Elements(), "statistics": Local()},
-    leaders=["logits"],
+    roles={"logits": Elements(), "target": Elements(), "grad": Elements(), "softmax_stats": Local()},
+    references=["logits"],
     whole=[-1],
     results=[Result(like="target"), Local()],
     row_major_gradients=True,

@@ -3,7 +3,7 @@
 An op does its *work* over the elements of its first operand. Every other tensor has a role in that work, under the
 name that it has in the schemas: of the public op, of the private `_<name>` and of `_<name>_backward`. The last returns
 one gradient for each of its arguments `<operand>_dtype` that is not None. Without such arguments it returns the first
-leader's.
+reference operand's.
 """
 
 import inspect
@@ -24,7 +24,7 @@ class Elements:
 
 
 class Broadcast:
-    """Runs along the work's last dimensions. Where it is shorter, each of its entries serves a group of the work's."""
+    """Runs along the work's last dimensions. Where it is shorter, each of its entries covers a group of the work's."""
 
 
 class Vector(NamedTuple):
@@ -48,7 +48,7 @@ class Key(NamedTuple):
 
 
 class Local:
-    """Goes from forward to backward, as each rank made it. Backward's leaders must then repeat forward's split."""
+    """Goes from forward to backward, as each rank made it. Backward must then repeat forward's split."""
 
 
 class Dims:
@@ -74,20 +74,20 @@ class Op:
 
     function: Callable[..., object]
     roles: Mapping[str, Role] = field(default_factory=dict)
-    leaders: Sequence[str] = ()
-    """The operands whose shards the work follows, best first. A gradient is laid out like its operand, if backward
-    gets that, and else like the first leader that it gets."""
+    references: Sequence[str] = ()
+    """The reference operands, whose shards the work follows, best first. A gradient is laid out like its operand, if
+    backward gets that, and else like the first reference operand that it gets."""
     whole: Sequence[int] = ()
     """The dimensions of the work that cannot be divided."""
     results: Sequence[Result | Local] = ()
     """Those of the private op."""
     row_major_gradients: bool = False
     gradient_names: Mapping[str, str] = field(default_factory=dict)
-    """The operand for each `<name>_dtype` that does not spell it out."""
+    """The operand for each `<name>_dtype` that does not name it."""
     drops_if: Sequence[str] = ()
     """The public arguments that must all be true, or above zero, for it to drop."""
     flops: Mapping[str, Callable[[Arguments], int]] = field(default_factory=dict)
-    """For each private op with matrix products, their FLOPs. The formula gets shapes in place of tensors."""
+    """For each private op with matmuls, their FLOPs. The formula gets shapes in place of tensors."""
     more_private_ops: Sequence[str] = ()
     dtensor_refusal: str | None = None
     takes_strided_nested: bool = False

@@ -79,7 +79,7 @@ def dropout_(
 OP = Op(
     dropout,
     roles={"x": Elements(), "key": Key(), "shared_dims": Dims()},
-    leaders=["x"],
+    references=["x"],
     results=[Result(like="x")],
     drops_if=["p", "training"],
     # torch's dropout does, and `nn.Dropout` must be able to replace it.

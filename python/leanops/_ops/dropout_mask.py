@@ -34,7 +34,7 @@ def dropout_mask(
 OP = Op(
     dropout_mask,
     roles={"key": Key()},
-    leaders=["key"],
+    references=["key"],
     whole=[0],
     results=[Result(shape=lambda arguments: arguments["size"])],
 )

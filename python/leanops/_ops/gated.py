@@ -56,7 +56,7 @@ def gated(
 OP = Op(
     gated,
     roles={"gate": Elements(), "up": Elements(), "key": Key(), "grad": Elements()},
-    leaders=["gate", "up"],
+    references=["gate", "up"],
     results=[Result(like="gate")],
     drops_if=["p", "training"],
 )

@@ -27,7 +27,7 @@ def linear(
 ) -> Tensor:
     """`residual + dropout(activation(x @ weight.T + bias))` as one autograd node, autocast's casts included.
 
-    The result has the residual's dtype, else the product's.
+    The result has the residual's dtype, else the matmul's.
 
     Args:
         x: `[..., in]`, in float32, float64, float16 or bfloat16.
@@ -61,7 +61,7 @@ def linear(
     )
 
 
-# It has no private op. On DTensors it is torch's product, and then `bias_dropout_add`.
+# It has no private op. On DTensors it is torch's matmul, and then `bias_dropout_add`.
 OP = Op(
     linear,
     roles={"x": Elements(), "weight": Matrix(), "bias": Vector(), "residual": Elements(), "key": Key()},

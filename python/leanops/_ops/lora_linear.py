@@ -28,7 +28,7 @@ def lora_linear(
 ) -> Tensor:
     """`linear(x, weight, bias) + scale * dropout(x) @ down.T @ up.T` as one autograd node, which saves no dropped x.
 
-    `bias`, `down` and `up` are rounded to the dtype of the first product, which the result has too.
+    `bias`, `down` and `up` are rounded to the dtype of the first matmul, which the result has too.
 
     Args:
         x: `[..., in]`, in float32, float64, float16 or bfloat16.
@@ -62,7 +62,7 @@ def lora_linear(
     )
 
 
-# It has no private op. On DTensors it is `dropout` and torch's products.
+# It has no private op. On DTensors it is `dropout` and torch's matmuls.
 OP = Op(
     lora_linear,
     roles={"x": Elements(), "weight": Matrix(), "bias": Vector(), "down": Matrix(), "up": Matrix(), "key": Key()},

@@ -38,8 +38,8 @@ def norm(
 
 OP = Op(
     norm,
-    roles={"x": Elements(), "weight": Vector(), "bias": Vector(), "grad": Elements(), "statistics": Local()},
-    leaders=["x"],
+    roles={"x": Elements(), "weight": Vector(), "bias": Vector(), "grad": Elements(), "rstd_mean": Local()},
+    references=["x"],
     whole=[-1],
     results=[Result(like="x"), Local()],
     row_major_gradients=True,

@@ -10,7 +10,7 @@ from leanops._ops.front import front, ops
 
 @front
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> tuple[Tensor, Tensor]:
-    """Query and key with their first R channels turned in pairs, in one pass. Each keeps its dtype and memory order.
+    """Query and key with their first R channels rotated in pairs (RoPE). Each keeps its dtype and memory order.
 
     Args:
         query: `[..., heads, L, E]`, in float32, float64, float16 or bfloat16.
@@ -28,7 +28,7 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, interleaved:
 OP = Op(
     rotary,
     roles={"query": Elements(), "key": Elements(), "cos": Broadcast(), "sin": Broadcast()},
-    leaders=["query"],
+    references=["query"],
     whole=[-1],
     results=[Result(like="query"), Result(like="key")],
 )

@@ -4,8 +4,10 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
+import torch
 from torch import Generator, Tensor
 
 from leanops._ops.description import Arguments, Broadcast, Elements, Key, Local, Op, Result
@@ -31,8 +33,8 @@ def scaled_dot_product_attention(
     """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`. Backward keeps neither weights nor mask.
 
     A drop-in for torch's function of this name, which it calls at `dropout_p = 0`. On a GPU it also does so, with
-    torch's mask, where the tiled kernels do not serve (float32, wide heads, GPUs before Ampere) and it is given no key,
-    generator or window.
+    torch's mask, for what our flash kernels do not support (float32, wide heads, GPUs before Ampere) if it is given no
+    key, generator or window.
 
     Args:
         query: `[..., heads, L, E]`, in float32, float64, float16 or bfloat16.
@@ -42,7 +44,7 @@ def scaled_dot_product_attention(
         dropout_p: The probability of dropping a weight, in [0, 1]. Pass 0 in eval.
         is_causal: Whether query i sees only keys 0 to i.
         scale: Multiplies the scores; `1 / sqrt(E)` by default.
-        enable_gqa: Lets each head of `key` and `value` serve a group of query heads.
+        enable_gqa: Lets a group of query heads share each head of `key` and `value` (GQA).
         dropout_key: As `key` in `dropout`, applied to the weights.
         generator: As in `dropout`.
         global_size: As in `dropout`, over the weights' shape.
@@ -67,8 +69,28 @@ def scaled_dot_product_attention(
     )
 
 
+class DeviceFacts(NamedTuple):
+    """All that the choice of attention's kernel knows of a device."""
+
+    is_cpu: bool
+    has_flash_kernels: bool
+
+
+@cache
+def device_facts(device: torch.device) -> DeviceFacts:
+    """Python learns of a device only here, so a test can give a CPU the graphs of a GPU."""
+    return DeviceFacts(device.type == "cpu", ops._has_flash_attention.default(device))
+
+
+def attention_kernel(
+    device: torch.device, dtype: torch.dtype, width: int, value_width: int, p: float = 0.0, is_decomposed: bool = False
+) -> str:
+    """Names the kernel for a converted model's attention: "torch", or our "cpu", "flash", "blockwise" or "math"."""
+    return ops._attention_kernel.default(*device_facts(device), dtype, width, value_width, p, is_decomposed)
+
+
 def _flops(shapes: Arguments, *, by_query_width: int, by_value_width: int) -> int:
-    """The FLOPs of so many matrix products with the weights. As torch counts its own, hidden keys save nothing."""
+    """Counts the FLOPs of so many matmuls with the weights. As torch counts its own, hidden keys save nothing."""
     *rows, query_width = shapes["query"]
     length, value_width = shapes["value"][-2:]
     count: int = 2 * math.prod(rows) * length * (by_query_width * query_width + by_value_width * value_width)
@@ -86,9 +108,9 @@ OP = Op(
         "dropout_key": Key(mask_shape=lambda arguments: [*arguments["query"].shape[:-1], arguments["key"].size(-2)]),
         "grad": Elements(),
         "output": Elements(),
-        "statistics": Local(),
+        "logsumexp": Local(),
     },
-    leaders=["query"],
+    references=["query"],
     whole=[-2, -1],
     results=[
         Result(like="query", shape=lambda arguments: [*arguments["query"].shape[:-1], arguments["value"].size(-1)]),

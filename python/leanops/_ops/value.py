@@ -31,6 +31,6 @@ def value(data: Tensor, batch_shape: Sequence[int] = (), *, dtype: torch.dtype |
 OP = Op(
     value,
     roles={"data": Elements()},
-    leaders=["data"],
+    references=["data"],
     results=[Result(shape=lambda arguments: [*arguments["batch_shape"], *arguments["data"].shape])],
 )

@@ -62,7 +62,9 @@ class _Rule:
         self.defaults = [argument.default_value for argument in dtensor.schema_of(op).arguments]
         self._is_backward = op.name().endswith("_backward")
         self.owner = description.name
-        keys = [name for name, role in self._roles.items() if isinstance(role, Key) and name not in description.leaders]
+        keys = [
+            name for name, role in self._roles.items() if isinstance(role, Key) and name not in description.references
+        ]
         self.key_at = next((at for at, name in enumerate(self._names) if name in keys), None)
         # The global strides of a result that is like no operand are row-major, whatever the kernel would choose.
         is_unlike = any(isinstance(each, Result) and each.like is None for each in description.results)
@@ -70,8 +72,8 @@ class _Rule:
 
     def __call__(self, op: Any, args: Sequence[Any]) -> object:
         arguments = dict(zip(self._names, args, strict=True))
-        leaders = {name: arguments[name] for name in self._description.leaders if arguments.get(name) is not None}
-        split = self._split(arguments, leaders)
+        references = {name: arguments[name] for name in self._description.references if arguments.get(name) is not None}
+        split = self._split(arguments, references)
         if self._description.is_in_place:
             self._check_stays(split, self._names[0], args[0])
         local = dict(arguments)
@@ -83,18 +85,18 @@ class _Rule:
             return None
         each = [results] if isinstance(results, Tensor) else results
         if self._is_backward:
-            leader = next(iter(leaders.values()))
+            reference = next(iter(references.values()))
             wanted = zip(self._wanted_gradients(arguments), each, strict=True)
-            joined = [self._gradient(split, name, result, arguments, leader) for name, result in wanted]
+            joined = [self._gradient(split, name, result, arguments, reference) for name, result in wanted]
         else:
             described = zip(self._description.results, each, strict=True)
             joined = [_result(self.owner, split, role, result, arguments) for role, result in described]
         return joined[0] if isinstance(results, Tensor) else type(results)(joined)
 
-    def _split(self, arguments: Arguments, leaders: dict[str, Tensor]) -> Split:
-        shape = next(iter(leaders.values())).shape
+    def _split(self, arguments: Arguments, references: dict[str, Tensor]) -> Split:
+        shape = next(iter(references.values())).shape
         whole = {dim % len(shape) for dim in self._description.whole}
-        split = Split(self.owner, leaders, whole)
+        split = Split(self.owner, references, whole)
         # A group must land on the rank that has the entry which serves it.
         torn = {
             dim
@@ -103,7 +105,7 @@ class _Rule:
             for dim, size in _last_dims(arguments[name], len(shape))
             if dim in split.dims and size not in (1, shape[dim]) and size % split.parts(dim) != 0
         }
-        return Split(self.owner, leaders, whole | torn) if torn else split
+        return Split(self.owner, references, whole | torn) if torn else split
 
     def _check_stays(self, split: Split, name: str, tensor: DTensor) -> None:
         if not split.holds(tensor):
@@ -119,7 +121,7 @@ class _Rule:
             return {}
         if not isinstance(role, Key):
             return {name: split.local(name, tensor, self._along(split, name, arguments))}
-        if name in self._description.leaders:  # Every rank then makes the whole mask.
+        if name in self._description.references:  # Every rank then makes the whole mask.
             return {name: split.whole_key(tensor)}
         shape = split.shape if role.mask_shape is None else role.mask_shape(arguments)
         return {name: split.agreed_key(tensor), "index_map": split.index_map(arguments["index_map"], shape)}
@@ -139,16 +141,16 @@ class _Rule:
     def _wanted_gradients(self, arguments: Arguments) -> list[str]:
         """The operands that a backward op returns gradients for."""
         if not any(name.endswith("_dtype") for name in arguments):
-            return [self._description.leaders[0]]
+            return [self._description.references[0]]
         dtypes = [name for name, dtype in arguments.items() if name.endswith("_dtype") and dtype is not None]
         stems = [name.removesuffix("_dtype") for name in dtypes]
         return [self._description.gradient_names.get(stem, stem) for stem in stems]
 
-    def _gradient(self, split: Split, name: str, local: Tensor, arguments: Arguments, leader: Tensor) -> Tensor:
+    def _gradient(self, split: Split, name: str, local: Tensor, arguments: Arguments, reference: Tensor) -> Tensor:
         role = self._roles[name]
         if isinstance(role, Vector):
             return split.sums(local, role.dim(arguments) % len(split.shape))
-        like = leader if arguments.get(name) is None else arguments[name]
+        like = reference if arguments.get(name) is None else arguments[name]
         along = self._along(split, name, arguments)
         return split.joined(local, like, along, row_major=self._description.row_major_gradients)
 

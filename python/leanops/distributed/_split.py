@@ -20,20 +20,20 @@ Along = Sequence[int | None] | None
 class Split:
     """For each dimension of the mesh, the dimension of the work that it divides, if any.
 
-    The work has the shape of the first leader. Each mesh dimension follows the first leader that it shards in
+    The work has the shape of the first reference operand. Each mesh dimension follows the first one that it shards in
     contiguous blocks. Without one it replicates, which also settles partial sums and strided shards.
 
     Args:
         op: The public op's name, for errors.
-        leaders: The operands, by name, whose shards the split may follow.
+        references: The operands, by name, whose shards the split may follow.
         whole: Dimensions that the op cannot divide.
     """
 
-    def __init__(self, op: str, leaders: dict[str, Tensor], whole: Collection[int] = ()) -> None:
+    def __init__(self, op: str, references: dict[str, Tensor], whole: Collection[int] = ()) -> None:
         self._op = op
-        sharded = [tensor for tensor in leaders.values() if isinstance(tensor, DTensor)]
+        sharded = [tensor for tensor in references.values() if isinstance(tensor, DTensor)]
         if not sharded:
-            raise self._mixed(next(iter(leaders)))
+            raise self._mixed(next(iter(references)))
         self.mesh = sharded[0].device_mesh
         self.shape: Sequence[int] = sharded[0].shape
         self._coordinate = self.mesh.get_coordinate()
@@ -41,7 +41,7 @@ class Split:
         self._traced_input = local if dtensor.is_fake(local) else None
         if self._traced_input is not None:
             tie_graph_to_rank(op, self.mesh)
-        offers = [self._spec_of(name, tensor).placements for name, tensor in leaders.items()]
+        offers = [self._spec_of(name, tensor).placements for name, tensor in references.items()]
         self.dims = [
             next((each.dim for each in choices if type(each) is Shard and each.dim not in whole), None)
             for choices in zip(*offers, strict=True)

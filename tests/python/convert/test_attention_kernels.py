@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leanops
-from leanops._convert.patterns import attention
+from leanops._ops import scaled_dot_product_attention as attention
 
 CPU, HOPPER, TURING = (True, False), (False, True), (False, False)
 LENGTH, HEADS, WIDTH = 12, 2, 16

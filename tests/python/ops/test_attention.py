@@ -230,7 +230,7 @@ def test_without_dropout_it_takes_the_same_masks(shape, device):
 
 
 @each_dtype
-def test_without_dropout_a_float32_mask_serves_queries_of_any_dtype(dtype, device):
+def test_without_dropout_a_float32_mask_works_with_queries_of_any_dtype(dtype, device):
     inputs = normal(*[(2, 3, 128, 64)] * 3, device=device, dtype=dtype)
     (mask,) = normal((128, 128), device=device)
     expected = stock_attention(*[x.double() for x in inputs], attn_mask=mask.double(), drop=lambda weights: weights)
@@ -239,7 +239,7 @@ def test_without_dropout_a_float32_mask_serves_queries_of_any_dtype(dtype, devic
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("dtype", "width"), [(torch.float32, 32), (torch.bfloat16, 136), (torch.float16, 20)], ids=str)
-def test_a_gpu_without_a_key_runs_torchs_kernel_where_the_tiled_ones_do_not_serve(dtype, width):
+def test_a_gpu_without_a_key_runs_torchs_kernel_for_what_flash_does_not_support(dtype, width):
     inputs, outputs = normal(*[(2, 3, 64, width)] * 3, device="cuda", dtype=dtype), []
     for function in (attention, F.scaled_dot_product_attention):
         torch.manual_seed(1)

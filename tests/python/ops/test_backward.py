@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import leanops
-from agreement import assert_agrees, assert_identical, gradients, is_tiled_attention, leaves, random_like
+from agreement import assert_agrees, assert_identical, gradients, is_flash_attention, leaves, random_like
 from op_table import MAIN, PREDICTABLE, ROWS, each, each_dtype, named
 
 NORMS = [row for row in ROWS if row.op == "bias_dropout_add_norm"]
@@ -33,11 +33,11 @@ def test_backward_keeps_the_key_and_only_what_its_maths_needs(row, dtype, device
     outputs, saved = forward_and_saved(row, inputs)
     tensors = dict(zip(row.inputs, inputs, strict=True)) | dict(enumerate(outputs))
     needed = {tensors[name].data_ptr() for name in row.saves if name in tensors}
-    if row.op == "scaled_dot_product_attention" and is_tiled_attention(inputs[0], inputs[2]):
+    if row.op == "scaled_dot_product_attention" and is_flash_attention(inputs[0], inputs[2]):
         needed.add(outputs[0].data_ptr())
     others = [tensor for tensor in saved if tensor.data_ptr() not in needed]
-    statistics = row.statistics * inputs[0].shape[:-1].numel() * max(dtype.itemsize, 4)
-    expected = KEY_BYTES * row.drops + statistics + row.intermediates * outputs[0].nbytes
+    per_row = row.saved_per_row * inputs[0].shape[:-1].numel() * max(dtype.itemsize, 4)
+    expected = KEY_BYTES * row.drops + per_row + row.intermediates * outputs[0].nbytes
     expected += row.other_saved_bytes(inputs[0].shape, dtype, device)
     assert sum(tensor.untyped_storage().nbytes() for tensor in others) == expected
 
@@ -71,7 +71,7 @@ def test_backward_changes_nothing_that_it_reads_and_so_repeats(row, device):
     + named("norm", "norm_offset", "linear", "linear_gelu", "linear_relu", "lora", "gated", "rotary", "rotary_partial")
 )
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((9, 24), torch.bfloat16), ((3, 3, 11), torch.float32)], ids=["packed", "odd"]
+    ("shape", "dtype"), [((9, 24), torch.bfloat16), ((3, 3, 11), torch.float32)], ids=["vectorized", "odd"]
 )
 def test_any_of_the_gradients_may_be_the_only_ones_needed(row, shape, dtype, device):
     inputs = row.sample(shape, device=device, dtype=dtype)
@@ -83,7 +83,7 @@ def test_any_of_the_gradients_may_be_the_only_ones_needed(row, shape, dtype, dev
 @pytest.mark.cpu_kernel
 @pytest.mark.parametrize("needed", ["x", "bias", "norm_weight", "norm_bias", "bias norm_bias"])
 @pytest.mark.parametrize("width", [12288, 16392])
-def test_wide_rows_serve_any_of_the_parameter_gradients(needed, width, device):
+def test_wide_rows_support_any_of_the_parameter_gradients(needed, width, device):
     (row,) = named("layer_norm")
     assert_agrees(row, row.sample((3, width), device=device), needed=needed.split())
 

@@ -42,7 +42,7 @@ def samples(row, device):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_a_rate_outside_zero_to_one(row, p, training, device):
     assert_refuses(
-        row, device, row.spelled({"p": p, "training": training}), ValueError, "p must be between 0 and 1", str(p)
+        row, device, row.renamed({"p": p, "training": training}), ValueError, "p must be between 0 and 1", str(p)
     )
 
 
@@ -106,21 +106,21 @@ def test_a_malformed_key(fault, device):
     key = spoil(torch.tensor(KEY, device=device))
     for row in WITH_KEY:
         for training in (True, False):
-            assert_refuses(row, device, row.spelled({"key": key, "training": training}), error, message)
+            assert_refuses(row, device, row.renamed({"key": key, "training": training}), error, message)
     with refused("dropout_mask", error, message):
         leanops.dropout_mask(SHAPE, 0.3, key)
 
 
 @each(WITH_KEY)
 def test_a_key_together_with_a_generator(row, device):
-    changes = row.spelled({"key": torch.tensor(KEY), "generator": torch.Generator(device)})
+    changes = row.renamed({"key": torch.tensor(KEY), "generator": torch.Generator(device)})
     assert_refuses(row, device, changes, ValueError, "key or a generator", "both")
 
 
 @each(WITH_KEY)
 def test_a_gpu_or_meta_key_for_a_cpu_tensor(row, device):
     other = "meta" if device == "cpu" else device
-    changes = row.spelled({"key": torch.tensor(KEY, device=other)})
+    changes = row.renamed({"key": torch.tensor(KEY, device=other)})
     assert_refuses(row, "cpu", changes, ValueError, f"key is on {other}", "cpu")
 
 

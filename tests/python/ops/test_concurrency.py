@@ -122,7 +122,7 @@ def test_neither_direction_waits_for_the_gpu(row):
 @pytest.mark.cuda
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @each(ONE_OF_EACH)
-def test_a_device_that_is_not_the_current_one_is_served(row):
+def test_a_device_that_is_not_the_current_one_is_supported(row):
     results = []
     for current in (1, 0):
         with torch.cuda.device(current):

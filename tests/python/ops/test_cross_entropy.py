@@ -202,7 +202,7 @@ def test_a_bad_argument_is_refused(changes, error, message):
 
 
 @each_reduction
-def test_jagged_rows_give_the_loss_of_their_packed_values(reduction, device):
+def test_jagged_rows_give_the_loss_of_their_values(reduction, device):
     (logits, target), offsets = sample((9, 11), device), torch.tensor([0, 3, 3, 9], device=device)
 
     def through_jagged(logits):

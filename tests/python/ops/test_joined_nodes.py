@@ -23,7 +23,7 @@ ops, P, KEY = torch.ops.leanops, 0.25, torch.tensor([3, 4])
 EPS, OFFSET = 1e-2, 0.75
 
 
-each_with_and_without_norms = pytest.mark.parametrize("has_norms", [False, True], ids=["plain", "normed"])
+each_with_and_without_norms = pytest.mark.parametrize("has_norms", [False, True], ids=["unnormed", "normed"])
 each_rate = pytest.mark.parametrize("p", [P, 0.0])
 
 
@@ -32,11 +32,11 @@ def normed(heads, weight):
 
 
 class Rotated:
-    """Causal attention on rows of query, key and value, of which the first two are turned."""
+    """Causal attention on rows of query, key and value, of which the first two get RoPE."""
 
-    def __init__(self, device, dtype, heads=4, key_heads=2, length=5, width=16, turned=8, interleaved=False, p=P):
+    def __init__(self, device, dtype, heads=4, key_heads=2, length=5, width=16, rotary_dim=8, interleaved=False, p=P):
         self.heads, self.key_heads, self.width, self.interleaved, self.p = heads, key_heads, width, interleaved, p
-        self.cos, self.sin = torch.randn(2, length, turned, device=device, dtype=torch.float64).to(dtype).div(2)
+        self.cos, self.sin = torch.randn(2, length, rotary_dim, device=device, dtype=torch.float64).to(dtype).div(2)
         self.rows = torch.randn(2, length, (heads + 2 * key_heads) * width, device=device).to(dtype)
 
     def in_place(self, packed, *weights):
@@ -55,7 +55,7 @@ class Rotated:
 
     def reference(self, rows, *weights):
         parts = rows.unflatten(-1, (-1, self.width)).transpose(1, 2).split([self.heads, *[self.key_heads] * 2], 1)
-        query, key = map(self.turn, map(normed, parts, weights) if weights else parts[:2])
+        query, key = map(self.apply_rope, map(normed, parts, weights) if weights else parts[:2])
         key, value = (each.repeat_interleave(self.heads // self.key_heads, 1) for each in (key, parts[2]))
 
         def drop(weights):
@@ -63,7 +63,7 @@ class Rotated:
 
         return (stock_attention(query, key, value, is_causal=True, drop=drop).transpose(1, 2).flatten(2),)
 
-    def turn(self, heads):
+    def apply_rope(self, heads):
         x, rest = heads.tensor_split([self.cos.size(-1)], -1)
         if self.interleaved:
             across = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
@@ -76,11 +76,11 @@ class Rotated:
     "options",
     [
         {},
-        {"key_heads": 4, "turned": 16, "interleaved": True},
-        {"key_heads": 1, "length": 150, "width": 64, "turned": 64},
+        {"key_heads": 4, "rotary_dim": 16, "interleaved": True},
+        {"key_heads": 1, "length": 150, "width": 64, "rotary_dim": 64},
         {"length": 70, "p": 0.0},
-        {"length": 9, "width": 20, "turned": 20, "p": 0.0},
-        {"heads": 2, "key_heads": 2, "length": 1024, "width": 128, "turned": 128, "p": 0.0},
+        {"length": 9, "width": 20, "rotary_dim": 20, "p": 0.0},
+        {"heads": 2, "key_heads": 2, "length": 1024, "width": 128, "rotary_dim": 128, "p": 0.0},
         {"heads": 2, "key_heads": 1, "length": 1024, "p": 0.0},
     ],
     ids=str,
@@ -96,7 +96,7 @@ def test_rotated_attention_is_its_steps(options, dtype, has_norms, device):
         assert_rows_round_from(actual, expected, roundings=4 if dtype.itemsize == 2 else 32)
 
 
-def test_narrow_rows_take_the_float32_tables_of_autocast(device):
+def test_16_bit_rows_take_the_float32_cos_and_sin_of_autocast(device):
     call = Rotated(device, torch.float32)
     rows = call.rows.bfloat16()
     upstream = torch.randn(*rows.shape[:2], call.heads * call.width, device=device).bfloat16()
@@ -114,7 +114,7 @@ def test_the_result_of_attention_may_be_edited_in_place(device):
 @each_with_and_without_norms
 @each_rate
 def test_rotated_attention_has_second_derivatives_and_batched_gradients(has_norms, p):
-    call = Rotated("cpu", torch.float64, heads=2, key_heads=1, length=3, width=4, turned=4, p=p)
+    call = Rotated("cpu", torch.float64, heads=2, key_heads=1, length=3, width=4, rotary_dim=4, p=p)
     inputs = leaves([call.rows, *(call.weights() if has_norms else ())])
     with sdpa_kernel(SDPBackend.MATH):
         assert gradcheck(call, inputs, check_batched_grad=True, check_forward_ad=True)
@@ -122,7 +122,7 @@ def test_rotated_attention_has_second_derivatives_and_batched_gradients(has_norm
 
 
 @each_rate
-def test_rotated_attention_saves_the_product_itself_and_no_turned_copy(p, device):
+def test_rotated_attention_saves_the_fused_qkv_itself_and_no_rotated_copy(p, device):
     call, saved = Rotated(device, torch.bfloat16, p=p), []
     weight = torch.eye(call.rows.size(-1), device=device, dtype=torch.bfloat16)
     packed = leanops.linear(call.rows.requires_grad_(), weight)
@@ -135,7 +135,7 @@ def test_rotated_attention_saves_the_product_itself_and_no_turned_copy(p, device
 @each_with_and_without_norms
 @each_rate
 def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(has_norms, p, device):
-    call = Rotated(device, torch.bfloat16, turned=16 if has_norms else 8, p=p)
+    call = Rotated(device, torch.bfloat16, rotary_dim=16 if has_norms else 8, p=p)
     (output,) = call(call.rows.requires_grad_(), *(call.weights() if has_norms else ()))
     upstream = torch.randn_like(output)
     before = upstream.clone()
@@ -145,7 +145,7 @@ def test_backward_can_run_twice_and_leaves_its_upstream_gradient_alone(has_norms
 
 @pytest.mark.parametrize("kept", [[], ["mm"], ["mm", "cat"]], ids=str)
 @each_rate
-def test_a_product_that_a_selective_checkpoint_keeps_is_turned_once(kept, p, device):
+def test_a_fused_qkv_that_a_selective_checkpoint_keeps_is_rotated_once(kept, p, device):
     call = Rotated(device, torch.bfloat16, p=p)
     inputs = [call.rows, torch.randn(2 * call.rows.shape[-1:], device=device).div(10).bfloat16()]
 
@@ -158,7 +158,7 @@ def test_a_product_that_a_selective_checkpoint_keeps_is_turned_once(kept, p, dev
     assert_identical(step(functools.partial(checkpoint, block, **options), inputs), step(block, inputs))
 
 
-def test_a_negated_view_of_a_table_keeps_its_sign(device):
+def test_a_negated_view_of_cos_or_sin_keeps_its_sign(device):
     call = Rotated(device, torch.float32)
     expected = step(call, [call.rows])
     call.sin = (-call.sin)._neg_view()
@@ -166,7 +166,7 @@ def test_a_negated_view_of_a_table_keeps_its_sign(device):
 
 
 @each_rate
-def test_tables_that_do_not_fit_are_refused_before_anything_is_written(p, device):
+def test_cos_and_sin_that_do_not_fit_are_refused_before_anything_is_written(p, device):
     call = Rotated(device, torch.bfloat16, p=p)
     call.cos, packed = call.cos[1:], call.rows.clone()
     with pytest.raises(ValueError, match=r"leanops\.rotary: cos must be"):
@@ -178,7 +178,7 @@ class NormedRotary(Rotated):
     """The norms of query and key, and their rotation."""
 
     def __init__(self, device, dtype, width=64, **options):
-        super().__init__(device, dtype, width=width, turned=options.pop("turned", width), **options)
+        super().__init__(device, dtype, width=width, rotary_dim=options.pop("rotary_dim", width), **options)
         parts = self.rows.unflatten(-1, (-1, width)).transpose(1, 2).split([self.heads, *[self.key_heads] * 2], 1)
         self.inputs = [*parts[:2], *self.weights()]
 
@@ -186,7 +186,7 @@ class NormedRotary(Rotated):
         return ops._normed_rotary(query, key, self.cos, self.sin, self.interleaved, *weights, EPS, OFFSET)
 
     def reference(self, query, key, *weights):
-        return tuple(map(self.turn, map(normed, (query, key), weights)))
+        return tuple(map(self.apply_rope, map(normed, (query, key), weights)))
 
     def check(self, upstream=lambda grads: grads):
         grads = upstream(random_like(self.inputs[:2]))
@@ -209,7 +209,7 @@ class NormedRotary(Rotated):
         {"heads": 7, "key_heads": 3, "length": 2501, "width": 128},
         {"heads": 1, "key_heads": 1, "length": 1},
         {"width": 48},
-        {"turned": 32},
+        {"rotary_dim": 32},
     ],
     ids=str,
 )
@@ -217,7 +217,7 @@ def test_normed_rotary_is_its_steps(options, dtype, device):
     NormedRotary(device, dtype, **options).check()
 
 
-def test_normed_rotary_takes_the_float32_weights_and_tables_of_autocast(device):
+def test_normed_rotary_takes_the_float32_weights_and_cos_and_sin_of_autocast(device):
     call = NormedRotary(device, torch.float32)
     call.inputs[:2] = [each.bfloat16() for each in call.inputs[:2]]
     call.check()

@@ -65,6 +65,7 @@ def test_calls_differ_and_repeat_after_a_reseed_or_a_restored_state(row, device)
     assert_identical(step(row, inputs), second)
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_masks_in_another_process(device):
     program = f"""
 import torch, leanops

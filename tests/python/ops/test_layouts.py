@@ -93,7 +93,7 @@ def test_outputs_keep_the_memory_format_of_x(row, device):
 
 
 @each([row for row in ROWS if row.op in ("linear", "lora_linear")])
-def test_a_product_is_row_major_whatever_its_inputs_are(row, device):
+def test_a_matmul_is_row_major_whatever_its_inputs_are(row, device):
     for name, layout in LAYOUTS.items():
         assert row(*map(layout, row.sample(device=device)))[0].is_contiguous(), name
 

@@ -1,4 +1,4 @@
-"""What is particular to `linear`, and to several projections as one product."""
+"""What is particular to `linear`, and to several projections as one GEMM."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ import leanops
 from agreement import (
     assert_agrees,
     assert_identical,
-    assert_product_rounds_from,
+    assert_matmul_rounds_from,
     assert_rows_round_from,
     fresh_memory_as_nan,
     gradients,
@@ -56,11 +56,11 @@ def assert_is_one_node(output, inputs):
     assert {id(tensor) for tensor in earlier} == {id(tensor) for tensor in inputs if tensor.requires_grad}
 
 
-def products_of(call):
-    """The shapes of the two matrices of each product. Unlike a dispatch mode, the profiler cannot change the path."""
+def gemms_of(call):
+    """The shapes of the two matrices of each GEMM. Unlike a dispatch mode, the profiler cannot change the path."""
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         call()
-    first_matrix = {"leanops::_product": 0, "aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
+    first_matrix = {"leanops::_gemm": 0, "aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
     events = [event for event in profile.function_events if event.name in first_matrix]
     return [event.input_shapes[first_matrix[event.name] :][:2] for event in events]
 
@@ -86,7 +86,7 @@ def test_any_pair_of_widths(row, dtype, device):
 
 @each(FORMS)
 @each_dtype
-def test_an_empty_width_gives_a_product_of_zeros(row, dtype, device):
+def test_an_empty_width_gives_zeros(row, dtype, device):
     for width, out in [(0, 5), (5, 0)]:
         form = sized(row, out)
         inputs = form.sample((2, 3, width), device=device, dtype=dtype)
@@ -107,7 +107,7 @@ def test_the_error_is_at_most_twice_stock_pytorchs(row, mode, sizes, device):
     inputs = row.sample(sizes[:2], device=device, dtype=torch.float32 if mode == "autocast" else getattr(torch, mode))
 
     def stock(x, weight, bias, residual=None):
-        # Stock code adds the bias inside its product, and so rounds once less.
+        # Stock code adds the bias inside its GEMM, and so rounds once less.
         biased = F.linear(x, weight, bias)
         return replace(named("fused")[0], options=row.options).stock(biased, None, residual)
 
@@ -117,7 +117,7 @@ def test_the_error_is_at_most_twice_stock_pytorchs(row, mode, sizes, device):
     assert_error_is_at_most_twice_stocks(*(step(call, inputs, upstream) for call in calls), exact)
 
 
-def test_it_drops_what_dropout_drops_from_the_product(device):
+def test_it_drops_what_dropout_drops_from_the_gemms_output(device):
     x, weight, key = torch.randn(6, 8, device=device), torch.randn(20, 8, device=device), leanops.new_key()
     assert_close(leanops.linear(x, weight, p=P, key=key), leanops.dropout(F.linear(x, weight), P, key=key))
 
@@ -165,7 +165,7 @@ def test_an_edit_to_what_backward_needs_is_noticed(row, device):
             outputs[0].sum().backward()
 
 
-def test_products_follow_torchs_float32_precision_on_the_cpu():
+def test_gemms_follow_torchs_float32_precision_on_the_cpu():
     row = linear_row("linear", "x weight", p=0.0)
     inputs, before = row.sample((128, 128)), torch.get_float32_matmul_precision()
     exact = step(row, inputs)
@@ -175,12 +175,12 @@ def test_products_follow_torchs_float32_precision_on_the_cpu():
     finally:
         torch.set_float32_matmul_precision(before)
     if torch.allclose(stock[0], exact[0], atol=1e-4):
-        pytest.skip("this CPU has no faster, rougher product")
+        pytest.skip("this CPU has no faster, rougher GEMM")
     assert_close(ours, stock, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.cuda
-def test_products_follow_torchs_tf32_setting(monkeypatch):
+def test_gemms_follow_torchs_tf32_setting(monkeypatch):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("this GPU has no TF32")
     row = linear_row("linear", "x weight", p=0.0)
@@ -205,14 +205,14 @@ def test_a_call_is_one_autograd_node(row, mixed, shape, device):
 
 
 @each(FORMS)
-def test_backward_makes_only_the_products_that_are_asked_for(row, device):
+def test_backward_makes_only_the_gemms_that_are_asked_for(row, device):
     inputs = row.sample(device=device, requires_grad=True)
     outputs = row(*inputs)
     upstream, by_name = random_like(outputs), dict(zip(row.inputs, inputs, strict=True))
     for names in subsets(row.inputs):
         wanted = [by_name[name] for name in names]
-        products = products_of(lambda w=wanted: torch.autograd.grad(outputs, w, upstream, retain_graph=True))
-        assert len(products) == len({"x", "weight"} & set(names)), names
+        gemms = gemms_of(lambda w=wanted: torch.autograd.grad(outputs, w, upstream, retain_graph=True))
+        assert len(gemms) == len({"x", "weight"} & set(names)), names
 
 
 def saved_by(call, inputs):
@@ -262,7 +262,7 @@ def assert_follows_float64(call, row, inputs, half):
     wide = [tensor.double() for tensor in row.with_factors_in(half, inputs)]
     exact = step(lambda *t: row.reference(*t, stored=outputs), wide, [grad.double() for grad in upstream])
     for name, actual, right in zip(["the result", *row.inputs], (*outputs, *grads), exact, strict=True):
-        assert_product_rounds_from(actual, right, name, dtype=half, compute=torch.float32)
+        assert_matmul_rounds_from(actual, right, name, dtype=half, compute=torch.float32)
 
 
 @each(FORMS)
@@ -320,7 +320,7 @@ def test_a_weight_changed_inside_one_autocast_region_takes_effect(device):
 @pytest.mark.cuda
 def test_a_float32_gradient_is_not_rounded_to_16_bits():
     if torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("float32 results of 16-bit products need Ampere")
+        pytest.skip("float32 results of 16-bit GEMMs need Ampere")
     row = linear_row("linear", "x weight", p=0.0)
     inputs = [tensor.bfloat16().float() for tensor in row.sample((64, 32), device="cuda")]
     call = autocast(row, "cuda")
@@ -369,7 +369,7 @@ def test_batched_upstream_gradients_pass_through_casts_and_padding(sizes, device
     upstream = torch.stack(random_like([output, output]))
     batched = torch.autograd.grad(output, inputs, upstream, retain_graph=True, is_grads_batched=True)
     for actual, alone in zip(batched, torch.autograd.grad(output, inputs, upstream[1]), strict=True):
-        assert_product_rounds_from(actual[1], alone.double(), dtype=torch.bfloat16, compute=torch.float32)
+        assert_matmul_rounds_from(actual[1], alone.double(), dtype=torch.bfloat16, compute=torch.float32)
 
 
 def test_compiled_autograd_takes_the_node_with_its_casts_and_padding(device):
@@ -378,7 +378,7 @@ def test_compiled_autograd_takes_the_node_with_its_casts_and_padding(device):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         compiled = step(call, inputs)
     for actual, eager in zip(compiled, step(call, inputs), strict=True):
-        assert_product_rounds_from(actual, eager.double(), dtype=torch.bfloat16, compute=torch.float32)
+        assert_matmul_rounds_from(actual, eager.double(), dtype=torch.bfloat16, compute=torch.float32)
 
 
 WRAPPERS = {
@@ -420,7 +420,7 @@ def test_padding_changes_no_value(row, sizes, device):
 
 
 @each_padded
-def test_padding_serves_any_layout_and_any_one_gradient(sizes, device):
+def test_padding_supports_any_layout_and_any_one_gradient(sizes, device):
     row = sized(FORMS[0], sizes[2])
     sample = row.sample((1, *sizes[:2]), device=device, dtype=torch.bfloat16)
     for name in row.inputs:
@@ -438,19 +438,19 @@ def test_padding_spreads_no_inf(where, device):
     tensors[where][-1, -1] = tensors[where][3, 0] = math.inf
     probe = torch.ones(129, 136, dtype=torch.bfloat16)
     if device == "cpu" and not F.linear(probe.index_fill(0, torch.tensor(3), math.inf), probe)[2].isfinite().all():
-        pytest.skip("torch's own product spreads an inf to the row before, as oneDNN's does with AMX")
+        pytest.skip("torch's own GEMM spreads an inf to the row before, as oneDNN's does with AMX")
     wide = [tensor.double() for tensor in tensors]
     ours, exact = step(row, tensors[:2], tensors[2:]), step(row.stock, wide[:2], wide[2:])
     assert_identical([tensor.isfinite() for tensor in ours], [tensor.isfinite() for tensor in exact])
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["bfloat16", "autocast"])
-def test_every_product_of_an_odd_width_is_aligned(mixed, device):
+def test_every_gemm_of_an_odd_width_is_aligned(mixed, device):
     row = sized(FORMS[0], 139)
     inputs = row.sample((128, 133), device=device, dtype=torch.float32 if mixed else torch.bfloat16)
-    products = products_of(lambda: step(autocast(row, device) if mixed else row, inputs))
-    assert len(products) == 3
-    assert all(size % 8 == 0 for product in products for matrix in product for size in matrix), products
+    gemms = gemms_of(lambda: step(autocast(row, device) if mixed else row, inputs))
+    assert len(gemms) == 3
+    assert all(size % 8 == 0 for gemm in gemms for matrix in gemm for size in matrix), gemms
 
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["bfloat16", "autocast"])
@@ -476,7 +476,7 @@ def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(cla
     for ours, exact in zip(actual, gradients(F.linear, F.cross_entropy, torch.float64), strict=True):
         assert_rows_round_from(ours, exact, dtype=torch.bfloat16, terms=0)
     # A copy of the gradient would be padded, and multiplied whole.
-    assert any(classes // 64 * 64 in first for first, _ in products_of(our_gradients))
+    assert any(classes // 64 * 64 in first for first, _ in gemms_of(our_gradients))
 
 
 @pytest.mark.parametrize("hooked", [0, 1], ids=["logits", "their_view"])
@@ -493,7 +493,7 @@ def test_a_hook_on_the_logits_of_an_odd_head_gets_a_dense_gradient(hooked, devic
 def test_a_few_rows_are_not_worth_padding_the_weight(device):
     row = sized(FORMS[0], 139)
     inputs = row.sample((4, 133), device=device, dtype=torch.bfloat16)
-    assert products_of(lambda: row(*inputs)) == [[[4, 133], [133, 139]]]
+    assert gemms_of(lambda: row(*inputs)) == [[[4, 133], [133, 139]]]
 
 
 # Bad input
@@ -580,7 +580,7 @@ def assert_projects(inputs, *, missing=(), half=None):
         assert (ours is None) == (right is None), position
         if right is not None:
             compute = torch.promote_types(dtype, torch.float32)
-            assert_product_rounds_from(ours, right, f"result {position}", dtype=dtype, compute=compute, terms=10)
+            assert_matmul_rounds_from(ours, right, f"result {position}", dtype=dtype, compute=compute, terms=10)
 
 
 @each_dtype
@@ -613,9 +613,9 @@ def test_projections_under_autocast_take_parameters_of_several_dtypes(device):
     assert_projects(leaves(tensor.to(next(dtypes)) for tensor in projection_sample(device)), half=torch.bfloat16)
 
 
-def test_projections_are_one_product_forward_and_two_backward(device):
+def test_projections_are_one_gemm_forward_and_two_backward(device):
     inputs = projection_sample(device)
-    assert len(products_of(lambda: step(autocast(on_flat_inputs(projections), device), inputs))) == 3
+    assert len(gemms_of(lambda: step(autocast(on_flat_inputs(projections), device), inputs))) == 3
 
 
 @pytest.mark.cuda
@@ -632,7 +632,7 @@ def test_large_projections_are_right_in_any_layout(layout, missing, x_dtype):
 def test_large_weights_are_not_copied_to_join_them():
     inputs = projection_sample("cuda", (128, 1024), (2112, 2112), torch.bfloat16)
     call = on_flat_inputs(projections, missing=(0, 1))
-    assert len(products_of(lambda: step(call, inputs))) == 5
+    assert len(gemms_of(lambda: step(call, inputs))) == 5
     assert not [name for name in kernels_of(lambda: step(call, inputs)) if "copies_kernel" in name]
 
 

@@ -58,7 +58,7 @@ def test_any_rank(rank, half, device):
     assert_agrees(row, with_base_in(half, row.sample((3, 23, 40), device=device)))
 
 
-# On a GPU these end inside a pack, a patch, a warp's columns, a block's columns and a block's rows.
+# On a GPU these end inside a vector, a warp tile, a warp's columns, a block's columns and a block's rows.
 @pytest.mark.parametrize(
     "sizes", [(1, 8, 8), (31, 24, 1032), (65, 1048, 40), (200, 520, 584), (130, 131, 139), (2100, 32, 64)], ids=str
 )
@@ -112,11 +112,11 @@ def test_it_draws_as_dropout_does(dtype, device):
 
 
 @each_half
-@pytest.mark.parametrize("x_is_narrow", [False, True])
-def test_under_autocast_the_error_is_at_most_twice_the_stock_codes(half, x_is_narrow, device):
+@pytest.mark.parametrize("x_is_16_bit", [False, True])
+def test_under_autocast_the_error_is_at_most_twice_the_stock_codes(half, x_is_16_bit, device):
     row = sized(136, 16)
     x, *others = row.sample((4, 40, 128), device=device)
-    inputs = [x.to(half) if x_is_narrow else x, *others]
+    inputs = [x.to(half) if x_is_16_bit else x, *others]
 
     def stock(x, weight, bias, down, up):
         dropped = leanops.dropout(x.float(), P, key=row.options["key"])
@@ -159,7 +159,7 @@ def test_it_is_one_node(dtype, device):
 
 
 @pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_the_only_large_thing_saved_is_x_in_the_products_dtype(x_dtype, device):
+def test_the_only_large_thing_saved_is_x_in_the_gemms_dtype(x_dtype, device):
     row = sized(128, 16, bias=False)
     x, weight, down, up = row.sample((512, 256), device=device)
     x, weight, (down, up) = x.to(x_dtype).requires_grad_(), weight.bfloat16(), leaves([down, up])
@@ -177,7 +177,7 @@ def test_x_is_not_saved_if_only_up_is_trained(device):
 
 
 @each_half
-def test_a_gradient_penalty_goes_through_the_narrow_copies(half, device):
+def test_a_gradient_penalty_goes_through_the_downcast_copies(half, device):
     def penalty_gradients(call, inputs):
         inputs = leaves(inputs)
         (y,) = call(*inputs)

@@ -30,6 +30,7 @@ def host_bytes():
 
 
 @pytest.mark.skipif(not hasattr(LIBC, "mallinfo2"), reason="measures the heap with glibc 2.33 or later")
+@pytest.mark.slow
 def test_ten_thousand_steps_leak_nothing(device):
     rounds, steps = 5, 2_000
     x, vector = (torch.randn(shape, device=device, requires_grad=True) for shape in [(4, 16), 16])

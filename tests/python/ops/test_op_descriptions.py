@@ -14,8 +14,8 @@ from leanops._ops import OPS
 from ranks import on_ranks
 
 # They take part in no computation that could be split.
-UNDESCRIBED = {"_attention_for_convert", "_attention_is_tiled", "_draw_key", "_value_from_json", "_value_to_json"}
-UNDESCRIBED |= {"_attention_kernel", "_has_flash_attention"}
+UNDESCRIBED = {"_attention_for_convert", "_draw_key", "_value_from_json", "_value_to_json"}
+UNDESCRIBED |= {"_attention_kernel", "_has_flash_attention", "_largest_joined_weight", "_normed_rotary_supports"}
 # They are made of other ops, or are called only on ordinary tensors, from inside a node.
 UNDESCRIBED |= {"_bias_dropout_add_norm_with_copy", "_packed_attention_backward", "_projections", "_transformer_layer"}
 UNDESCRIBED |= {"_gated_halves", "_gated_halves_backward", "_linear_then_norm", "_lora_added", "_packed_attention"}
@@ -42,7 +42,7 @@ def test_every_tensor_and_gradient_has_a_role(op):
                 stem = argument.name.removesuffix("_dtype")
                 assert op.gradient_names.get(stem, stem) in op.roles, name
             assert name == op.name or not argument.kwarg_only
-    assert set(op.leaders) <= op.roles.keys()
+    assert set(op.references) <= op.roles.keys()
     assert set(op.drops_if) <= op.defaults.keys()
 
 

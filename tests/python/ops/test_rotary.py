@@ -18,32 +18,43 @@ pytestmark = pytest.mark.cpu_kernel
 each_pairing = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
 
-def row_of(table, key_heads=2, **options):
-    return rotary_row("rotary", lambda shape: (*shape[:-3], key_heads, *shape[-2:]), lambda _: table, **options)
+def row_of(cos_shape, key_heads=2, **options):
+    return rotary_row("rotary", lambda shape: (*shape[:-3], key_heads, *shape[-2:]), lambda _: cos_shape, **options)
 
 
 @each_pairing
-def test_a_turn_is_a_product_of_complex_numbers(interleaved, device):
+def test_rope_is_a_multiplication_of_complex_numbers(interleaved, device):
     x, angles = torch.randn(3, 5, 12, device=device), torch.randn(5, 6, device=device)
 
     def spread_out(first, second):
         return torch.stack([first, second], -1 if interleaved else -2).flatten(-2)
 
     first, second = x.unflatten(-1, (6, 2)).unbind(-1) if interleaved else x.chunk(2, -1)
-    product = torch.complex(first, second) * torch.polar(torch.ones_like(angles), angles)
+    rotated = torch.complex(first, second) * torch.polar(torch.ones_like(angles), angles)
     angles = spread_out(angles, angles)
     actual = leanops.rotary(x, x[:1], angles.cos(), angles.sin(), interleaved=interleaved)
-    expected = spread_out(product.real, product.imag)
+    expected = spread_out(rotated.real, rotated.imag)
     torch.testing.assert_close(actual, (expected, expected[:1]))
 
 
 @each_pairing
 @each_dtype
-def test_any_part_of_any_head_turns(interleaved, dtype, device):
+def test_any_part_of_any_head_is_rotated(interleaved, dtype, device):
     whole = [(width, width) for width in (2, 8, 16, 24, 34, 64, 80, 128, 256)]
-    for width, turned in [*whole, (5, 0), (8, 0), (7, 4), (24, 16), (64, 8), (80, 20), (80, 32), (96, 24), (256, 64)]:
-        row = row_of((3, turned), interleaved=interleaved)
-        assert_agrees(row, row.sample((2, 3, 3, width), device=device, dtype=dtype), case=f"{turned} of {width}:")
+    for width, rotary_dim in [
+        *whole,
+        (5, 0),
+        (8, 0),
+        (7, 4),
+        (24, 16),
+        (64, 8),
+        (80, 20),
+        (80, 32),
+        (96, 24),
+        (256, 64),
+    ]:
+        row = row_of((3, rotary_dim), interleaved=interleaved)
+        assert_agrees(row, row.sample((2, 3, 3, width), device=device, dtype=dtype), case=f"{rotary_dim} of {width}:")
 
 
 @pytest.mark.parametrize(("heads", "key_heads"), [(1, 1), (32, 8), (7, 1), (2, 9), (3, 0), (0, 3)])
@@ -53,43 +64,43 @@ def test_any_numbers_of_heads(heads, key_heads, device):
 
 
 @pytest.mark.parametrize("batch", [(), (1,), (3,), (1, 1), (2, 1), (1, 3), (2, 3)], ids=str)
-def test_tables_broadcast_over_any_of_the_batch(batch, device):
+def test_cos_and_sin_broadcast_over_any_of_the_batch(batch, device):
     row = row_of((*batch, 1, 5, 16))
     assert_agrees(row, row.sample((*(2, 3)[2 - len(batch) :], 4, 5, 16), device=device))
 
 
 @each_pairing
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("table_dtype", DTYPES, ids=str)
-def test_slices_of_a_packed_product_give_dense_results_in_its_order(interleaved, dtype, table_dtype, device):
+@pytest.mark.parametrize("cos_dtype", DTYPES, ids=str)
+def test_slices_of_a_fused_qkv_give_dense_results_in_its_order(interleaved, dtype, cos_dtype, device):
     row = row_of((2, 1, 37, 64), interleaved=interleaved)
     query, key, _ = torch.randn(2, 37, 10, 64, device=device).to(dtype).transpose(1, 2).split([6, 2, 2], 1)
-    tables = row.sample(query.shape, device=device, dtype=table_dtype)[2:]
+    cos_sin = row.sample(query.shape, device=device, dtype=cos_dtype)[2:]
 
     def as_slices(grads):
         return torch.cat([grad.transpose(1, 2) for grad in grads], 2).transpose(1, 2).split([6, 2], 1)
 
-    for output in assert_agrees(row, [query, key, *tables], upstream=as_slices):
+    for output in assert_agrees(row, [query, key, *cos_sin], upstream=as_slices):
         assert output.dtype == dtype
         assert output.transpose(1, 2).is_contiguous()
 
 
 def test_each_result_keeps_the_memory_format_of_its_own_input(device):
     (row,) = named("rotary")
-    query, key, *tables = row.sample(device=device)
+    query, key, *cos_sin = row.sample(device=device)
     for name, layout in (DENSE | GAPPED).items():
         for inputs in ([layout(query), key], [query, layout(key)]):
             expected = [torch.empty_like(tensor).stride() for tensor in inputs]
-            assert [output.stride() for output in row(*inputs, *tables)] == expected, name
+            assert [output.stride() for output in row(*inputs, *cos_sin)] == expected, name
 
 
-def test_with_fixed_tables_one_node_saves_only_those(device):
+def test_with_fixed_cos_and_sin_one_node_saves_only_those(device):
     (row,), saved = named("rotary_partial"), []
-    query, key, *tables = row.sample(device=device)
+    query, key, *cos_sin = row.sample(device=device)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        outputs = row(*leaves([query, key]), *tables)
+        outputs = row(*leaves([query, key]), *cos_sin)
     assert outputs[0].grad_fn is outputs[1].grad_fn
-    assert [tensor.data_ptr() for tensor in saved] == [table.data_ptr() for table in tables]
+    assert [tensor.data_ptr() for tensor in saved] == [each.data_ptr() for each in cos_sin]
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["query", "key"])
@@ -125,7 +136,7 @@ def test_a_bad_shape_is_refused(name, shape, message):
         leanops.rotary(**row.arguments(*row.sample((2, 2, 5, 8))) | {name: torch.ones(shape)})
 
 
-def test_jagged_heads_turn_as_their_packed_values(device):
+def test_jagged_heads_rotate_as_their_values(device):
     row, offsets = row_of((9, 8)), torch.tensor([0, 3, 3, 9], device=device)
 
     def through_jagged(query, key, cos, sin):
@@ -138,9 +149,9 @@ def test_jagged_heads_turn_as_their_packed_values(device):
 
 @pytest.mark.parametrize("key_heads", [1, 4])
 @on_ranks
-def test_dtensors_with_fewer_key_heads_and_whole_tables(key_heads):
-    for table in [(5, 8), (3, 1, 5, 8)]:
-        row = row_of(table, key_heads)
+def test_dtensors_with_fewer_key_heads_and_whole_cos_and_sin(key_heads):
+    for cos_shape in [(5, 8), (3, 1, 5, 8)]:
+        row = row_of(cos_shape, key_heads)
         inputs = row.sample((3, 8, 5, 12), requires_grad=True)
         for placement in [Shard(0), Shard(1), Shard(2), Shard(3), Partial()]:
             sharded = [spread(each, [placement if at < 2 else R]) for at, each in enumerate(inputs)]

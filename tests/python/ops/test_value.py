@@ -77,7 +77,7 @@ def test_private_op_passes_opcheck(device):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_one_compiled_graph_serves_every_batch_size(device):
+def test_one_compiled_graph_supports_every_batch_size(device):
     layer = Value([1.0, 2.0], device=device)
     compiled = torch.compile(lambda x: x + layer(x.shape[:-1]), fullgraph=True, dynamic=True, backend="aot_eager")
     for rows, stance in [(3, "default"), (5, "fail_on_recompile")]:

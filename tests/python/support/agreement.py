@@ -65,14 +65,14 @@ def assert_rounds_from(actual, exact, what="the result", *, compute=torch.float3
         )
 
 
-def is_tiled_attention(query, value):
+def is_flash_attention(query, value):
     """Whether attention on these runs on tensor cores, which round the weights to 16 bits on the way."""
     widths_fit = all(0 < width <= 128 and width % 8 == 0 for width in (query.size(-1), value.size(-1)))
     return query.is_cuda and query.element_size() == 2 and widths_fit and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def assert_rows_round_from(actual, exact, what="the result", *, dtype=None, roundings=4, terms=1):
-    """For results of products: no row is further off than a few roundings of its own size and a typical row's.
+    """For results of matmuls: no row is further off than a few roundings of its own size and a typical row's.
 
     A row may cancel, so a typical element counts as at least a small part of a sum of `terms` values near 1.
     """
@@ -88,10 +88,10 @@ def assert_rows_round_from(actual, exact, what="the result", *, dtype=None, roun
     assert worst <= roundings, f"{what}, {actual.dtype} {list(actual.shape)}, is off by {worst:.1f} roundings"
 
 
-def assert_product_rounds_from(actual, exact, what="the result", *, dtype, compute, longest_sum=1, terms=1):
-    """For an op that rounds to `dtype` between its product and the rest, and sums in `compute`.
+def assert_matmul_rounds_from(actual, exact, what="the result", *, dtype, compute, longest_sum=1, terms=1):
+    """For an op that rounds to `dtype` between its matmul and the rest, and sums in `compute`.
 
-    torch's BLAS may add a product's terms one after another, as MKL does for thin matrices on some CPUs. The error then
+    torch's BLAS may add a matmul's terms one after another, as MKL does for thin matrices on some CPUs. The error then
     grows as the root of their number.
     """
     coarsest = max(dtype, compute, actual.dtype, key=lambda each: torch.finfo(each).eps)
@@ -101,15 +101,13 @@ def assert_product_rounds_from(actual, exact, what="the result", *, dtype, compu
 
 def rounding_check(op, inputs):
     """The check above that suits the op on these inputs. It takes `actual`, `exact`, `what` and `terms`."""
-    if op == "scaled_dot_product_attention" and is_tiled_attention(inputs[0], inputs[2]):
+    if op == "scaled_dot_product_attention" and is_flash_attention(inputs[0], inputs[2]):
         return functools.partial(assert_rows_round_from, dtype=inputs[0].dtype)
     all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
     compute = torch.float64 if all_double else torch.float32
     if op in ("linear", "lora_linear"):
         longest = max(math.prod(inputs[0].shape[:-1]), *inputs[1].shape)
-        return functools.partial(
-            assert_product_rounds_from, dtype=inputs[0].dtype, compute=compute, longest_sum=longest
-        )
+        return functools.partial(assert_matmul_rounds_from, dtype=inputs[0].dtype, compute=compute, longest_sum=longest)
     return functools.partial(assert_rounds_from, compute=compute)
 
 

@@ -13,8 +13,10 @@ KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 def philox(counter, key):
     """Philox4x32-10 (Salmon and others, SC11). Each of the four counter words may be an array."""
     a, b, c, d = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
-    for turn in range(10):
-        first_key, second_key = ((word + turn * step) & LOW_32 for word, step in zip(key, KEY_STEPS, strict=True))
+    for round_number in range(10):
+        first_key, second_key = (
+            (word + round_number * step) & LOW_32 for word, step in zip(key, KEY_STEPS, strict=True)
+        )
         first, second = a * MULTIPLIERS[0], c * MULTIPLIERS[1]
         a, b, c, d = second >> 32 ^ b ^ first_key, second & LOW_32, first >> 32 ^ d ^ second_key, first & LOW_32
     return np.stack([a, b, c, d], axis=-1).astype("<u4")

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 
 import leanops
 import numpy_mask
-from agreement import is_tiled_attention
+from agreement import is_flash_attention
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 # Away from 0.5, where 1 / p and 1 / (1 - p) agree.
@@ -55,13 +55,13 @@ class Row:
     shape: tuple[int, ...] = (4, 6, 5, 16)
     saves: tuple[str | int, ...] = ()
     """What backward may keep besides the key: inputs by name, and outputs by position."""
-    statistics: int = 0
+    saved_per_row: int = 0
     """How many numbers it may also keep for each row of the first input."""
     intermediates: int = 0
     """How many other tensors of the result's size it may keep."""
     takes_key: bool = True
     factors: tuple[str, ...] = ()
-    """The inputs of its matrix products. They share one dtype, and autocast casts them."""
+    """The inputs of its matmuls. They share one dtype, and autocast casts them."""
 
     def __repr__(self):
         return self.name
@@ -102,9 +102,9 @@ class Row:
 
     def arguments(self, *inputs):
         """Every argument, under the op's own name for it."""
-        return {**dict(zip(self.inputs, inputs, strict=True)), **self.spelled(self.options)}
+        return {**dict(zip(self.inputs, inputs, strict=True)), **self.renamed(self.options)}
 
-    def spelled(self, options):
+    def renamed(self, options):
         """The options as the op takes them."""
         return options
 
@@ -113,7 +113,7 @@ class Row:
         return replace(self, options={**self.options, **options})
 
     def keyed(self, key=None):
-        """This row with its mask fixed, if it takes a key. The default key is on the CPU, which serves any device."""
+        """This row with its mask fixed, if it takes a key. The default key is on the CPU, which suits any device."""
         return self.but(key=torch.tensor(KEY) if key is None else key) if self.takes_key else self
 
     def sample(self, shape=None, *, device="cpu", dtype=torch.float32, requires_grad=False):
@@ -165,7 +165,7 @@ class AttentionRow(Row):
     def mask_shape(self, shape):
         return (*shape[:-1], shape[-2])
 
-    def spelled(self, options):
+    def renamed(self, options):
         names = {"p": "dropout_p", "key": "dropout_key"}
         options = {names.get(name, name): value for name, value in options.items()}
         # It has no eval mode but a rate of 0. A bad rate stays bad.
@@ -183,7 +183,7 @@ class LinearRow(Row):
         return (*shape[:-1], self.out_width(shape[-1]))
 
     def scaled(self, x, weight, *others):
-        """The product is about as large as x."""
+        """The GEMM's output is about as large as x."""
         return x, weight / max(x.size(-1), 1) ** 0.5, *others
 
 
@@ -195,12 +195,12 @@ class LoraRow(LinearRow):
         return tuple(shape)
 
     def scaled(self, *normal):
-        """Every product is about as large as x."""
+        """Every GEMM's output is about as large as x."""
         *base, down, up = super().scaled(*normal)
         return *base, down / max(down.size(-1), 1) ** 0.5, up / max(self.rank, 1) ** 0.5
 
     def other_saved_bytes(self, shape, dtype, device):
-        """The low-rank product. The tensor-core kernels pad its rank, and keep the adapters as they rounded them."""
+        """The low-rank activation. The tensor-core kernels pad its rank, and keep the adapters as they rounded them."""
         if device == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability() >= (8, 0):
             return (shape[:-1].numel() + shape[-1] + self.out_width(shape[-1])) * 16 * dtype.itemsize
         return shape[:-1].numel() * self.rank * dtype.itemsize
@@ -309,12 +309,12 @@ def _bias_dropout_add_norm(x, bias, residual, norm_weight, norm_bias=None, *, no
 
 
 def _linear(x, weight, bias=None, residual=None, *, activation="none", drop, stored, **_):
-    product = x @ weight.mT
-    result = _bias_dropout_add(product, bias, residual, activation=activation, drop=drop)
+    gemm_output = x @ weight.mT
+    result = _bias_dropout_add(gemm_output, bias, residual, activation=activation, drop=drop)
     if activation != "relu" or stored is None or residual is not None:
         return result
-    # Rounding the product can take a sum near 0 across it. The slope is that of the side on which it landed.
-    z = product if bias is None else product + bias
+    # Rounding the GEMM's output can take a sum near 0 across it. The slope is that of the side on which it landed.
+    z = gemm_output if bias is None else gemm_output + bias
     near_zero = z.abs() < 8 * torch.finfo(stored[0].dtype).eps
     sloped = drop(z.where(torch.where(near_zero, stored[0] != 0, z > 0), 0))
     return result.detach() + (sloped - sloped.detach())
@@ -367,7 +367,7 @@ def stock_attention(
         scores = scores.where(torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf)
     sees = (scores != -torch.inf).any(-1, keepdim=True)
     scores = scores.where(sees, 0)
-    if stored is None or not is_tiled_attention(stored[0].new_empty(query.shape[-1:]), stored[0]):
+    if stored is None or not is_flash_attention(stored[0].new_empty(query.shape[-1:]), stored[0]):
         return drop(scores.softmax(-1) * sees) @ value
     # Like torch's flash kernel, ours takes the mean of the weights' gradient from the output as it was rounded.
     weights = (scores - scores.logsumexp(-1, keepdim=True).detach()).exp()
@@ -412,7 +412,7 @@ def _norm_row(name, arguments, norm, p=P):
         _bias_dropout_add_norm,
         options,
         saves=("norm_weight", 1),
-        statistics=2 if norm == "layer" else 1,
+        saved_per_row=2 if norm == "layer" else 1,
     )
 
 
@@ -425,7 +425,7 @@ def _attention_row(name, inputs, **options):
         {"p": P, **options},
         ranks=range(2, 65),
         saves=("query", "key", "value", "attn_mask"),
-        statistics=1,
+        saved_per_row=1,
         factors=("query", "key", "value", "attn_mask"),
     )
 
@@ -440,15 +440,15 @@ def linear_row(name, arguments, activation="none", p=P, out_width=lambda width: 
     }
     inputs = {argument: shapes[argument] for argument in arguments.split()}
     saves_output = activation == "relu" and p == 0 and "residual" not in inputs
-    saves_product = activation != "none" and not saves_output
+    saves_gemm_output = activation != "none" and not saves_output
     return LinearRow(
         name,
         "linear",
         inputs,
         _linear,
         {"p": p, "activation": activation},
-        saves=("x", "weight", *["bias"] * saves_product, *[0] * saves_output),
-        intermediates=int(saves_product),
+        saves=("x", "weight", *["bias"] * saves_gemm_output, *[0] * saves_output),
+        intermediates=int(saves_gemm_output),
         factors=("x", "weight"),
         out_width=out_width,
     )
@@ -481,7 +481,7 @@ def _lone_norm_row(name, arguments, norm, **options):
         _norm,
         {"norm": norm, "eps": 0.05, **options},
         saves=("x", "weight"),
-        statistics=2 if norm == "layer" else 1,
+        saved_per_row=2 if norm == "layer" else 1,
         takes_key=False,
     )
 
@@ -491,8 +491,8 @@ def _gated_row(name, activation, p=P):
     return Row(name, "gated", inputs, _gated, options, ranks=_ANY_RANK, saves=("gate", "up"))
 
 
-def rotary_row(name, key=whole, table=lambda shape: (shape[-2], shape[-1] // 2 * 2), **options):
-    inputs = {"query": whole, "key": key, "cos": table, "sin": table}
+def rotary_row(name, key=whole, cos_shape=lambda shape: (shape[-2], shape[-1] // 2 * 2), **options):
+    inputs = {"query": whole, "key": key, "cos": cos_shape, "sin": cos_shape}
     # Query and key are saved only because cos and sin need a gradient here.
     return RotaryRow(
         name, "rotary", inputs, stock_rotary, options, ranks=range(2, 65), saves=tuple(inputs), takes_key=False
@@ -515,7 +515,7 @@ def _loss_row(name, **options):
         {"logits": whole},
         _cross_entropy,
         options,
-        statistics=2,
+        saved_per_row=2,
         takes_key=False,
     )
 

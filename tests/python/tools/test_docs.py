@@ -14,6 +14,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("page", CASES)
+@pytest.mark.slow
 def test_python_samples_run_in_order(page, tmp_path):
     # A real file, because TorchScript reads the source of what it compiles.
     script = tmp_path / f"{page.stem}_samples.py"

@@ -1,4 +1,4 @@
-"""The fine-tuning examples, on tiny models in a local folder. test_convert_pretrained.py runs one on real weights."""
+"""The fine-tuning examples, on tiny models in a local folder. test_pretrained.py runs one on real weights."""
 
 import importlib
 import logging
@@ -68,12 +68,14 @@ def assert_both_learn(stock, converted, tolerance):
 
 
 @pytest.mark.parametrize("build", [llama, bloom])
+@pytest.mark.slow
 def test_a_language_model_without_dropout_reaches_the_stock_loss(run, build, device, caplog):
     losses = run("finetune_lm.py", build(), "--device", device)
     assert_both_learn(*losses, tolerance=2e-3 if device == "cpu" else 0.1)
     assert re.search(r"fused (LlamaDecoderLayer|BloomMLP|BloomBlock)", caplog.text)
 
 
+@pytest.mark.slow
 def test_lora_trains_the_adapters_alone_to_about_the_stock_loss(run, device, caplog, monkeypatch):
     pytest.importorskip("peft")
     runs = {}
@@ -87,6 +89,7 @@ def test_lora_trains_the_adapters_alone_to_about_the_stock_loss(run, device, cap
     assert all(trained[name].equal(weight) for name, weight in stock.state_dict().items())
 
 
+@pytest.mark.slow
 def test_a_sentence_model_without_dropout_reaches_the_stock_loss(run, device, caplog):
     losses = run("finetune_sentences.py", bert(**NO_DROPOUT), "--device", device)
     assert_both_learn(*losses, tolerance=2e-3 if device == "cpu" else 0.1)

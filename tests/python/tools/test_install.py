@@ -58,6 +58,7 @@ def test_other_builds_of_the_same_release_are_accepted(load_under, build, versio
     assert load_under(build, version, cuda) == [str(_loader.LIBRARY)]
 
 
+@pytest.mark.slow
 def test_the_version_is_checked_before_the_library_is_opened():
     script = """
 import torch
@@ -79,6 +80,7 @@ def test_the_library_does_not_depend_on_python():
     assert "libtorch_python" not in dependencies
 
 
+@pytest.mark.slow
 def test_the_report_names_versions_back_ends_and_cpu_level():
     lines = (line.partition(":") for line in run_python("-m", "leanops").splitlines())
     report = {name: text.strip() for name, _, text in lines}

@@ -28,7 +28,7 @@ FORMS = {
     "non_reentrant": {"use_reentrant": False},
     "saving_our_ops": selective(lambda op: op.namespace == "leanops"),
     "saving_draws": selective(lambda op: torch.Tag.nondeterministic_seeded in op.tags),
-    "saving_products": selective(lambda op: op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)),
+    "saving_matmuls": selective(lambda op: op.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)),
     "saving_nothing": selective(lambda op: False),
 }
 every_form = pytest.mark.parametrize("form", FORMS)
@@ -86,10 +86,10 @@ def test_a_key_drawn_outside_needs_no_saved_random_state(row, device):
 
 
 @pytest.mark.parametrize("shape", [(8,), (3, 8), (2, 3, 8)])
-def test_an_edit_of_a_product_that_was_kept_is_noticed(shape, device):
+def test_an_edit_of_a_matmul_that_was_kept_is_noticed(shape, device):
     def block(x, weight):
         return leanops.linear(x, weight).add_(x).sin()
 
     x, weight = (torch.randn(size, device=device, requires_grad=True) for size in (shape, (8, 8)))
     with pytest.raises(RuntimeError, match="has been mutated"):
-        checkpoint(block, x, weight, **FORMS["saving_products"]).sum().backward()
+        checkpoint(block, x, weight, **FORMS["saving_matmuls"]).sum().backward()

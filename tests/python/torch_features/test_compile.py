@@ -45,7 +45,7 @@ def saved_bytes(call, *arguments):
 
 
 def assert_same_bits(actual, expected, device):
-    """But for an adapter on a GPU: in eager mode cuBLAS adds it inside the base's product, and so rounds once less."""
+    """But for an adapter on a GPU: in eager mode cuBLAS adds it inside the base's matmul, and so rounds once less."""
     if device == "cuda":
         for ours, eagers in ((actual, expected), (actual.get("gradients", {}), expected.get("gradients", {}))):
             for name in [name for name in eagers if name.startswith("lora")]:
@@ -62,16 +62,18 @@ def take_out_sums(actual, expected, names, scale=1):
     return actual, expected
 
 
+@pytest.mark.slow
 def test_every_op_and_module_gives_eagers_bits(device):
     model = SideBySide(ROWS, STATELESS_MODULES, device)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    # Where torch's product adds the bias, the compiled graph sums its gradient in torch's order.
+    # Where torch's matmul adds the bias, the compiled graph sums its gradient in torch's order.
     actual, expected = take_out_sums(model.step(compiled), model.step(model), ["linear_relu[2]", "lora[2]"])
     # Eager mode scales the adapter's share of this gradient as it adds it, and so rounds once less.
     assert_close(actual["gradients"].pop("lora[0]"), expected["gradients"].pop("lora[0]"))
     assert_same_bits(actual, expected, device)
 
 
+@pytest.mark.slow
 def test_inductor_compiles_once_for_every_size_gives_eagers_masks_and_saves_no_mask(device):
     model = SideBySide(SPREAD, device=device)
     dynamic = torch.compile(model, fullgraph=True, dynamic=True)
@@ -208,6 +210,7 @@ def test_compiled_transforms_give_eagers_masks(device, compiled):
     assert_close(seeded(compiled(call), x), seeded(call, x))
 
 
+@pytest.mark.slow
 def test_compiled_autograd_gives_eagers_gradients(device):
     model = SideBySide(SPREAD, device=device)
     expected = model.step(model)

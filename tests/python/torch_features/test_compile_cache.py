@@ -1,4 +1,4 @@
-"""`torch.compile` serves cached code only to the build of leanops that it was made under."""
+"""`torch.compile` reuses cached code only under the build of leanops that made it."""
 
 import json
 import shutil
@@ -31,16 +31,16 @@ def test_an_upgrade_or_a_rebuild_misses_the_cache(tmp_path):
     package = shutil.copytree(PACKAGE, tmp_path / "leanops", ignore=shutil.ignore_patterns("include", "share"))
     record = package / "lib" / "leanops.json"
 
-    def is_served():
+    def is_cache_hit():
         output = run(
             sys.executable, "-c", PROGRAM, cwd=tmp_path, PYTHONPATH=tmp_path, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache"
         )
         return {"1 0": True, "0 1": False}[output.splitlines()[-1]]
 
-    assert not is_served()
-    assert is_served()
+    assert not is_cache_hit()
+    assert is_cache_hit()
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": "99.0.0"}))
-    assert not is_served()
+    assert not is_cache_hit()
     with (package / "lib" / "libleanops.so").open("ab") as library:
         library.write(b"\0")
-    assert not is_served()
+    assert not is_cache_hit()

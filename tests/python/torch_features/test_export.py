@@ -29,6 +29,7 @@ def our_calls(program):
 
 
 @pytest.mark.parametrize("strict", [False, True], ids=["non_strict", "strict"])
+@pytest.mark.slow
 def test_a_saved_program_names_only_public_ops_and_gives_eagers_bits(device, strict):
     model = SideBySide(ROWS, STATELESS_MODULES, device)
     program, inputs = reloaded(model.exported(strict=strict)), model.sample(scale=2)
@@ -37,6 +38,7 @@ def test_a_saved_program_names_only_public_ops_and_gives_eagers_bits(device, str
     assert_identical(seeded(program.module(), inputs), seeded(model, inputs))
 
 
+@pytest.mark.slow
 def test_a_program_trains_at_another_size_and_survives_decomposition(device):
     model = SideBySide(SPREAD, device=device)
     program = model.exported(dynamic=True)
@@ -46,6 +48,7 @@ def test_a_program_trains_at_another_size_and_survives_decomposition(device):
     assert_identical(seeded(reloaded(program.run_decompositions()).module(), inputs), seeded(model, inputs))
 
 
+@pytest.mark.slow
 def test_an_aotinductor_package_gives_eagers_bits_at_another_size(device, tmp_path):
     model = SideBySide(SPREAD, device=device)
     package, inputs = torch._inductor.aoti_load_package(model.package(tmp_path / "model.pt2")), model.sample(scale=3)
@@ -78,6 +81,7 @@ def test_a_cudnn_state_is_refused_until_it_is_taken_out():
     assert_identical(seeded(torch.export.export(layer, (x,)).module(), x), seeded(layer, x))
 
 
+@pytest.mark.slow
 def test_a_model_in_eval_becomes_standard_onnx_ops_that_onnx_runtime_runs(tmp_path):
     # torch's exporter takes only 4-D attention, which the ops' rows have and the module's has not.
     modules = [row for row in STATELESS_MODULES if row.mask_shape == SHAPE]

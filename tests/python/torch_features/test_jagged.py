@@ -1,4 +1,4 @@
-"""An op on a jagged nested tensor is that op on its packed values."""
+"""An op on a jagged nested tensor is that op on its `values()`."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from random_state import untouched_generators
 from subjects import seeded
 
 OFFSETS = (0, 3, 3, 4, 9)
-PACKED = (OFFSETS[-1], 5, 8)
+VALUES_SHAPE = (OFFSETS[-1], 5, 8)
 JAGGED_OPS = (
     "dropout",
     "dropout_",
@@ -40,7 +40,7 @@ def nest(inputs):
 
 
 def through_jagged(row):
-    """The row as a function of packed values."""
+    """The row as a function of `values()`."""
 
     def call(*inputs):
         nested = nest(inputs)
@@ -54,13 +54,13 @@ def through_jagged(row):
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @each(JAGGED)
 def test_a_jagged_call_equals_the_call_on_its_values(row, device, training):
-    row, inputs = row.but(training=training) if row.drops else row, row.sample(PACKED, device=device)
+    row, inputs = row.but(training=training) if row.drops else row, row.sample(VALUES_SHAPE, device=device)
     assert_identical(seeded(step, through_jagged(row), inputs), seeded(step, row, inputs))
 
 
 @each(JAGGED)
 def test_a_jagged_call_works_in_inference_mode(row, device):
-    inputs = row.sample(PACKED, device=device)
+    inputs = row.sample(VALUES_SHAPE, device=device)
     nested = nest(inputs)
     with torch.inference_mode():
         for tensors in (nested, [tensor.clone() for tensor in nested]):
@@ -68,7 +68,7 @@ def test_a_jagged_call_works_in_inference_mode(row, device):
 
 
 def test_dimensions_count_as_the_jagged_tensors_own(device):
-    values, bias = torch.randn(PACKED, device=device), torch.randn(PACKED[1], device=device)
+    values, bias = torch.randn(VALUES_SHAPE, device=device), torch.randn(VALUES_SHAPE[1], device=device)
     assert_identical(leanops.bias_add(jagged(values), bias, 2).values(), values + bias[:, None])
     assert_identical(
         leanops.bias_add(jagged(values).transpose(1, 2), bias, 1).values().transpose(0, 1), values + bias[:, None]
@@ -78,14 +78,14 @@ def test_dimensions_count_as_the_jagged_tensors_own(device):
 
 
 def test_in_place_dropout_writes_to_the_values(device):
-    values = torch.randn(PACKED, device=device)
+    values = torch.randn(VALUES_SHAPE, device=device)
     expected, x = seeded(leanops.dropout, values, P), jagged(values)
     assert seeded(leanops.dropout_, x, P) is x
     assert_identical(values, expected)
 
 
 def test_eval_returns_x_itself():
-    x = jagged(torch.randn(PACKED))
+    x = jagged(torch.randn(VALUES_SHAPE))
     assert leanops.dropout(x, P, training=False) is x
 
 
@@ -93,9 +93,9 @@ def test_modules_take_jagged_tensors_eager_and_compiled(device):
     class Block(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.first = torch.nn.Sequential(leanops.nn.Dropout(P, portable=True), leanops.nn.Bias(PACKED[-1]))
-            self.second = leanops.nn.BiasDropoutAdd(PACKED[-1], P, activation="gelu")
-            self.third = leanops.nn.BiasDropoutAddNorm(PACKED[-1], P)
+            self.first = torch.nn.Sequential(leanops.nn.Dropout(P, portable=True), leanops.nn.Bias(VALUES_SHAPE[-1]))
+            self.second = leanops.nn.BiasDropoutAdd(VALUES_SHAPE[-1], P, activation="gelu")
+            self.third = leanops.nn.BiasDropoutAddNorm(VALUES_SHAPE[-1], P)
 
         def forward(self, x):
             return self.third(self.second(self.first(x), x), x)
@@ -103,7 +103,7 @@ def test_modules_take_jagged_tensors_eager_and_compiled(device):
     def on_jagged(model):
         return lambda values: [output.values() for output in model(jagged(values))]
 
-    model, inputs = Block().to(device), [torch.randn(PACKED, device=device)]
+    model, inputs = Block().to(device), [torch.randn(VALUES_SHAPE, device=device)]
     expected = seeded(step, model, inputs)
     assert_identical(seeded(step, on_jagged(model), inputs), expected)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -118,7 +118,7 @@ def test_dropout_takes_a_strided_nested_tensor_as_torchs_does(device):
         return (torch.cat(leanops.nn.Dropout(P)(x).unbind()),)
 
     (row,) = named("dropout")
-    inputs = row.sample(PACKED, device=device)
+    inputs = row.sample(VALUES_SHAPE, device=device)
     assert_identical(seeded(step, call, inputs), seeded(step, row, inputs))
 
 
@@ -130,22 +130,22 @@ def strided(x):
     return torch.nested.as_nested_tensor(list(x.unbind()), layout=torch.strided)
 
 
-BIAS = torch.ones(PACKED[-1])
+BIAS = torch.ones(VALUES_SHAPE[-1])
 REFUSALS = {
     "batch_dim": (lambda x: leanops.bias_add(x, BIAS, 0), ValueError, "bias_add: dim must be a regular dimension"),
     "ragged_dim": (lambda x: leanops.dropout(x, shared_dims=[1]), ValueError, "dropout: each of shared_dims must be"),
     "ragged_last_dim": (
-        lambda x: leanops.bias_dropout_add_norm(x.transpose(1, 3), None, None, torch.ones(PACKED[0])),
+        lambda x: leanops.bias_dropout_add_norm(x.transpose(1, 3), None, None, torch.ones(VALUES_SHAPE[0])),
         ValueError,
         "bias_dropout_add_norm: the dim that it works along must be a regular dimension",
     ),
     "ragged_norm": (lambda x: leanops.norm(x.transpose(1, 3)), ValueError, "norm: .* must be a regular dimension"),
-    "ragged_product": (
-        lambda x: leanops.linear(x.transpose(1, 3), torch.ones(2, PACKED[0]), p=P),
+    "ragged_matmul": (
+        lambda x: leanops.linear(x.transpose(1, 3), torch.ones(2, VALUES_SHAPE[0]), p=P),
         ValueError,
         "linear: .* must be a regular dimension",
     ),
-    "product_with_other_offsets": (
+    "matmul_with_other_offsets": (
         lambda x: leanops.linear(x, BIAS.diag(), None, jagged(x.values()), P),
         ValueError,
         "linear: residual must be jagged with x's own offsets",
@@ -180,4 +180,4 @@ REFUSALS = {
 @pytest.mark.parametrize(("call", "error", "message"), REFUSALS.values(), ids=REFUSALS)
 def test_what_has_no_meaning_on_a_nested_tensor_is_refused_before_any_draw(call, error, message):
     with untouched_generators("cpu"), pytest.raises(error, match=f"leanops.{message}"):
-        call(jagged(torch.ones(PACKED)))
+        call(jagged(torch.ones(VALUES_SHAPE)))

@@ -23,26 +23,26 @@ def after_a_linear(row, device, dtype):
     return (x.to(dtype), *others)
 
 
-def product_adds_the_bias(row):
+def matmul_adds_the_bias(row):
     if not isinstance(row, LinearRow):
         return False
     return row.op == "lora_linear" or (row.op == "linear" and row.options["activation"] == "relu")
 
 
 def cast_as_torch_would(row, dtype):
-    """The call with autocast's work spelled out: matrix products run in low precision, and all else as it comes."""
-    if product_adds_the_bias(row):
+    """The call with autocast's work done by hand: matmuls run in low precision, and all else as it comes."""
+    if matmul_adds_the_bias(row):
         row = replace(row, factors=(*row.factors, "bias"))
     return lambda *inputs: row(*row.with_factors_in(dtype, inputs))
 
 
 @half_dtypes
 @each(CALLS)
-def test_autocast_casts_only_the_inputs_of_matrix_products(row, device, dtype):
+def test_autocast_casts_only_the_inputs_of_matmuls(row, device, dtype):
     inputs = after_a_linear(row, device, dtype)
     actual = list(seeded_step(torch.autocast(device, dtype)(row.__call__), inputs))
     expected = list(seeded_step(cast_as_torch_would(row, dtype), inputs))
-    if product_adds_the_bias(row):
+    if matmul_adds_the_bias(row):
         actual[3] = actual[3].to(dtype).float()  # Its gradient is summed straight into float32.
     if device == "cuda" and isinstance(row, LinearRow):
         # There the gradient of each weight may skip its rounding.
@@ -61,7 +61,7 @@ def test_autocast_does_the_same_under_torch_func(row, device, dtype):
 
 
 @each([row for row in WITHOUT_CUDNN if getattr(row, "op", "") in ("rotary", "gated", "cross_entropy")])
-def test_an_op_that_autocast_leaves_alone_takes_the_other_narrow_dtype_under_torch_func(row, device):
+def test_an_op_that_autocast_leaves_alone_takes_the_other_16_bit_dtype_under_torch_func(row, device):
     def with_gradients(*inputs):
         outputs, backward = torch.func.vjp(row, *inputs)
         return (*outputs, *backward(outputs))

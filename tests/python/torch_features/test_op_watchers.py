@@ -36,13 +36,13 @@ def test_attention_counts_as_torchs_fused_kernels_do(key_heads, is_causal, devic
 
 
 @pytest.mark.parametrize("batch", [(), (3,), (2, 3, 4)], ids=str)
-def test_attention_of_any_rank_counts_as_its_two_products(batch):
+def test_attention_of_any_rank_counts_as_its_two_matmuls(batch):
     x = torch.randn(*batch, 5, 8)
     assert flops_of(leanops.scaled_dot_product_attention, x, x, x, None, P)[0] == flops_of(lambda: x @ x.mT @ x)[0]
 
 
 @each([row for row in ONE_OF_EACH if not row.factors])
-def test_ops_without_a_matrix_product_count_nothing(row):
+def test_ops_without_a_matmul_count_nothing(row):
     inputs = row.sample(requires_grad=True)
     assert flops_of(lambda: row(*inputs)[0].sum().backward())[0] == 0
 

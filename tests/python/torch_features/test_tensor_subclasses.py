@@ -32,7 +32,7 @@ def operands(queries, keys, device="cpu"):
     return [torch.randn(2, 2, length, 8, device=device, requires_grad=True) for length in (queries, keys, keys)]
 
 
-def spelled_out(make_bias, queries, keys, device="cpu"):
+def as_bool_mask(make_bias, queries, keys, device="cpu"):
     last_seen = torch.arange(queries) + (keys - queries if make_bias is causal_lower_right else 0)
     return (torch.arange(keys) <= last_seen[:, None]).to(device)
 
@@ -60,13 +60,13 @@ def test_causal_bias_drops_by_the_key(make_bias, lengths, device):
     inputs, key = operands(*lengths, device), torch.tensor(KEY)
     kept = reference_mask((2, 2, *lengths), P, key).to(device)
     actual = leanops.scaled_dot_product_attention(*inputs, make_bias(*lengths), P, dropout_key=key)
-    seen = spelled_out(make_bias, *lengths, device)
+    seen = as_bool_mask(make_bias, *lengths, device)
     expected = stock_attention(*inputs, seen, drop=lambda weights: weights * kept / (1 - P))
     assert_close(with_gradients(actual, inputs), with_gradients(expected, inputs), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("bias", [causal_upper_left(6, 9), causal_lower_right(9, 9)], ids=["upper_left", "square"])
-def test_causal_bias_that_is_causal_can_serve_saves_no_mask(bias):
+def test_causal_bias_that_is_causal_can_replace_saves_no_mask(bias):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.dtype), lambda _: None):
         leanops.scaled_dot_product_attention(*operands(bias.seq_len_q, 9), bias, P)
@@ -85,7 +85,7 @@ def test_compiled_causal_bias_gives_eagers_result(name, make_bias):
         return ours + F.scaled_dot_product_attention(*inputs, mask)
 
     actual = seeded(torch.compile(attend, fullgraph=True, backend="aot_eager"), make_bias(3, 9))
-    assert_close(with_gradients(actual, inputs), with_gradients(seeded(attend, spelled_out(make_bias, 3, 9)), inputs))
+    assert_close(with_gradients(actual, inputs), with_gradients(seeded(attend, as_bool_mask(make_bias, 3, 9)), inputs))
 
 
 @each_attention
@@ -125,14 +125,14 @@ LAZY = {
 
 
 @each(ONE_OF_EACH)
-@pytest.mark.parametrize(("lazy", "spelled"), LAZY.values(), ids=LAZY)
-def test_a_lazy_tensor_gives_the_result_of_its_value(row, lazy, spelled):
-    for inputs, values in zip(with_each_input_changed(row, lazy), with_each_input_changed(row, spelled), strict=True):
+@pytest.mark.parametrize(("lazy", "resolved"), LAZY.values(), ids=LAZY)
+def test_a_lazy_tensor_gives_the_result_of_its_value(row, lazy, resolved):
+    for inputs, values in zip(with_each_input_changed(row, lazy), with_each_input_changed(row, resolved), strict=True):
         actual = [torch.tensor(output.tolist()) for output in seeded(row, *inputs)]
         assert_identical(actual, seeded(row, *values))
 
 
-class OwnProduct(torch.Tensor):
+class OwnMatmul(torch.Tensor):
     """Holds a matrix as half of its value, and knows only how to be transposed and multiplied."""
 
     def __new__(cls, half):
@@ -151,9 +151,9 @@ class OwnProduct(torch.Tensor):
 
 
 @each([row for row in ROWS if row.op in ("linear", "lora_linear")])
-def test_a_weight_with_a_product_of_its_own_is_asked_for_it(row):
+def test_a_weight_with_a_matmul_of_its_own_is_asked_for_it(row):
     x, weight, *others = row.sample()
-    assert_close(row.keyed()(x, OwnProduct(weight / 2), *others), row.keyed()(x, weight, *others))
+    assert_close(row.keyed()(x, OwnMatmul(weight / 2), *others), row.keyed()(x, weight, *others))
 
 
 def masked(tensor):
@@ -181,6 +181,6 @@ OPAQUE = {
 def test_a_tensor_that_no_op_can_read_is_refused_by_name(row, kind):
     for name, inputs in zip(row.inputs, with_each_input_changed(row, OPAQUE[kind]), strict=True):
         if kind == "SparseSemiStructured" and (row.op == "lora_linear" or (row.op == "linear" and name in row.factors)):
-            continue  # The product is torch's, and this class has one of its own.
+            continue  # The matmul is torch's, and this class has one of its own.
         with pytest.raises((TypeError, ValueError, RuntimeError), match=kind):
             getattr(leanops, row.op)(**row.arguments(*inputs))

@@ -146,6 +146,7 @@ leanops.nn.CudnnDropout()(x)
 """
 
 
+@pytest.mark.slow
 def test_missing_names_break_no_import_and_their_features_refuse():
     run_python("-c", WITHOUT_NAMES)
 

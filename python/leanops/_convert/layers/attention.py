@@ -20,7 +20,7 @@ from leanops._convert.layers.replacing import LayerReplacement, add_sdpa
 from leanops._convert.state import ModuleState, state_of
 from leanops._masks import weights_window_of
 from leanops._ops.front import ops
-from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
+from leanops._ops.scaled_dot_product_attention import attention_kernel, scaled_dot_product_attention
 from leanops._patches import originals
 from leanops._torch.modules import children_of, script_only_method, weight_and_bias
 
@@ -171,7 +171,7 @@ def _runs_flash_kernel(q: Tensor, v: Tensor) -> bool:
     """Whether our GPU kernels support the call, and nothing must see it as a public op or as torch's."""
     if not q.is_cuda or type(q) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return bool(ops._attention_is_tiled.default(q, v))
+    return attention_kernel(q.device, q.dtype, q.size(-1), v.size(-1)) == "flash"
 
 
 def drop_of(module: Any) -> Drop:

@@ -1,7 +1,7 @@
 """Attention by `scaled_dot_product_attention`, torch's or ours."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,33 +12,20 @@ from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, operand
 from leanops._convert.patterns.ir.steps import Masking, Sdpa
 from leanops._convert.patterns.ir.tensors import dtype_of, is_float, is_tensor, same, shape_of
-from leanops._ops.front import ops
+from leanops._ops.scaled_dot_product_attention import attention_kernel
 from leanops._torch.graphs import example_of
 
 _ABSORBING = -1e30
 """Any score plus this or less is that number again, in float32."""
 
 
-class DeviceFacts(NamedTuple):
-    """All that the choice of attention's kernel knows of a device."""
-
-    is_cpu: bool
-    has_flash_kernels: bool
-
-
-def device_facts(device: torch.device) -> DeviceFacts:
-    """The patterns learn of a device only here, so a test can give a CPU the graphs of a GPU."""
-    return DeviceFacts(device.type == "cpu", ops._has_flash_attention(device))
-
-
 def kernel_for(sdpa: Sdpa, result: Node) -> str:
     """What will run the step: "torch", or our "cpu", "flash", "blockwise" or "math" kernel."""
     like = example_of(result)
     # No kernel that is particular about a width can count on a symbol.
-    widths = [width if isinstance(width := shape_of(x)[-1], int) else 1 for x in (sdpa.query, sdpa.value)]
+    width, value_width = (size if isinstance(size := shape_of(x)[-1], int) else 1 for x in (sdpa.query, sdpa.value))
     p = sdpa.dropout.p if sdpa.dropout else 0.0
-    kernel: str = ops._attention_kernel(*device_facts(like.device), like.dtype, *widths, p, sdpa.masking.is_decomposed)
-    return kernel
+    return attention_kernel(like.device, like.dtype, width, value_width, p, sdpa.masking.is_decomposed)
 
 
 def runs_own_kernel(sdpa: Sdpa, result: Node) -> bool:

@@ -9,10 +9,8 @@ from leanops._convert.patterns.ir import effects, views
 from leanops._convert.patterns.ir.nodes import first, name_of, only_user, replace
 from leanops._convert.patterns.ir.steps import HeadNorms, Norm, Rope, Sdpa
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, same, shape_of
+from leanops._ops.front import ops
 from leanops._torch.graphs import example_of, set_example
-
-_WIDTHS = (16, 32, 64, 128, 256, 512)
-"""The head widths that the GPU's kernel takes."""
 
 
 def join_head_norms(graph: Graph) -> None:
@@ -27,7 +25,7 @@ def join_head_norms(graph: Graph) -> None:
             continue
         if rope.query is rope.key or requires_grad(rope.cos) or requires_grad(rope.sin):
             continue
-        if width not in _WIDTHS or not same(shape_of(rope.cos)[-1:], [width]):
+        if not ops._normed_rotary_supports(int(width)) or not same(shape_of(rope.cos)[-1:], [width]):
             continue
         if {dtype_of(first_norm), dtype_of(second_norm)} == {dtype} or _is_downcast_by_attention(rotation, dtype):
             rope.update(rotation, norms=HeadNorms(of_query.weight, of_key.weight, of_query.eps, of_query.weight_offset))

@@ -14,9 +14,8 @@ from leanops._convert.patterns.ir.gradients import StockGradients
 from leanops._convert.patterns.ir.nodes import call, first, replace
 from leanops._convert.patterns.ir.steps import JoinedLinear, LinearEpilogue, Norm, Sdpa
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, shape_of
+from leanops._ops.front import ops
 from leanops._torch.graphs import example_of
-
-_SMALL_WEIGHT = 2**21
 
 
 def join_gemms(graph: Graph) -> None:
@@ -55,7 +54,7 @@ def _is_worth_joining(node: Node, *parameters: Any) -> bool:
     if any(each and each.op != "placeholder" for each in parameters) or not isinstance(shape_of(node)[-1], int):
         return False
     weight = example_of(parameters[0])
-    is_cheap = weight.is_cuda and (weight.dtype != dtype_of(node) or weight.numel() <= _SMALL_WEIGHT)
+    is_cheap = weight.is_cuda and (weight.dtype != dtype_of(node) or weight.numel() <= ops._largest_joined_weight())
     return requires_grad(node) or bool(is_cheap)
 
 

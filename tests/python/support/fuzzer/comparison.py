@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 import leanops
 from fuzzer import rounding, runs
-from leanops._convert.patterns import attention
+from leanops._ops import scaled_dot_product_attention as attention
 
 _ERROR_RATIO = 4
 """Our error may be this many times stock's."""

@@ -176,7 +176,7 @@ def test_a_captured_graph_follows_its_inputs(dim):
 @pytest.mark.parametrize(
     ("shape", "dim"), [((2**20 + 1, 4096), 1), ((2, 2**31 + 17), 0), ((2**31 + 17, 2), 1)], ids=str
 )
-def test_a_tensor_past_32_bits_is_served_to_its_end(shape, dim):
+def test_a_tensor_past_32_bits_is_computed_to_its_end(shape, dim):
     x = torch.zeros(shape, device="cuda", dtype=torch.bfloat16)
     corners = [x[:2, :2], x[-2:, -2:]]
     for corner in corners:

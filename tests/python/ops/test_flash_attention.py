@@ -1,4 +1,4 @@
-"""The tiled GPU kernels: 16-bit attention with our mask, as accurate as torch's fused kernels."""
+"""The flash kernels: 16-bit attention with our mask, as accurate as torch's fused kernels."""
 
 import copy
 import itertools
@@ -65,7 +65,7 @@ def assert_matches(inputs, p=P, upstream=lambda grad: grad, **options):
     return actual
 
 
-def is_tiled(call):
+def runs_flash_kernel(call):
     return any("leanops" in name and "forward_kernel" in name for name in kernels_of(call))
 
 
@@ -81,7 +81,7 @@ def test_any_lengths_on_both_sides_of_a_tile(dtype, width, is_causal):
 def test_every_width_in_steps_of_eight_with_values_of_another(width):
     for value_width in (width, 136 - width):
         inputs = normal((2, 130, width), (2, 70, width), (2, 70, value_width))
-        assert is_tiled(lambda inputs=inputs: ours()(*inputs))
+        assert runs_flash_kernel(lambda inputs=inputs: ours()(*inputs))
         assert_matches(inputs)
 
 
@@ -121,8 +121,8 @@ def test_a_large_call_stores_the_mask_that_its_small_windows_make_for_themselves
         call = ours(is_causal=is_causal, enable_gqa=True, **window, **masks)
         return step(call, [x[rows] for x in inputs], [upstream[rows]])
 
-    assert sum("make_words" in kernel for kernel in kernels_of(lambda: results(slice(0, batch)))) == 2
-    assert not any("make_words" in kernel for kernel in kernels_of(lambda: results(slice(0, 3))))
+    assert sum("make_dropout_bits" in kernel for kernel in kernels_of(lambda: results(slice(0, batch)))) == 2
+    assert not any("make_dropout_bits" in kernel for kernel in kernels_of(lambda: results(slice(0, 3))))
     whole = results(slice(0, batch))
     joined = [
         torch.cat(parts) for parts in zip(*(results(slice(at, at + 3)) for at in range(0, batch, 3)), strict=True)
@@ -267,7 +267,7 @@ def test_each_tensor_may_have_any_layout(layout):
         assert_matches(inputs, upstream=LAYOUTS[layout])
 
 
-def test_views_of_one_packed_projection_take_one_launch_and_no_copy():
+def test_views_of_a_fused_qkv_take_one_launch_and_no_copy():
     heads = normal((2, 100, 3, 4, 64))[0].permute(2, 0, 3, 1, 4).unbind()
     output, *_ = assert_matches(heads)
     assert output.transpose(1, 2).is_contiguous()
@@ -355,9 +355,9 @@ def test_backward_runs_forward_again_only_after_an_edit():
     inputs = leaves(operands(70, 90, 32))
     (output,) = ours()(*inputs)
     grad = torch.randn_like(output)
-    assert not is_tiled(lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True))
+    assert not runs_flash_kernel(lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True))
     output.detach().zero_()
-    assert is_tiled(lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True))
+    assert runs_flash_kernel(lambda: torch.autograd.grad(output, inputs, grad, retain_graph=True))
 
 
 def test_it_saves_the_inputs_the_output_a_number_for_each_query_and_the_key():
@@ -474,7 +474,7 @@ def model_step(model, length, rows=slice(None)):
 def test_a_converted_model_keeps_off_cudnn_without_dropout_and_is_as_accurate_as_stock(name):
     stock = small_model(name).to("cuda", torch.bfloat16).eval()
     converted, exact = leanops.convert(copy.deepcopy(stock)), model_step(copy.deepcopy(stock).double(), 131)
-    assert is_tiled(lambda: model_step(converted, 131))
+    assert runs_flash_kernel(lambda: model_step(converted, 131))
     assert not any("cudnn" in kernel for kernel in kernels_of(lambda: model_step(converted, 131)))
     errors = [
         torch.cat([(a - b).flatten() for a, b in zip(model_step(model, 131), exact, strict=True)]).norm()

@@ -38,7 +38,7 @@ def windows(shape):
 def assert_windows_equal_small_calls(row, inputs):
     row, inputs, shape = row.keyed(), leaves(inputs), inputs[0].shape
     outputs = row(*inputs)
-    # Some tensors serve twice, to save memory.
+    # Some tensors are used twice, to save memory.
     upstream = [inputs[0].detach()] * len(outputs)
     grads = gradients(outputs, inputs, upstream)
     for rows in windows(shape):
@@ -63,27 +63,27 @@ def test_the_mask_goes_on_past_32_bits(count):
 
 @each(named("dropout", "dropout_in_place", "silu"))
 @pytest.mark.parametrize("count", COUNTS)
-def test_a_vector_is_served_to_its_end(row, count):
+def test_a_vector_is_computed_to_its_end(row, count):
     assert_windows_equal_small_calls(row, [normal(count)])
 
 
 @each(named("dropout", "bias", "fused", "gelu", "layer_norm", "norm"))
 @pytest.mark.parametrize("shape", MATRICES, ids=str)
-def test_a_matrix_is_served_to_its_last_rows(row, shape):
+def test_a_matrix_is_computed_to_its_last_rows(row, shape):
     x = normal(shape)
     assert_windows_equal_small_calls(row, [x if name in ("x", "residual") else normal(shape[1]) for name in row.inputs])
 
 
 @pytest.mark.parametrize("shape", [MATRICES[0], (2**31 // 1001 + 2 * WINDOW, 1001)], ids=str)
-def test_a_product_is_served_to_its_last_rows(shape):
+def test_a_matmul_is_computed_to_its_last_rows(shape):
     x, row = normal(shape), linear_row("linear", "x weight bias", "gelu", out_width=lambda width: width)
-    # Each column of the product is one of x, so it is exact whichever kernel torch picks.
+    # Each column of the matmul is one of x, so it is exact whichever kernel torch picks.
     weight = torch.eye(shape[1], dtype=DTYPE, device="cuda").roll(1, 0)
     assert_windows_equal_small_calls(row, [x, weight, normal(shape[1])])
 
 
 @each(named("dropout", "gelu"))
-def test_a_transposed_matrix_is_served_to_its_last_rows(row):
+def test_a_transposed_matrix_is_computed_to_its_last_rows(row):
     x = normal((1024, 2**22 + 8)).T
     assert_windows_equal_small_calls(row, [x, normal(1024)][: len(row.inputs)])
 
@@ -134,7 +134,7 @@ def test_a_value_fills_a_batch_past_32_bits():
 
 
 @pytest.mark.parametrize("shape", [(2**20 + 1, 2048), (2**31 // 1001 + 2 * WINDOW, 2002)], ids=str)
-def test_gated_halves_are_served_to_their_last_rows(shape):
+def test_gated_halves_are_computed_to_their_last_rows(shape):
     x, key = normal(shape), torch.tensor(KEY)
     upstream = x[:, : shape[1] // 2]
 
@@ -147,21 +147,21 @@ def test_gated_halves_are_served_to_their_last_rows(shape):
         assert_identical([result[rows] for result in whole], step(small, [x[rows]], [upstream[rows]]))
 
 
-@pytest.mark.parametrize("has_norms", [False, True], ids=["plain", "normed"])
+@pytest.mark.parametrize("has_norms", [False, True], ids=["unnormed", "normed"])
 def test_rotary_reaches_the_last_heads(has_norms):
-    (row,), x, tables = named("rotary"), normal((2**32 // (4 * 130 * 128) + 2, 4, 130, 128)), normal((2, 130, 128))
+    (row,), x, cos_sin = named("rotary"), normal((2**32 // (4 * 130 * 128) + 2, 4, 130, 128)), normal((2, 130, 128))
     weights = normal((2, 128))
 
-    def turn(query, key):
+    def apply_rope(query, key):
         if has_norms:
-            return torch.ops.leanops._normed_rotary(query, key, *tables, False, *weights, 1e-6, 0.0)
-        return row(query, key, *tables)
+            return torch.ops.leanops._normed_rotary(query, key, *cos_sin, False, *weights, 1e-6, 0.0)
+        return row(query, key, *cos_sin)
 
     inputs = [x, x[:, :1]]
-    whole = step(turn, inputs, inputs)
+    whole = step(apply_rope, inputs, inputs)
     for rows in windows(x.shape):
         parts = [tensor[rows] for tensor in inputs]
-        assert_identical([result[rows] for result in whole], step(turn, parts, parts))
+        assert_identical([result[rows] for result in whole], step(apply_rope, parts, parts))
 
 
 @pytest.mark.parametrize("shape", [(2**32 // 50257 + 2, 50257), MATRICES[0]], ids=str)
