@@ -238,7 +238,7 @@ class Inspector:
 
 def _is_trusted(frame: Frame) -> bool:
     module = frame.module
-    is_library = module.partition(".")[0] in _TRUSTED_PACKAGES
+    is_library = module.partition(".")[0] in _TRUSTED_PACKAGES or module.startswith("namedtuple_")
     return is_library or any(each.trusts(module, frame.code.co_name) for each in INTEGRATIONS)
 
 
