@@ -142,7 +142,7 @@ class Observation:
             self._stack.pop()
 
     def _enter(self, tx: Any) -> Frame:
-        variable = getattr(tx, "funcvar", None)
+        variable: Any = getattr(tx, "funcvar", None)
         variable = getattr(variable, "vt", variable)  # That of a generator.
         is_real = isinstance(variable, (capturing.FunctionVariable, capturing.MethodVariable))
         function = variable.fn if is_real else None

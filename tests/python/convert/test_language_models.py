@@ -62,7 +62,8 @@ def test_no_float32_copy_of_the_logits_is_saved(name, head, device):
         output = model(**labelled(model, device))
     assert output.loss.dtype == torch.float32
     like_logits = [x for x in saved if x.dim() > 1 and x.size(-1) == VOCABULARY]
-    assert [(x.dtype, x.data_ptr()) for x in like_logits] == [(torch.bfloat16, output.logits.data_ptr())]
+    assert [x.dtype for x in like_logits] == [torch.bfloat16]
+    assert like_logits[0].data_ptr() != output.logits.data_ptr()  # The caller may edit those.
 
 
 def test_the_count_of_a_whole_batch_divides_the_sum():

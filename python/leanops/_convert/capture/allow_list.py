@@ -37,7 +37,7 @@ def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_CONTAINERS = (tuple, list, dict, OrderedDict, set, frozenset, MappingProxyType, type({}.keys()))
+_CONTAINERS: tuple[type, ...] = (tuple, list, dict, OrderedDict, set, frozenset, MappingProxyType, type({}.keys()))
 _TRUSTED_PACKAGES = {"torch", "leanops", "einops", *sys.stdlib_module_names}
 _PURE_MODULES = _words("""
     math operator _operator itertools numbers enum typing types abc collections.abc dataclasses inspect

@@ -151,7 +151,8 @@ def _stand_in_maker(utils: Any) -> Any:
     def single(cache: Any, layer: int) -> EmptyCache | None:
         if not is_stock(cache, utils.DynamicCache) or cache.offloading or layer < 0:
             return None
-        entry = cache.layers[layer] if layer < len(cache.layers) else (cache.layer_class_to_replicate or object)()
+        is_new = layer >= len(cache.layers)
+        entry: Any = (cache.layer_class_to_replicate or object)() if is_new else cache.layers[layer]
         is_known = type(entry) in (utils.DynamicLayer, utils.DynamicSlidingWindowLayer)
         return EmptyCache(cache, layer, entry) if is_known and entry.get_seq_length() == 0 else None
 
