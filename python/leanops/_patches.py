@@ -11,7 +11,7 @@ Original = tuple[Any, str, object]
 
 
 def originals(owner: type | ModuleType, *names: str) -> tuple[Original, ...]:
-    """Records the functions."""
+    """Records the owner's functions of these names, for `is_intact`."""
     return tuple((owner, name, getattr(owner, name) if is_native(owner, name) else None) for name in names)
 
 

@@ -95,7 +95,7 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     for module, section, what in seen:
         if section == "stock":
             if what in ("linear layer", "matmul") and is_fused_layer(module):
-                continue  # One of torch's layers, whose products these are.
+                continue  # One of torch's layers, whose GEMMs these are.
             what = f"{what}, because {_why_stock(module, parents, outcomes)}"
         sections[section][unconverted_rng.kind_of(module), what].append(names[module])
     for block, calls in outcomes.items():
@@ -165,7 +165,7 @@ def _operands(op: Any, args: Any, kwargs: Any) -> dict[str, tuple[Any, bool]]:
 
 
 def _classify(op: Any, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """The section and the line for a call, if it has any."""
+    """Yields the section and the line for an op's call, if it has any."""
     namespace, _, name = op.name().partition(".")[0].rpartition("::")
     if namespace == "leanops":
         name = name.strip("_")

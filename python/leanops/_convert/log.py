@@ -41,11 +41,11 @@ class Reporter:
         self._told: set[str] = set()
 
     def fused(self, block: Module, summary: Summary) -> None:
-        """The block runs with these ops."""
+        """Tells that the block runs with these ops."""
         self._tell(logging.INFO, f"fused {type(block).__name__}: {'; '.join(dict.fromkeys(summary.fused))}")
 
     def left(self, block: Module, reason: str) -> None:
-        """The block runs its stock code, which the user may not expect."""
+        """Tells that the block runs its stock code, which the user may not expect."""
         level = logging.INFO if self.is_quiet else logging.WARNING
         self._tell(level, f"did not fuse {type(block).__name__} as a whole, because {reason}")
 

@@ -99,23 +99,23 @@ class Trace:
         self.run = FunctionType(cached.code, entry.__globals__)
         """Takes the method, module, args and kwargs, and checks nothing."""
 
-    def serves(self, method: Any, module: Any, args: Any, kwargs: Any) -> bool:
+    def supports(self, method: Any, module: Any, args: Any, kwargs: Any) -> bool:
         """Whether its guards hold for the call."""
         if capturing.dispatch_modes():
             if is_tracing_dispatch():
                 return False
             with _without_dispatch_modes():
-                return self.serves(method, module, args, kwargs)
+                return self.supports(method, module, args, kwargs)
         scope = {"method": method, "module": module, "args": args, "kwargs": kwargs}
         return present_modes() == self._modes and self._check(scope) and self.is_valid()
 
     def is_valid(self) -> bool:
-        """Guards know some objects by address, so Dynamo withdraws them when one of those dies."""
+        """Whether the guards still stand. Dynamo withdraws them when an object that they know by address dies."""
         cached = capturing.cache_entries(self._key)
         return bool(cached) and cached[0].guard_manager is self._guards
 
     def was_reset(self) -> bool:
-        """By `torch.compiler.reset`."""
+        """Whether `torch.compiler.reset` has dropped the graph."""
         return not capturing.cache_entries(self._key)
 
 
@@ -210,7 +210,7 @@ def _without_dispatch_modes() -> Iterator[None]:
 
 
 def has_foreign_function_mode() -> bool:
-    """One other than that behind `torch.device` and `set_default_device`. It must see the stock code's calls."""
+    """Whether a function mode is on that must see the stock code's calls. That of `torch.device` need not."""
     return routing.has_mode() and any(type(mode) is not capturing.DeviceMode for mode in capturing.function_modes())
 
 

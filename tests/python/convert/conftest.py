@@ -1,10 +1,12 @@
 """What the converter's tests share."""
 
 import logging
+from unittest import mock
 
 import pytest
 
 from leanops._convert import rules
+from leanops._torch.capture import Tracer
 
 
 @pytest.fixture
@@ -16,3 +18,11 @@ def report(caplog):
 @pytest.fixture(autouse=True)
 def _own_rules(monkeypatch):
     monkeypatch.setattr(rules, "_registered", dict(rules._registered))
+
+
+@pytest.fixture
+def captures():
+    """Counts the attempts at a capture."""
+    with mock.patch.object(Tracer, "capture", autospec=True, side_effect=Tracer.capture) as spy:
+        yield spy
+        spy.reset_mock()

@@ -9,6 +9,8 @@ import leanops
 from architectures import assert_close, build, inputs_for, merely_routed
 from model_table import results_of
 
+pytestmark = pytest.mark.slow
+
 RELATIVE = {"relative_attention": True, "position_buckets": 4, "pos_att_type": ["p2c", "c2p"]}
 ARCHITECTURES = {
     "xlm-roberta": ({}, {"3 GEMMs as one", "GEMM + bias + dropout + residual + layer norm", "attention"}),
@@ -38,7 +40,7 @@ def test_fusing_changes_no_mask_and_leaves_nothing_in_a_block(name, device):
         assert_close(fused, results_of(model, inputs))
 
     report = leanops.explain(model, **inputs)
-    # On a GPU, attention that is spelled out is fused only in 16 bits, and only there does it take the rotation.
+    # On a GPU, hand-written attention is fused only in 16 bits, and only there does it take RoPE.
     found = {line.what for line in report.fused}
     if device == "cuda":
         patterns = {each.removesuffix(" + attention") for each in patterns} - {"attention"}
@@ -60,13 +62,13 @@ def test_under_autocast_on_a_gpu_it_is_as_near_to_float32_as_the_routed_code(nam
     model = leanops.convert(build(name, p=0.1, **ARCHITECTURES[name][0]).cuda(), portable=True)
     inputs = inputs_for(model, "cuda")
 
-    def narrow(**arguments):
+    def autocast_call(**arguments):
         with torch.autocast("cuda", torch.bfloat16):
             return model(**arguments)
 
-    fused = results_of(model, inputs, narrow)
+    fused = results_of(model, inputs, autocast_call)
     with merely_routed():
-        routed, exact = results_of(model, inputs, narrow), results_of(model, inputs)
+        routed, exact = results_of(model, inputs, autocast_call), results_of(model, inputs)
     assert fused["output"].dtype == routed["output"].dtype
 
     def error(results):

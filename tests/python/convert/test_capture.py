@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import functools
 import gc
 import inspect
-import io
 import pickle
 import random
 import textwrap
@@ -16,92 +14,26 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-import architectures
+import captured_blocks
 import leanops
+from captured_blocks import (
+    UNTRACEABLE,
+    FeedForward,
+    Layer,
+    assert_as_stock,
+    is_fused,
+    our_masks,
+    replaced,
+    stack,
+    with_step,
+)
 from leanops._convert import patterns, rules
 from leanops._convert.capture import runner
-from leanops._torch.capture import Tracer
-from model_table import MODELS, assert_same, ops_of, results_of, transformers
-from own_models import WIDTH, batch, give_torch_our_masks, halved, pair, results, warnings_in
-from programs import run_python
-
-
-class FeedForward(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.act, self.drop = nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Dropout(0.25)
-
-    def forward(self, x):
-        return self.drop(self.widen(x))
-
-    def widen(self, x):
-        return self.act(self.up(x))
-
-
-def finish(x):
-    return x
-
-
-class Layer(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.mlp, self.norm, self.p = FeedForward(), nn.LayerNorm(WIDTH), 0.5
-
-    def forward(self, x):
-        return finish(self.norm(x + F.dropout(self.mlp(x), self.p, self.training)))
-
-
-def stack(layer=Layer, device="cpu"):
-    """Stock and converted. Each layer is a block."""
-    model = nn.Sequential(layer(), layer())
-    for parameter in model.parameters():
-        nn.init.normal_(parameter, std=0.5)
-    return pair(model, device, portable=device == "cuda")
-
-
-def with_step(step):
-    """A class of layers, with graphs of its own, that pass their input through `step(self, x)` first."""
-
-    class Stepping(Layer):
-        def forward(self, x):
-            return super().forward(step(self, x))
-
-    return Stepping
-
-
-@contextlib.contextmanager
-def our_masks():
-    with pytest.MonkeyPatch.context() as patch:
-        give_torch_our_masks(patch)
-        yield
-
-
-def assert_as_stock(stock, model, x=None, call=lambda model, x: model(x)):
-    x = batch() if x is None else x
-    actual = results(model, x, functools.partial(call, model))
-    with our_masks():
-        assert_close(actual, results(stock, x, functools.partial(call, stock)))
-
-
-def is_fused(model, x=None):
-    """Whether every layer ran as one graph."""
-    x = (batch() if x is None else x).requires_grad_()
-    model(input=x)  # A capture would show in the profile.
-    return "aten::layer_norm" not in ops_of(model, {"input": x})
-
-
-@pytest.fixture
-def captures():
-    """Counts the attempts."""
-    with mock.patch.object(Tracer, "capture", autospec=True, side_effect=Tracer.capture) as spy:
-        yield spy
-        spy.reset_mock()
+from model_table import MODELS, assert_same, results_of
+from own_models import WIDTH, batch, halved, pair, results, warnings_in
 
 
 def test_one_graph_serves_all_layers_and_other_models_in_silence(device, captures, caplog):
@@ -116,14 +48,6 @@ def test_one_graph_serves_all_layers_and_other_models_in_silence(device, capture
 
 def doubled_output(module, inputs, output):
     return output * 2
-
-
-@contextlib.contextmanager
-def replaced(owner, name, value):
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    yield
-    setattr(owner, name, before)
 
 
 @contextlib.contextmanager
@@ -146,6 +70,8 @@ def own_call(cls):
 
 
 every_module = nn.modules.module
+
+
 CHANGES = {
     "hook": lambda layer: layer.mlp.up.register_forward_hook(doubled_output),
     "pre_hook": lambda layer: layer.norm.register_forward_pre_hook(lambda _, inputs: inputs[0].sin()),
@@ -159,7 +85,7 @@ CHANGES = {
     "block_forward": lambda _: halved(Layer, "forward"),
     "class_method": lambda _: halved(FeedForward, "widen"),
     "class_call": lambda _: own_call(FeedForward),
-    "global_function": lambda _: mock.patch.dict(globals(), finish=torch.sin),
+    "global_function": lambda _: mock.patch.object(captured_blocks, "finish", torch.sin),
     "torch_class": lambda _: halved(nn.GELU, "forward"),
     "torch_function": lambda _: halved(F, "layer_norm"),
     "torch_builtin": lambda _: halved(torch, "layer_norm"),
@@ -225,33 +151,6 @@ def test_a_hooked_block_warns_once_and_still_fuses_its_other_parts(caplog):
     ]
     leanops.restore(model)
     assert [type(module) for module in model.modules()] == [type(module) for module in stock.modules()]
-
-
-class Doubles(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 2
-
-
-def with_tensor_hook(self, x):
-    x = x.sin()
-    x.register_hook(lambda gradient: gradient * 2)
-    return x
-
-
-UNTRACEABLE = {
-    "branch": lambda self, x: x if x.sum() > 0 else -x,
-    "print": lambda self, x: print("called") or x,
-    "numpy": lambda self, x: x * float(x.detach().numpy().std()),
-    "function": lambda self, x: Doubles.apply(x),
-    "tensor_hook": with_tensor_hook,
-    "checkpoint": lambda self, x: checkpoint(self.mlp, x, use_reentrant=False),
-    "reentrant": lambda self, x: checkpoint(self.mlp, x, use_reentrant=True),
-}
 
 
 @pytest.mark.parametrize("name", UNTRACEABLE)
@@ -409,163 +308,6 @@ def test_changing_shapes_need_few_graphs(captures):
     assert captures.call_count == 3
 
 
-def saves_products(context, op, *args, **kwargs):
-    is_product = any(word in str(op) for word in ("mm", "linear"))
-    return CheckpointPolicy.MUST_SAVE if is_product else CheckpointPolicy.PREFER_RECOMPUTE
-
-
-CHECKPOINTS = {
-    "reentrant": {"use_reentrant": True},
-    "plain": {"use_reentrant": False},
-    "selective": {"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(saves_products)},
-}
-
-
-@pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)
-@pytest.mark.parametrize("step", [lambda self, x: x, UNTRACEABLE["branch"]], ids=["whole", "parts"])
-def test_a_first_call_may_be_inside_checkpoints(options, step):
-    def call(model, x):
-        return checkpoint(lambda x: model[0](checkpoint(model, model[0](x), **options)), x, **options)
-
-    stock, model = stack(with_step(step))
-    actual = results(model, batch(), functools.partial(call, model))
-    with our_masks():
-        assert_close(actual, results(stock, batch(), lambda x: stock[0](stock(stock[0](x)))))
-
-
-def test_recomputation_takes_the_graph_of_its_forward_pass_whatever_has_happened_since(monkeypatch):
-    """Here the graph for any length saves one tensor more than that for the first length."""
-
-    def fuse_and_save_more(graph, fuse=patterns.fuse):
-        summary, (output,) = fuse(graph), graph.find_nodes(op="output")
-        if any(node.name.startswith("s") for node in graph.find_nodes(op="placeholder")):
-            with graph.inserting_before(output):
-                graph.call_function(torch.sin, (output.args[0][0],))
-        return summary
-
-    def two_passes(model, x, run):
-        return torch.cat([run(model, x), run(lambda x: model(model(x[:, :4]).repeat(1, 2, 1)), x)], 1)
-
-    monkeypatch.setattr(patterns, "fuse", fuse_and_save_more)
-    stock, model = stack(with_step(lambda self, x: x))
-    with contextlib.ExitStack() as changes:
-
-        def call(x):
-            output = two_passes(model, x, functools.partial(checkpoint, use_reentrant=False))
-            changes.enter_context(every_module.register_module_forward_hook(lambda *_: None))
-            changes.enter_context(replaced(model[0].mlp.drop, "p", 0.75))
-            torch.autograd.grad(output.sum(), x, retain_graph=True)
-            return output
-
-        actual = results(model, batch(), call)
-    with our_masks():
-        assert_close(actual, results(stock, batch(), lambda x: two_passes(stock, x, lambda function, x: function(x))))
-
-
-def gradient_penalty(model, x):
-    return torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)[0]
-
-
-def test_second_derivatives_go_through_a_graph():
-    assert_as_stock(*stack(), call=gradient_penalty)
-
-
-def test_function_transforms_and_forward_derivatives_give_the_stock_results(caplog):
-    def derivatives(model):
-        x, weights = batch(), dict(model.named_parameters())
-        model(x)
-        with forward_ad.dual_level():
-            tangent = forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.cos()))).tangent
-
-        def loss(weights, x):
-            return torch.func.functional_call(model, weights, x).sin().sum()
-
-        halves = {name: weight / 2 for name, weight in weights.items()}
-        return tangent, torch.vmap(torch.func.grad(loss), (None, 0))(weights, x), loss(halves, x), model(x)
-
-    assert_close(*(derivatives(model.eval()) for model in stack()))
-    assert not warnings_in(caplog)
-
-
-def scripted(model, x):
-    file = io.BytesIO()
-    torch.jit.save(torch.jit.script(model), file)
-    return torch.jit.load(io.BytesIO(file.getvalue()))
-
-
-TOOLS = {
-    "compile": lambda model, x: torch.compile(lambda x: model(x), backend="eager", fullgraph=True),
-    "export": lambda model, x: torch.export.export(model, (x,)).module(),
-    "strict_export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-    "trace": lambda model, x: torch.jit.trace(model, x, check_trace=False),
-    "make_fx": lambda model, x: make_fx(model)(x.requires_grad_()),
-    "script": scripted,
-    "symbolic_trace": lambda model, x: torch.fx.symbolic_trace(model),
-}
-
-
-@pytest.mark.parametrize("name", TOOLS)
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_the_users_own_tools_get_the_routed_code_after_a_first_call(name, captures, caplog):
-    _, model = stack()
-    for layer in model if name in ("script", "symbolic_trace") else ():
-        layer.p = 0.0  # These record torch's function.
-    expected = results(model, batch())
-    captures.reset_mock()
-    program = TOOLS[name](model, batch())
-    assert_close(results(model, batch(), program)[:2], expected[:2])
-    assert "linear_then_norm" not in str(getattr(program, "graph", ""))
-    assert not (captures.called or warnings_in(caplog))
-    assert is_fused(model)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_a_block_exports_to_onnx_after_a_first_call():
-    pytest.importorskip("onnxscript", reason="torch's exporter needs onnxscript")
-    stock, model = (each.float().eval() for each in stack())
-    x = batch().float()
-    model(x)
-    graph = torch.onnx.export(model, (x,), verbose=False).model_proto
-    (output,) = pytest.importorskip("onnx.reference").ReferenceEvaluator(graph).run(None, {"input": x.numpy()})
-    assert_close(torch.from_numpy(output), stock(x), atol=1e-4, rtol=1e-4)
-
-
-def test_a_stance_of_the_users_stops_captures_only_while_it_lasts(caplog):
-    stock, model = stack(with_step(lambda self, x: x))
-    with torch.compiler.set_stance("fail_on_recompile"):
-        assert_as_stock(stock, model)
-    assert is_fused(model)
-    assert not warnings_in(caplog)
-
-
-UNNOTICED = """
-import logging, threading, torch, leanops
-from leanops._convert.capture import runner
-from torch.utils.checkpoint import checkpoint
-
-logging.getLogger("leanops").addFilter(lambda record: 1 / (record.levelno < logging.WARNING))
-runner.MOST_CAPTURES = 2
-model = leanops.convert(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()))
-x, settings = torch.ones(3, 4), torch._dynamo.config.get_config_copy()
-first = threading.Thread(target=model, args=(x,))
-first.start()
-first.join()
-for _ in range(3):
-    y = checkpoint(model, x, use_reentrant=False)
-    assert "leanops" in y.grad_fn.name(), y.grad_fn
-    torch.compiler.reset()
-    y.sum().backward()
-assert torch._dynamo.config.get_config_copy() == settings
-assert torch.distributions.Distribution._validate_args
-torch.compile(lambda x: x + 1, backend="eager")(x)
-assert not torch.distributions.Distribution._validate_args
-"""
-
-
-def test_capturing_leaves_torch_as_it_was_and_outlives_its_thread_and_a_reset():
-    run_python("-c", UNNOTICED)
-
-
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_made_after_a_first_call_is_fused_with_its_own_parameters(duplicate, captures):
     stock, model = stack()
@@ -610,7 +352,8 @@ def test_a_deleted_model_and_its_inputs_are_freed(step):
     assert not [each() for each in alive if each() is not None]
 
 
-def test_the_sdpa_child_takes_hooks_and_a_part_of_the_batch():
+@pytest.mark.slow
+def test_the_sdpa_attribute_takes_hooks_and_a_part_of_the_batch():
     row = MODELS["bert"]
     _, model = row.pair(0.1)
     expected, seen = results_of(model, row.arguments()), []
@@ -621,110 +364,3 @@ def test_the_sdpa_child_takes_hooks_and_a_part_of_the_batch():
     assert seen == [(4, 2, 7, 8)]
     leanops.distributed.shard_batch(sdpa, 1, 2)
     assert not torch.allclose(results_of(model, row.arguments())["output"], expected["output"])
-
-
-def cache_in(output):
-    """Releases of transformers have different names for it."""
-    return next(each for each in output.values() if isinstance(each, transformers.Cache))
-
-
-def contents(cache):
-    parts = [cache] if hasattr(cache, "layers") else [cache.self_attention_cache, cache.cross_attention_cache]
-    return [(layer.keys, layer.values) for part in parts for layer in part.layers], getattr(cache, "is_updated", {})
-
-
-@pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_training_fills_the_cache_as_the_stock_model_does(name):
-    row = MODELS[name]
-    stock, model = row.pair(0.1)
-    torch.manual_seed(2)
-    actual = cache_in(model(**row.arguments(), use_cache=True))
-    torch.manual_seed(2)
-    with our_masks():
-        expected = cache_in(stock(**row.arguments(), use_cache=True))
-    assert type(actual) is type(expected)
-    assert_same(contents(actual), contents(expected))
-
-
-def test_generation_captures_no_graph_for_a_layer_or_a_token(captures):
-    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=4, n_head=2, bos_token_id=0, eos_token_id=None)
-    stock, model = pair(transformers.GPT2LMHeadModel(config).eval())
-    options = {"max_new_tokens": 6, "return_dict_in_generate": True, "pad_token_id": 0}
-    actual, expected = (each.generate(torch.arange(1, 6)[None], **options) for each in (model, stock))
-    assert torch.equal(actual.sequences, expected.sequences)
-    assert_close(contents(cache_in(actual)), contents(cache_in(expected)))
-    assert [type(call.args[3]).__name__ for call in captures.call_args_list] == ["GPT2Block", "LayerNorm"]
-
-
-def shares_through_the_cache(self, x, cache):
-    shared = getattr(cache, "shared", 1)
-    cache.shared = x.mean()
-    return x * shared
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        shares_through_the_cache,
-        lambda self, x, cache: x * len(cache),
-        lambda self, x, cache: x + cache.get_seq_length(),
-    ],
-    ids=["attribute", "length", "first_layer"],
-)
-def test_a_block_that_asks_more_of_its_cache_gets_the_stock_answers(use):
-    class Caching(Layer):
-        def forward(self, x, cache):
-            x = use(self, x, cache)
-            cache.update(x[:, None], x[:, None], self.layer_idx)
-            return super().forward(x), cache
-
-    def call(model, x):
-        cache = transformers.DynamicCache()
-        for index, layer in enumerate(model):
-            layer.layer_idx = index
-            x, cache = layer(x, cache)
-        assert type(cache) is transformers.DynamicCache
-        return x + cache.layers[1].keys[:, 0]
-
-    assert_as_stock(*stack(Caching), call=call)
-
-
-def test_training_on_a_cache_that_holds_tokens_says_that_it_is_not_fused(caplog):
-    row = MODELS["gpt2"]
-    stock, model = row.pair()
-    tokens = row.arguments()["input_ids"]
-    with torch.no_grad():
-        caches = [cache_in(stock(tokens)) for _ in range(2)]
-    assert_same(model(tokens, past_key_values=caches[0]).logits, stock(tokens, past_key_values=caches[1]).logits)
-    assert ["GPT2Block as a whole, because its key-value cache holds" in each for each in warnings_in(caplog)] == [True]
-
-
-@pytest.mark.parametrize("name", ["gpt2", "mistral"])
-def test_the_cache_holds_the_tensors_that_attention_has_read(name):
-    def gradients(model):
-        output = model(input_ids=tokens, labels=tokens, use_cache=True)
-        keys = [each for layer in cache_in(output).layers for each in (layer.keys, layer.values)]
-        # A sliding window keeps a slice, which has no gradient in the stock model either.
-        return keys, [each.stride() for each in keys], torch.autograd.grad(output.loss, keys, allow_unused=True)
-
-    stock = architectures.build(name, "CausalLM", **({"sliding_window": 5} if name == "mistral" else {}))
-    model = leanops.convert(copy.deepcopy(stock))
-    for length in (8, 3, 6):
-        tokens = architectures.inputs_for(stock)["input_ids"][:, :length].contiguous()
-        assert_close(gradients(model), gradients(stock), atol=1e-5, rtol=1e-4)
-    assert any("Block" in line.kind or "Layer" in line.kind for line in leanops.explain(model, tokens).fused)
-
-
-@pytest.mark.parametrize("owner", ["DynamicCache", "Cache", "DynamicLayer", "instance"])
-def test_a_patch_of_the_caches_update_reaches_attention(owner):
-    def logits(model):
-        cache = transformers.DynamicCache()
-        model(tokens, past_key_values=transformers.DynamicCache())
-        target = cache if owner == "instance" else getattr(transformers.cache_utils, owner)
-        update = target.update
-        with mock.patch.object(target, "update", lambda *args: tuple(each.round() for each in update(*args))):
-            return model(tokens, past_key_values=cache).logits
-
-    row = MODELS["gpt2"]
-    tokens = row.arguments()["input_ids"]
-    assert_same(*(logits(model.eval()) for model in reversed(row.pair())))

@@ -17,6 +17,7 @@ from own_models import halved
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
 
 
+@pytest.mark.slow
 @each("gpt2", "post_norm", "pre_norm")
 def test_a_later_patch_of_any_class_or_function_takes_effect(row):
     stock, converted = row.pair()

@@ -570,7 +570,7 @@ def test_a_tensor_from_inference_mode_may_be_read_in_training():
 @pytest.mark.parametrize(
     "mode", [lambda: sdpa_kernel(SDPBackend.MATH), torch.inference_mode], ids=["sdpa", "inference"]
 )
-def test_a_graph_serves_only_under_the_modes_that_it_was_made_for(mode):
+def test_a_graph_runs_only_under_the_modes_that_it_was_made_for(mode):
     _, model = blocks(lambda self, x: F.scaled_dot_product_attention(x, x, x))
     x = batch()
     with mock.patch.object(patterns, "fuse", side_effect=patterns.fuse) as fuse, torch.no_grad():

@@ -36,18 +36,18 @@ def _blocks_within(module: nn.Module, apart: Collection[nn.Module]) -> Iterator[
 
 
 def parts_of(block: nn.Module) -> list[nn.Module]:
-    """What to capture when the block as a whole cannot be."""
+    """Returns the modules to capture when the block as a whole cannot be."""
     parts = [part for child in block.children() for part in _blocks_within(child, ())]
     return [part for part in dict.fromkeys(parts) if not is_torchs_layer(part)]
 
 
 def is_called(module: nn.Module) -> bool:
-    """A `ModuleList` or the like is not."""
+    """Whether the module has a `forward`, which a `ModuleList` or the like does not."""
     return type(module).forward is not nn.Module.forward
 
 
 def is_torchs_layer(module: nn.Module) -> bool:
-    """Such as `nn.Linear`."""
+    """Whether the module is a single layer of torch's, such as `nn.Linear`."""
     return type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
 
 

@@ -24,7 +24,7 @@ _remaining: dict[int, dict[int, Iterator[Any]]] = {}
 
 
 def as_in_forward(module: torch.nn.Module, is_unhooked: bool) -> bool:
-    """`is_unhooked`, or during recomputation what that was in the forward pass."""
+    """Returns `is_unhooked`, or during recomputation what that was in the forward pass."""
     if torch.compiler.is_compiling():
         return is_unhooked
     checkpoint, is_recomputing = current_checkpoint()
@@ -36,12 +36,12 @@ def as_in_forward(module: torch.nn.Module, is_unhooked: bool) -> bool:
 
 
 def note_path(checkpoint: object, block: torch.nn.Module, path: object) -> None:
-    """In the forward pass, once for each call."""
+    """Records how a call of the block runs in the checkpoint's forward pass."""
     _notes_of(_paths, checkpoint).setdefault(id(block), []).append(path)
 
 
 def next_path(checkpoint: object, block: torch.nn.Module) -> Any:
-    """In recomputation, what was noted for this call, or None. Backward may recompute more than once."""
+    """Returns what was noted for the call being recomputed, or None. Backward may recompute more than once."""
     remaining = _notes_of(_remaining, saving_hook())
     if id(block) not in remaining:
         remaining[id(block)] = iter(_paths.get(id(checkpoint), {}).get(id(block), ()))
@@ -49,7 +49,7 @@ def next_path(checkpoint: object, block: torch.nn.Module) -> Any:
 
 
 def _notes_of(table: dict[int, dict[int, _Entry]], owner: object) -> dict[int, _Entry]:
-    """An entry for each module, for as long as the owner lives. Both are kept by `id`."""
+    """Returns the entries for modules, which last as long as the owner. Both are kept by `id`."""
     if id(owner) not in table:
         table[id(owner)] = {}
         weakref.finalize(owner, table.pop, id(owner))

@@ -12,7 +12,7 @@ from leanops._torch.modules import ORDINARY_TENSORS
 
 
 def tensors_in(tree: object) -> Iterator[Tensor]:
-    """Those in lists, tuples and mappings."""
+    """Yields the tensors in a tree of lists, tuples and mappings."""
     if isinstance(tree, Tensor):
         yield tree
     elif isinstance(tree, Mapping | list | tuple):
@@ -21,7 +21,7 @@ def tensors_in(tree: object) -> Iterator[Tensor]:
 
 
 def for_this_call(block: nn.Module, inputs: object) -> str | None:
-    """A reason that lies with the caller, who expects the stock code's calls, and needs no warning."""
+    """Returns a fallback reason that lies with the caller, who expects the stock code, and needs no warning."""
     tensors = list(tensors_in(inputs))
     if not tensors or not all(each.is_cpu or each.is_cuda for each in tensors):
         return "its inputs are not tensors on the CPU or a GPU"
@@ -41,7 +41,7 @@ def for_this_call(block: nn.Module, inputs: object) -> str | None:
 
 
 def for_the_whole(block: nn.Module, inputs: object) -> str | None:
-    """A reason that may spare some of its parts. Dynamo would run a hook once, and then only replay its effects."""
+    """Returns a fallback reason that may spare some parts. Dynamo would run a hook once, and replay its effects."""
     for name, module in block.named_modules():
         if module is not block and not methods.is_unhooked(module):
             return f"its {name} has hooks, or a forward of its own"

@@ -30,9 +30,9 @@ class Graph(NamedTuple):
     summary: Summary
     is_functional: bool
 
-    def serves(self, call: Call) -> bool:
-        """Whether it computes what the stock code would."""
-        return self.trace.serves(*call) and self.code.holds()
+    def supports(self, call: Call) -> bool:
+        """Whether the graph computes what the stock code would."""
+        return self.trace.supports(*call) and self.code.holds()
 
 
 class Failure(NamedTuple):
@@ -67,9 +67,9 @@ class Graphs:
         self._graphs: tuple[Graph, ...] = ()
 
     def find(self, call: Call, tried: Graph | None) -> Graph | None:
-        """A graph that serves the call, other than the one that has been tried."""
+        """A graph that supports the call, other than the one that has been tried."""
         for graph in self._graphs:
-            if graph is not tried and graph.serves(call):
+            if graph is not tried and graph.supports(call):
                 return graph
         return None
 
@@ -99,7 +99,9 @@ class Graphs:
             return Failure(NOTHING_TO_FUSE if cause == NOTHING_TO_FUSE else f"it could not be captured: {cause}")
         graph = Graph(trace, code, fuser.summary, fuser.is_functional)
         return (
-            graph if graph.serves(call) else Failure("its guards do not hold even for the call that they were made for")
+            graph
+            if graph.supports(call)
+            else Failure("its guards do not hold even for the call that they were made for")
         )
 
 

@@ -33,7 +33,7 @@ class Integration:
         return None
 
     def prepare(self, block: Module) -> None:
-        """Runs before each call that no graph serves."""
+        """Runs before each call that no graph supports."""
 
     def shortcut(self, call: Call) -> tuple[str, Callable[..., Any]] | None:
         """For a block that cannot be captured: what a function would fuse, and that function, which takes the call."""

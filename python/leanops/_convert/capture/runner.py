@@ -145,7 +145,7 @@ class Capture:
         if modules.has_global_hooks():  # A FLOP counter has some for one pass, which is no news.
             return Decision(State.STOCK if has_dispatch_mode() else State.SUSPENDED, "there are global module hooks")
         graph = self._last
-        if graph is None or not graph.serves(call):
+        if graph is None or not graph.supports(call):
             self._graphs = self._graphs or graphs_for(call[1])
             found = self._graphs.find(call, graph) or self._capture(call, mode)
             if isinstance(found, Decision):
@@ -157,7 +157,7 @@ class Capture:
         return Decision(State.FUSED, graph.summary, graph, graph.trace.run)
 
     def _capture(self, call: Call, mode: _Mode) -> Graph | Decision:
-        """Makes a graph for a call that none serves, or decides how the call runs without one."""
+        """Makes a graph for a call that none supports, or decides how the call runs without one."""
         block, inputs = call[1], call[2:]
         for integration in INTEGRATIONS:
             integration.prepare(block)
@@ -258,7 +258,7 @@ def attach(
 
 
 def capture_of(module: Module) -> Capture | None:
-    """None unless the module is a block."""
+    """Returns the module's capture, or None unless it is a block."""
     return getattr(state_of(module), "capture", None)
 
 

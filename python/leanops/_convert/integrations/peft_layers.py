@@ -14,13 +14,14 @@ from leanops._convert.layers.dropout import DROPOUT, convert_dropout
 from leanops._convert.state import mask_settings_of
 from leanops._masks import window_of
 from leanops._ops.front import ops
+from leanops._patches import home_of
 
 
 def is_lora_layer(module: nn.Module) -> bool:
-    """One whose code is PEFT's own, and adds `scaling * lora_B(lora_A(lora_dropout(x)))` to its base's output."""
+    """Whether the module's code is PEFT's own, and adds `scaling * lora_B(lora_A(lora_dropout(x)))` to its base's output."""
     cls = type(module)
-    home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
-    return home.startswith("peft.tuners.lora.") and "Linear" in cls.__name__ and hasattr(module, "lora_variant")
+    is_pefts = home_of(cls.forward).startswith("peft.tuners.lora.")
+    return is_pefts and "Linear" in cls.__name__ and hasattr(module, "lora_variant")
 
 
 class Peft(Integration):
@@ -30,12 +31,8 @@ class Peft(Integration):
         """Converts the dropouts of adapters that came after `convert`, with the block's `portable` and shard."""
         tables = (layer.get_submodule("lora_dropout") for layer in filter(is_lora_layer, block.modules()))
         late = [each for table in tables for each in table.children() if type(each) is nn.Dropout]
-        for dropout in late:
-            if (
-                "forward" not in vars(dropout)
-                and not DROPOUT.refusal(dropout)
-                and (settings := mask_settings_of(block))
-            ):
+        for dropout in (each for each in late if "forward" not in vars(each) and not DROPOUT.refusal(each)):
+            if settings := mask_settings_of(block):
                 convert_dropout(dropout, settings)
 
     def shortcut(self, call: Call) -> tuple[str, Callable[..., Any]] | None:
@@ -45,7 +42,7 @@ class Peft(Integration):
         if len(args) != 1 or kwargs or type(x := args[0]) is not Tensor or x.is_nested or not is_lora_layer(layer):
             return None
         active = _active_adapters(layer)
-        if layer.disable_adapters or layer.merged or not active or not all(_is_plain(layer, name) for name in active):
+        if layer.disable_adapters or layer.merged or not active or not all(_is_fusible(layer, name) for name in active):
             return None
         # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
         is_unscaled_half = x.dtype == torch.float16 and not torch.is_autocast_enabled(x.device.type)
@@ -69,21 +66,16 @@ def _run_adapters(_stock: object, layer: Any, args: tuple[Tensor], _kwargs: obje
         drop: dict[str, Any] = {}
         if type(dropout) is not nn.Identity and dropout.training:
             size, offset = window_of(x, dropout._shard_dim, dropout._shard_index, dropout._shard_count)
-            drop = {
-                "p": dropout.p,
-                "key": key_for(x, dropout.p, dropout.portable),
-                "global_size": size,
-                "global_offset": offset,
-            }
+            key = key_for(x, dropout.p, dropout.portable)
+            drop = {"p": dropout.p, "key": key, "global_size": size, "global_offset": offset}
         output = ops._lora_added.default(output, x, down, up, layer.scaling[name], **drop)
     return output
 
 
-def _is_plain(layer: Any, name: str) -> bool:
+def _is_fusible(layer: Any, name: str) -> bool:
     dropout = layer.lora_dropout[name]
     is_absent = type(dropout) is nn.Identity and methods.is_unhooked(dropout)
-    has_products = all(
-        fusible.is_linear(each) and each.bias is None for each in (layer.lora_A[name], layer.lora_B[name])
-    )
+    gemms = (layer.lora_A[name], layer.lora_B[name])
+    has_gemms = all(fusible.is_linear(each) and each.bias is None for each in gemms)
     is_usual = name not in layer.lora_variant and isinstance(layer.scaling[name], int | float)
-    return is_usual and has_products and (is_absent or fusible.is_dropout(dropout))
+    return is_usual and has_gemms and (is_absent or fusible.is_dropout(dropout))

@@ -1,6 +1,4 @@
-"""What `convert` does to a language model's loss, and to PEFT's adapters."""
-
-import copy
+"""What `convert` does to PEFT's LoRA adapters."""
 
 import pytest
 import torch
@@ -9,102 +7,11 @@ from torch.nn import functional as F
 
 import leanops
 import own_models
-from architectures import BATCH, LENGTH, VOCABULARY, assert_close, build, inputs_for
+from architectures import BATCH, LENGTH, assert_close, build, inputs_for
+from language_models import fused_in, labelled, results
 
 peft = pytest.importorskip("peft")
-
-
-def results(model, inputs, use=lambda output: output.loss):
-    model.zero_grad()
-    torch.manual_seed(2)
-    output = model(**inputs)
-    if use(output).requires_grad:
-        use(output).backward()
-    gradients = {name: x.grad.clone() for name, x in model.named_parameters() if x.grad is not None}
-    return {"loss": output.loss.detach(), "logits": output.logits.detach(), **gradients}
-
-
-def labelled(model, device="cpu"):
-    inputs = inputs_for(model, device)
-    tokens = inputs.get("decoder_input_ids", inputs["input_ids"])
-    return inputs | {"labels": tokens.masked_fill(tokens % 5 == 0, -100)}
-
-
-def fused_in(model, inputs):
-    return {line.what.replace("_", " ") for line in leanops.explain(model, **inputs).fused}
-
-
-LOSSES = pytest.mark.parametrize(
-    ("name", "head"), [("llama", "CausalLM"), ("t5", "Seq2SeqLM")], ids=["named", "inline"]
-)
-
-
-@LOSSES
-def test_the_loss_is_stocks_and_the_logits_keep_their_gradient(name, head, device):
-    stock = build(name, head).to(device)
-    model, inputs = leanops.convert(copy.deepcopy(stock)), labelled(stock, device)
-
-    def with_a_penalty(output):
-        return output.loss + 0.1 * output.logits.logsumexp(-1).square().mean()
-
-    assert_close(results(model, inputs, with_a_penalty), results(stock, inputs, with_a_penalty))
-    assert "cross entropy" in fused_in(model, inputs)
-
-
-@LOSSES
-def test_no_float32_copy_of_the_logits_is_saved(name, head, device):
-    model = leanops.convert(build(name, head).to(device))
-    saved = []
-    with (
-        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
-        torch.autocast(device, torch.bfloat16),
-    ):
-        output = model(**labelled(model, device))
-    assert output.loss.dtype == torch.float32
-    like_logits = [x for x in saved if x.dim() > 1 and x.size(-1) == VOCABULARY]
-    assert [x.dtype for x in like_logits] == [torch.bfloat16]
-    assert like_logits[0].data_ptr() != output.logits.data_ptr()  # The caller may edit those.
-
-
-def test_the_count_of_a_whole_batch_divides_the_sum():
-    stock = build("llama", "CausalLM")
-    model = leanops.convert(copy.deepcopy(stock))
-    for count in (torch.tensor(7), 11, 13):
-        inputs = labelled(stock) | {"num_items_in_batch": count}
-        assert_close(results(model, inputs), results(stock, inputs))
-        assert "cross entropy" in fused_in(model, inputs)
-
-
-def test_a_loss_function_of_the_users_is_used_and_a_patch_of_torchs_is_seen(monkeypatch):
-    model = leanops.convert(build("llama", "CausalLM"))
-    inputs = labelled(model)
-    plain = model(**inputs).loss
-    with monkeypatch.context() as patch:
-        original = F.cross_entropy
-        patch.setattr(F, "cross_entropy", lambda *args, **kwargs: 2 * original(*args, **kwargs))
-        torch.testing.assert_close(model(**inputs).loss, 2 * plain)
-    model.loss_function = lambda logits, **_: logits.sum()
-    output = model(**inputs)
-    assert output.loss == output.logits.sum()
-
-
-def test_an_inline_loss_keeps_its_dtype_and_its_class_weights():
-    class Classifier(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weights = None
-
-        def forward(self, logits, labels):
-            return nn.CrossEntropyLoss(self.weights, label_smoothing=0.1)(logits, labels)
-
-    stock, model = Classifier(), leanops.convert(Classifier())
-    logits, labels = torch.randn(6, 5), torch.randint(5, (6,))
-    assert model(logits.bfloat16(), labels).dtype == torch.bfloat16
-    for stock.weights in (None, torch.rand(5)):
-        model.weights = stock.weights
-        torch.testing.assert_close(model(logits, labels), stock(logits, labels))
-    with pytest.raises((IndexError, ValueError), match="5"):
-        model(logits, labels.index_fill(0, torch.tensor(0), 5))
+pytestmark = pytest.mark.slow
 
 
 def lora(**options):
@@ -239,5 +146,5 @@ def test_adapters_that_share_an_input_save_it_once_and_no_mask():
     assert not [x for x in saved if x.dtype == torch.bool and x.dim() == 3]
     inputs_of_down_proj = {x.data_ptr() for x in saved if x.shape == (BATCH, LENGTH, 48) and x.is_contiguous()}
     assert all(x.dtype == torch.bfloat16 for x in saved if x.data_ptr() in inputs_of_down_proj)
-    narrow_rows = [x for x in saved if x.shape == (BATCH, LENGTH, 32) and x.dtype == torch.bfloat16]
-    assert len(narrow_rows) > len({x.data_ptr() for x in narrow_rows})
+    downcast_rows = [x for x in saved if x.shape == (BATCH, LENGTH, 32) and x.dtype == torch.bfloat16]
+    assert len(downcast_rows) > len({x.data_ptr() for x in downcast_rows})
