@@ -10,7 +10,7 @@ import torch
 from benchmarks.harness.results import Target
 from benchmarks.ops import inputs, workloads
 from benchmarks.ops.inputs import Setting
-from benchmarks.ops.workloads import Workload, activation, bias_add, dropout, norm, residual, tiled_attention
+from benchmarks.ops.workloads import Workload, activation, bias_add, dropout, norm, residual, gpu_attention
 
 DIRECTIONS = ("forward", "backward")
 TOTAL = "total"
@@ -219,10 +219,10 @@ def heads(batch: int, count: int, length: int, width: int = 64) -> Setting:
     return Setting("cuda", "bfloat16", length, width, batch=(batch, count))
 
 
-def tiled(against: str, limit: float, *settings: Setting, beside: Sequence[str] = ()) -> list[Plan]:
+def gpu_plans(against: str, limit: float, *settings: Setting, beside: Sequence[str] = ()) -> list[Plan]:
     """Kernel time, forward plus backward, at BERT's shape unless others are given."""
     targets = [Target([against], TOTAL, limit)]
-    return [Plan("Tiled attention", settings or [heads(32, 12, 512)], targets, beside, floor=False)]
+    return [Plan("Attention on the GPU", settings or [heads(32, 12, 512)], targets, beside, floor=False)]
 
 
 CASES = [
@@ -277,23 +277,23 @@ CASES = [
         workloads.attention,
         [Plan("Attention memory", LENGTHS, beside=["eager"], slow=True, peak=True)],
     ),
-    Case("attention/tiled", tiled_attention, tiled("flash", 1, beside=["cudnn_attention"])),
+    Case("attention/gpu", gpu_attention, gpu_plans("flash", 1, beside=["cudnn_attention"])),
     Case(
-        "attention/tiled/causal",
-        partial(tiled_attention, is_causal=True),
-        tiled("flash", 1, heads(16, 12, 1024), heads(4, 16, 4096, 128), beside=["cudnn_attention"]),
+        "attention/gpu/causal",
+        partial(gpu_attention, is_causal=True),
+        gpu_plans("flash", 1, heads(16, 12, 1024), heads(4, 16, 4096, 128), beside=["cudnn_attention"]),
     ),
-    Case("attention/tiled/padded", workloads.padded_attention, tiled("eager", 0.85)),
-    Case("attention/tiled/bias", workloads.biased_attention, tiled("eager", 0.6)),
-    Case("attention/tiled/shard", workloads.attention_shard, tiled("whole", 1.1)),
+    Case("attention/gpu/padded", workloads.padded_attention, gpu_plans("eager", 0.85)),
+    Case("attention/gpu/bias", workloads.biased_attention, gpu_plans("eager", 0.6)),
+    Case("attention/gpu/shard", workloads.attention_shard, gpu_plans("whole", 1.1)),
     Case(
-        "attention/tiled/odd_length",
-        tiled_attention,
-        tiled("rounded_up", 1.1, heads(128, 12, 197), heads(32, 12, 501), beside=["flash"]),
+        "attention/gpu/odd_length",
+        gpu_attention,
+        gpu_plans("rounded_up", 1.1, heads(128, 12, 197), heads(32, 12, 501), beside=["flash"]),
     ),
     Case(
-        "attention/tiled/small",
-        tiled_attention,
+        "attention/gpu/small",
+        gpu_attention,
         [Plan("Small calls", [heads(1, 2, 64)], [Target(["flash"], TOTAL, 1)], ["eager"], wall_clock=True)],
     ),
     Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),

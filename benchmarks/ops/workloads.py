@@ -367,8 +367,8 @@ def attention(setting: Setting, is_causal: bool = False) -> Workload:
     )
 
 
-def tiled_attention(setting: Setting, is_causal: bool = False) -> Workload:
-    """Attention as a model calls it, with no key, beside each of torch's tiled kernels that has dropout."""
+def gpu_attention(setting: Setting, is_causal: bool = False) -> Workload:
+    """Attention as a model calls it, with no key, beside each of torch's flash kernels that has dropout."""
     return replace(
         attention(setting, is_causal),
         ours=partial(leanops.scaled_dot_product_attention, dropout_p=P, is_causal=is_causal),
@@ -382,7 +382,7 @@ def tiled_attention(setting: Setting, is_causal: bool = False) -> Workload:
 
 def padded_attention(setting: Setting) -> Workload:
     """A bool mask hides the keys beyond each sequence's length, which is from half to full."""
-    unmasked = tiled_attention(setting)
+    unmasked = gpu_attention(setting)
     mask = padding_mask(setting.batch[0], setting.rows)[:, None, None].to(setting.device)
     return replace(
         unmasked,
@@ -395,7 +395,7 @@ def padded_attention(setting: Setting) -> Workload:
 
 def biased_attention(setting: Setting) -> Workload:
     """A learned bias on the scores, shared by the batch, with its gradient."""
-    unmasked = tiled_attention(setting)
+    unmasked = gpu_attention(setting)
     size = 1, setting.batch[1], setting.rows, setting.rows
     return replace(
         unmasked,
@@ -407,7 +407,7 @@ def biased_attention(setting: Setting) -> Workload:
 
 def attention_shard(setting: Setting) -> Workload:
     """The second half of a larger attention's batch, of its heads and of its queries."""
-    unmasked = tiled_attention(setting)
+    unmasked = gpu_attention(setting)
     halves = [*setting.batch, setting.rows]
     size, offset = [*(2 * half for half in halves), setting.rows], [*halves, 0]
     return replace(

@@ -66,7 +66,7 @@ class SkewedVec {
     if constexpr (A::kVectorized) {
       const Buffer aligned{static_cast<char*>(from.data) - skew, from.dtype};
       raw_ = A::load(aligned, offset, kVecSize);
-      if (skew != 0) next_ = *A::vector_at(aligned, offset + kVecSize);
+      if (skew != 0) next_ = *A::quad_at(aligned, offset + kVecSize);
     } else {
       raw_ = A::load(from, offset, kVecSize);
     }

@@ -12,15 +12,17 @@ import sys
 import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from types import FunctionType, MethodType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
+from leanops._convert import twins
 from leanops._convert.state import ATTRIBUTE, ModuleState, state_of
 from leanops._torch import MissingFromTorch, modules, routing
+from leanops._torch.dynamo import only_inlined
 
 FOR_EVERY_MODULE: dict[str, Callable[..., Any]] = {}
 """The methods by which a module is copied. Without them a shallow copy would run the original."""
@@ -130,11 +132,19 @@ def bind(module: Module, name: str, function: Callable[..., Any], source: Any = 
     To `inspect` and TorchScript the method looks like `source`. TorchScript finds that one's names in the method's own
     globals, so with `scripts` those also get the variables of its closure.
     """
-    kind, ref = type, ModuleRef  # The method gets other globals.
+    # The method gets other globals.
+    kind, ref, receiver, marker = type, ModuleRef, _receiver, modules.REPLICATE
+    is_traced, references, frame = torch.compiler.is_dynamo_compiling, sys.getrefcount, sys._getframe
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._target() if kind(self) is ref else self  # accelerate calls `forward.__func__(module)`.
-        return function(self._resolve() if module is None else module, *args, **kwargs)
+        if kind(self) is not ref:  # accelerate calls `forward.__func__(module)`.
+            return function(self, *args, **kwargs)
+        if (module := self._target()) is None:
+            module = self._resolve()
+        # Nothing but a copy of the `__dict__` keeps that bound method.
+        if not is_traced() and references(self._attributes.get(marker)) > 2:
+            module = receiver(name, module, frame(1))
+        return function(module, *args, **kwargs)
 
     source = source or function
     names = getattr(source, "__globals__", {})
@@ -147,6 +157,15 @@ def bind(module: Module, name: str, function: Callable[..., Any], source: Any = 
     vars(module)[ATTRIBUTE].methods[name] = disguised
     if is_free:
         vars(module)[name] = MethodType(disguised, ModuleRef(module))
+
+
+@only_inlined
+def _receiver(name: str, original: Module, caller: FrameType) -> Module:
+    module = twins.receiver_of(name, original, caller)
+    if vars(module) is not vars(original):
+        vars(module)[ATTRIBUTE] = copy.copy(state_of(original))
+        rebind(module)
+    return module
 
 
 _signatures: "weakref.WeakKeyDictionary[Any, inspect.Signature]" = weakref.WeakKeyDictionary()

@@ -112,6 +112,39 @@ def test_a_copy_runs_itself_and_not_the_original(build, duplicate):
     assert model.training
 
 
+def cloned_by_hand(module):
+    clone = type(module).__new__(type(module))
+    clone.__dict__ = module.__dict__.copy()
+    clone._parameters = {name: each if each is None else each * 2 for name, each in module._parameters.items()}
+    clone._modules = {name: cloned_by_hand(child) for name, child in module._modules.items()}
+    return clone
+
+
+@each_kind
+@pytest.mark.parametrize("outlives", [False, True])
+def test_a_module_that_was_cloned_by_its_dict_runs_its_own_attributes(build, outlives):
+    stock, model = pair(build())
+    expected, clone = seeded(model), cloned_by_hand(model)
+    if outlives:
+        del model
+    assert_close(clone.eval()(batch()), cloned_by_hand(stock).eval()(batch()))
+    if not outlives:
+        assert_close(seeded(model), expected)
+
+
+def test_a_method_that_may_be_a_clones_is_refused_rather_than_run_on_the_original():
+    models = [leanops.convert(Block())]
+    models.append(cloned_by_hand(models[0]))
+    with pytest.raises(RuntimeError, match="Block was copied by its __dict__.*copy.copy"):
+        models[1].forward(batch())
+
+
+def test_a_kept_copy_of_the_dict_changes_nothing():
+    model = leanops.convert(Block())
+    expected, attributes = seeded(model), dict(vars(model))
+    assert_close(seeded(attributes["forward"]), expected)
+
+
 def test_a_parametrised_module_is_copied_by_its_own_deepcopy():
     model = Block()
     model.scale = nn.Parameter(torch.ones(3))

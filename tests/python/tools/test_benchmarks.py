@@ -148,7 +148,7 @@ def test_a_peer_pays_for_the_gradient_of_a_bias_but_not_for_adding_it(name):
 
 
 def test_an_odd_length_is_held_to_the_next_multiple_of_64():
-    job = tiny_job("attention/tiled/odd_length")
+    job = tiny_job("attention/gpu/odd_length")
     for length, rounded in ((197, 256), (501, 512), (64, 64)):
         twin = TWINS["rounded_up"](replace(job, setting=replace(job.setting, rows=length)))
         assert twin.inputs()[0].size(-2) == rounded
@@ -163,7 +163,7 @@ def test_gpt2s_head_is_held_to_the_aligned_width_beside_it():
 @pytest.mark.cuda
 @pytest.mark.parametrize("peer", ["flash", "cudnn_attention"])
 def test_torchs_tiled_kernels_attend_causally(peer):
-    job = tiny_job("attention/tiled/causal", "cuda")
+    job = tiny_job("attention/gpu/causal", "cuda")
     workload = job.build(job.setting)
     query, key, value = workload.inputs()
     first_row = torch.stack([workload.others[peer](query, key, value)[..., 0, :] for _ in range(25)]).median(0).values
