@@ -81,7 +81,19 @@ class ModuleRef:
 
 def _cut_cycle(attributes: dict[str, Any], _: object, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
     if not is_exiting():  # By then this file's globals may be gone.
+        for twin in twins.holders_of(attributes[ATTRIBUTE]) if _may_have_twins(attributes) else ():
+            _separate(twin)
         _unbind(attributes)
+
+
+def _may_have_twins(attributes: dict[str, Any]) -> bool:
+    """Nothing but a copy of the `__dict__` keeps this bound method."""
+    return is_ours(attributes.get(modules.REPLICATE)) and sys.getrefcount(attributes[modules.REPLICATE]) > 2
+
+
+def _separate(twin: Module) -> None:
+    vars(twin)[ATTRIBUTE] = copy.copy(state_of(twin))
+    rebind(twin)
 
 
 def _unbind(attributes: dict[str, Any]) -> None:
@@ -141,8 +153,8 @@ def bind(module: Module, name: str, function: Callable[..., Any], source: Any = 
             return function(self, *args, **kwargs)
         if (module := self._target()) is None:
             module = self._resolve()
-        # Nothing but a copy of the `__dict__` keeps that bound method.
-        if not is_traced() and references(self._attributes.get(marker)) > 2:
+        # As `_may_have_twins`, without a call that Dynamo would compile.
+        if not is_traced() and marker in module.__dict__ and references(module.__dict__[marker]) > 2:
             module = receiver(name, module, frame(1))
         return function(module, *args, **kwargs)
 
@@ -163,8 +175,7 @@ def bind(module: Module, name: str, function: Callable[..., Any], source: Any = 
 def _receiver(name: str, original: Module, caller: FrameType) -> Module:
     module = twins.receiver_of(name, original, caller)
     if vars(module) is not vars(original):
-        vars(module)[ATTRIBUTE] = copy.copy(state_of(original))
-        rebind(module)
+        _separate(module)
     return module
 
 

@@ -21,15 +21,19 @@ def receiver_of(name: str, original: Module, caller: FrameType) -> Module:
     for each in map(variables.get, _RECEIVERS):
         if Module in type(each).__mro__ and vars(each).get(ATTRIBUTE) is state:
             return each  # type: ignore[return-value]
-    holders = gc.get_referrers(state)
-    holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
-    twins = (each for each in holders if Module in type(each).__mro__ and state_of(each) is state)
-    if any(_differ(each, original) for each in twins):
+    if any(_differ(each, original) for each in holders_of(state)):
         raise RuntimeError(
             f"leanops.convert: a {type(original).__name__} was copied by its __dict__, so leanops cannot tell whose "
             f"{name} was called. Make the copy with copy.copy, or convert after copying"
         )
     return original
+
+
+def holders_of(state: object) -> list[Module]:
+    """Returns the modules that have this very record. It searches every object."""
+    holders = gc.get_referrers(state)
+    holders += gc.get_referrers(*(each for each in holders if type(each) is dict))
+    return [each for each in holders if Module in type(each).__mro__ and state_of(each) is state]
 
 
 def _differ(twin: Module, original: Module) -> bool:

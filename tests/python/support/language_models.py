@@ -23,4 +23,4 @@ def labelled(model, device="cpu"):
 
 
 def fused_in(model, inputs):
-    return {line.what.replace("_", " ") for line in leanops.exunpatched(model, **inputs).fused}
+    return {line.what.replace("_", " ") for line in leanops.explain(model, **inputs).fused}
