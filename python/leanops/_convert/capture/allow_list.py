@@ -288,6 +288,8 @@ def _is_listed(code: Any) -> bool:
     """Whether a function or class is on the list, or is Python code that is checked as it is traced."""
     home, name = home_of(code), code.__name__
     if package_of(code) == "torch" or name in ("pybind11_object",):
+        if isinstance(code, type) and home.startswith("torch.distributed.fsdp."):
+            return True  # FSDP2 mixes a class into each block, but does its work in hooks.
         return home.startswith(_TRACED_TORCH_MODULES) or name in _TORCH_NAMES or is_tensor_op(name)
     if package_of(code) in sys.stdlib_module_names:
         return home in _PURE_MODULES or name in _PURE_NAMES.get(home, ())
