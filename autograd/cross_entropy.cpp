@@ -1,6 +1,6 @@
 #include "autograd/function.h"
 #include "ops/cross_entropy/args.h"
-#include "ops/linear/args.h"
+#include "ops/gemm/gemm.h"
 
 namespace leanops::autograd {
 
@@ -11,28 +11,26 @@ struct CrossEntropy : DirectFunction<CrossEntropy, ops::cross_entropy::CopyingAr
   using ForwardArgs = ops::cross_entropy::Args;
 
   struct Saved : BackwardArgs {
-    int64_t pitch;
     bool owns_logits;
 
-    auto fields() { return std::tuple_cat(BackwardArgs::fields(), std::tie(pitch, owns_logits)); }
+    auto fields() { return std::tuple_cat(BackwardArgs::fields(), std::tie(owns_logits)); }
   };
 
   static ForwardArgs::Result record_with_copy(const ForwardArgs& args) {
     args.check();
-    const int64_t pitch = args.bypasses_dispatcher() ? ops::linear::pitch_for_gradient_of(args.logits) : 0;
-    auto [loss, copy, softmax_stats] = record({args, pitch});
+    auto [loss, copy, softmax_stats] = record({args});
     return {std::move(loss), std::move(softmax_stats)};
   }
 
   static Saved saved(const Args& args, const Result& result) {
     const auto& [loss, copy, softmax_stats] = result;
     const ForwardArgs forward{copy.defined() ? copy : args.logits, args.target, args.options};
-    return {{{}, forward, softmax_stats}, args.pitch, args.pitch != 0 && !internals::has_saved_tensor_hooks()};
+    return {{{}, forward, softmax_stats}, args.bypasses_dispatcher() && !internals::has_saved_tensor_hooks()};
   }
 
   static variable_list gradients(Saved saved, const variable_list& grads, const Wanted& /*wanted*/) {
     saved.grad = grads[0];
-    return {ops::linear::sum_of(saved.grad.defined() ? gradient(saved) : at::Tensor(), grads[1])};
+    return {ops::gemm::sum_of(saved.grad.defined() ? gradient(saved) : at::Tensor(), grads[1])};
   }
 
  private:
@@ -40,12 +38,9 @@ struct CrossEntropy : DirectFunction<CrossEntropy, ops::cross_entropy::CopyingAr
     const BackwardArgs& args = saved;
     const bool is_recorded =
         c10::GradMode::is_enabled() || !is_kernel_readable(args.grad) || !is_kernel_readable(args.softmax_stats);
-    if (saved.pitch == 0 || is_recorded || !args.forward.bypasses_dispatcher()) return call(args);
-    const at::Tensor& logits = args.forward.logits;
-    if (saved.pitch != logits.size(-1) && !ops::linear::gets_next_gradient_unseen()) return call(args);
     const bool overwrites = saved.owns_logits && !internals::retains_graph();
-    at::Tensor out =
-        overwrites ? internals::unchecked_alias(logits) : ops::cross_entropy::empty_rows(logits, saved.pitch);
+    if (!overwrites || is_recorded || !args.forward.bypasses_dispatcher()) return call(args);
+    at::Tensor out = internals::unchecked_alias(args.forward.logits);
     write_gradient(args, out);
     return out;
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The base of every op's torch::autograd::Function. An op's own Function adds:
+// The base of every op's torch::autograd::Function. An op's own Function adds its *rule*, which a plan's tape uses too:
 //
 //   Saved                             a struct with `fields()`, usually the arguments of its backward op
 //   saved(args, result)               that struct, with only what backward needs filled in
@@ -27,11 +27,32 @@ typename Args::Result call_below_autograd(const Args& args) {
   return call(args);
 }
 
+/// One of an op's results, which are a tensor, or a tuple or array of them.
+template <class Result>
+at::Tensor& output(Result& result, size_t index) {
+  if constexpr (std::is_same_v<Result, at::Tensor>) {
+    return result;
+  } else {
+    return *std::apply([](auto&... tensors) { return std::array{&tensors...}; }, result)[index];
+  }
+}
+
+/// A saved-tensor hook may raise, which is how a checkpoint ends its recomputation. The node is then left holding the
+/// tensors that it had yet to save, and any output among those holds the node: a cycle that no collector sees.
+template <class Self>
+void release_unsaved(const at::Tensor& output) {
+  if (!output.defined()) return;
+  if (auto* node = dynamic_cast<torch::autograd::CppNode<Self>*>(output.grad_fn().get())) {
+    node->ctx_.save_for_backward({});
+  }
+}
+
 /// The first `kOutputs` of the op's results have gradients. Any but the first may be undefined.
 template <class Self, class OpArgs, size_t kOutputs = 1>
 struct Function : torch::autograd::Function<Self> {
   using Args = OpArgs;
   using Result = typename Args::Result;
+  static constexpr size_t kDifferentiable = kOutputs;
 
   static Result record(const Args& args) {
     // Autograd is shown only the tensors that need a gradient. A letter for each argument says which, and its dtype.
@@ -48,7 +69,7 @@ struct Function : torch::autograd::Function<Self> {
     try {
       outputs = Self::apply(at::TensorList(inputs), &args, &dtypes, &result);
     } catch (...) {
-      release_unsaved(result);
+      for (size_t i = 0; i < kOutputs; ++i) release_unsaved<Self>(output(result, i));
       throw;
     }
     for (size_t i = 0, next = 0; i < kOutputs; ++i) {
@@ -102,25 +123,6 @@ struct Function : torch::autograd::Function<Self> {
  private:
   static constexpr char kAbsent = '-', kOutput = '+', kFirstDtype = 'A';
   static constexpr size_t kPointers = 3;  // among forward's arguments
-
-  /// A saved-tensor hook may raise, which is how a checkpoint ends its recomputation. The node is then left holding the
-  /// tensors that it had yet to save, and any output among those holds the node: a cycle that no collector sees.
-  static void release_unsaved(Result& result) {
-    for (size_t i = 0; i < kOutputs; ++i) {
-      if (!output(result, i).defined()) continue;
-      if (auto* node = dynamic_cast<torch::autograd::CppNode<Self>*>(output(result, i).grad_fn().get())) {
-        node->ctx_.save_for_backward({});
-      }
-    }
-  }
-
-  static at::Tensor& output(Result& result, size_t index) {
-    if constexpr (std::is_same_v<Result, at::Tensor>) {
-      return result;
-    } else {
-      return *std::apply([](auto&... tensors) { return std::array{&tensors...}; }, result)[index];
-    }
-  }
 };
 
 template <class Args>

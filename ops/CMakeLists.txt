@@ -17,6 +17,8 @@ endif()
 add_subdirectory(common)
 add_subdirectory(cpu)
 add_subdirectory(cuda)
+add_subdirectory(gemm)
+add_subdirectory(plan)
 add_subdirectory(vendor)
 
 add_subdirectory(bias_add)

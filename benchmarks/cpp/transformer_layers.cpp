@@ -18,7 +18,7 @@
 
 namespace {
 
-constexpr double kP = 0.1, kTarget = 1.5;
+constexpr double kP = 0.1, kTarget = 4;
 constexpr const char* kUsage =
     "usage: leanops_benchmark [--device cpu|cuda] [--layers N] [--batch N] [--length N] [--width N] [--heads N] "
     "[--repeats N]";

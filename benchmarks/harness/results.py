@@ -54,6 +54,11 @@ class Result:
         """Whether its memory grows from step to step, which fails its row."""
         return self.figures.get("growth", 0) > 0
 
+    @property
+    def has_timed_out(self) -> bool:
+        """Whether it failed only for lack of time."""
+        return self.failure.startswith("did not finish")
+
     def append_to(self, path: Path) -> None:
         """Adds a line to the file."""
         with path.open("a", encoding="utf-8") as file:
@@ -81,7 +86,9 @@ class RowResults:
         ours, bound = figures[target.ours], target.limit * min(peers, default=1)
         if ours > bound or (target.strict and ours == bound):
             return False
-        return True if len(peers) == len(target.against) else None
+        # A peer that cannot run is no rival, but one that has timed out may be.
+        settled = {name for name, result in self.results.items() if not result.has_timed_out}
+        return True if settled >= set(target.against) else None
 
 
 def by_row(results: Iterable[Result]) -> list[RowResults]:

@@ -14,6 +14,7 @@ TABLES = {
     ("first held", "last held"): ("Memory held after the first step -> after the last, GiB", 2**-30),
     ("first step",): ("Time to the first step, s", 1),
     ("kernels",): ("Kernel time, ms", 1e3),
+    ("wall over kernels",): ("The wall clock over the kernel time", 1),
     ("saved",): ("Saved for backward, MiB", 2**-20),
     ("nodes",): ("Autograd nodes in a layer", 1),
 }
@@ -63,7 +64,7 @@ def _cells(row: RowResults, measures: tuple[str, ...], first: bool) -> dict[str,
     for name, result in row.results.items():
         figures = [_number(result.figures[measure] * scale) for measure in measures if measure in result.figures]
         if result.failure and first:
-            cells[name] = "timed out" if result.failure.startswith("did not finish") else "cannot run"
+            cells[name] = "timed out" if result.has_timed_out else "cannot run"
         elif figures:
             cells[name] = between.join(figures) + " *" * (first and bool(result.changes))
     return cells | _verdicts(row) if first else cells

@@ -170,6 +170,7 @@ class StepContender:
     def _profile(self, result: Result) -> None:
         """The costliest kernels, and the bytes saved for backward. The profiler slows every later launch."""
         steps = [self.steps[index] for index in self._next(PROFILED_STEPS)]
+        unprofiled = self.loop.run(steps * PROFILED_STEPS) / PROFILED_STEPS
         count = len(steps) + isinstance(self.loop, TrainerLoop)
         activity = torch.profiler.ProfilerActivity.CUDA if self._on_gpu else torch.profiler.ProfilerActivity.CPU
         with torch.profiler.profile(activities=[activity], acc_events=True) as profile:
@@ -180,7 +181,10 @@ class StepContender:
         rest = lines[PROFILE_ROWS:]
         result.profile = [*lines[:PROFILE_ROWS], ("the rest", sum(x[1] for x in rest), sum(x[2] for x in rest))]
         result.figures["saved"] = saved_bytes(self.loop.model, partial(self.loop.forward, steps[0]))
-        result.figures |= {"kernels": sum(line[2] for line in lines)} if self._on_gpu else {}
+        if self._on_gpu:
+            kernels = sum(line[2] for line in lines)
+            # Ragged steps differ, so these very ones are timed.
+            result.figures |= {"kernels": kernels, "wall over kernels": unprofiled / len(steps) / kernels}
 
 
 def autograd_nodes(output: Tensor) -> int:

@@ -8,11 +8,12 @@ from benchmarks.models import networks
 from benchmarks.models.batches import Lengths
 from benchmarks.models.networks import Network
 
-OURS = ("ours", "portable", "known_lengths", "ours_p0")
+OURS = ("ours", "portable", "known_lengths", "no_replay", "ours_p0")
 LIGER, LIGER_MODELS = ("liger", "liger_logits"), ("llama", "qwen3")
 COMPILE = ("compile", "compile_blocks")
+GRAPHS = ("compile_graphs", "compile_blocks_graphs")
 COMPILED = ("compile_graphs", "compile", "hand_tuned", "compile_blocks_graphs", "compile_blocks")
-CONTENDERS = (*OURS, "eager", "eager_tanh", *LIGER, *COMPILE, "compile_graphs", "compile_blocks_graphs", "hand_tuned")
+CONTENDERS = (*OURS, "eager", "eager_tanh", *LIGER, *COMPILE, *GRAPHS, "hand_tuned")
 TINY_SHARE = 8
 
 
@@ -101,10 +102,17 @@ def speedups(eager: float, compiled: float, *, liger: float | None = None, peak:
     ]
 
 
+def against_the_best(speedup: float, *, liger: bool = False) -> Target:
+    """How many times as fast as the best one-line peer we must be."""
+    return Target([*COMPILE, *GRAPHS, "eager", *(LIGER if liger else ())], "wall", 1 / speedup)
+
+
+AS_WITH_GRAPHS = Target(GRAPHS, "wall", 1)
+NEAR_ITS_KERNELS = Target([], "wall over kernels", 1.1)
 NO_SLOWER = Target(["eager"], "wall", 1.0)
 PORTABLE = Target(["ours"], "wall", 1.05, ours="portable")
-FEW_NODES = Target([], "nodes", 8)
-AS_AT_KNOWN_LENGTHS = Target(["known_lengths"], "wall", 1.1)
+ONE_NODE = Target([], "nodes", 1)
+AT_NEW_LENGTHS = [NO_SLOWER, Target(["known_lengths"], "wall", 1.1), Target(["no_replay"], "wall", 1)]
 # The margin on memory is for the keys, and the allocator's rounding.
 FREE_DROPOUT = [Target(["ours_p0"], "wall", 1.05), Target(["ours_p0"], "peak", 1.005)]
 
@@ -118,10 +126,10 @@ def ragged(name: str, network: Network, batch: int, *lengths: Lengths, gib: floa
     return replace(job, weights_dtype="bfloat16", autocast=network.lora_dropout is not None)
 
 
-def language_model(name: str, network: Network, eager: float, peak: float) -> Job:
+def language_model(name: str, network: Network, *more: Target, eager: float, peak: float) -> Job:
     """4 x 2048 tokens, with bfloat16 weights. Adapters are float32, and so run under autocast."""
     lora = network.lora_dropout is not None
-    targets = [*speedups(eager, 1.15, liger=1.15, peak=peak), *(FREE_DROPOUT if lora else [])]
+    targets = [*speedups(eager, 1.15, liger=1.15, peak=peak), *(FREE_DROPOUT if lora else []), *more]
     return Job(name, network, 4, 2048, targets, 36, weights_dtype="bfloat16", autocast=lora)
 
 
@@ -132,7 +140,16 @@ def on_cpu(job: Job) -> Job:
 
 def small_steps(job: Job) -> list[Job]:
     """One sequence, in training and in eval."""
-    return [replace(job, name=f"{job.name}/small"), replace(job, name=f"{job.name}/small_eval", training=False)]
+    is_gpus_bert = job.device == "cuda" and job.network is networks.BERT
+    targets = [Target(["eager"], "wall", 1 / 3)] if is_gpus_bert else job.targets
+    in_eval = replace(job, name=f"{job.name}/small_eval", training=False, targets=targets)
+    return [replace(job, name=f"{job.name}/small"), in_eval]
+
+
+def _is_bound_by_kernels(job: Job) -> bool:
+    """Whether a GPU's job is large enough that the host should keep ahead of it."""
+    small = ("glue", "model/lora", "bert/short", "new_lengths", "small")
+    return job.device == "cuda" and not any(word in job.name for word in small)
 
 
 # Where it can, the hand-tuned peer replays CUDA graphs. They fail under checkpointing, and `sft` has no use for them.
@@ -140,24 +157,25 @@ WHOLE, BLOCKS, NO_GRAPHS = "compile_graphs", "compile_blocks_graphs", "compile_b
 PAIRS, CHATS = (Lengths(9, 3, 32), Lengths(77, 32, 256)), Lengths(180, 136, 1024)
 GLUE = ragged("model/glue", networks.BERT, 32, Lengths(39, 19, 128), gib=5, hand_tuned=WHOLE)
 LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2, CHATS, gib=8, hand_tuned=NO_GRAPHS)
+LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS)
 FINE_TUNING = [
-    replace(GLUE, steps=64),
-    replace(GLUE, name="model/glue/trainer", steps=16, accumulation=2),
+    replace(GLUE, steps=64, targets=[AS_WITH_GRAPHS]),
+    replace(GLUE, name="model/glue/trainer", steps=16, accumulation=2, targets=[against_the_best(1.3)]),
     ragged("model/embed", replace(networks.BERT, head=networks.ENCODER), 128, *PAIRS, gib=20, hand_tuned=BLOCKS),
     ragged("model/reviews", networks.MODERNBERT, 16, Lengths(300, 225, 1024), gib=17, hand_tuned=BLOCKS),
-    replace(LORA, targets=[Target(["eager"], "peak", 1)]),
-    ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS),
+    replace(LORA, targets=[against_the_best(3, liger=True), Target(["eager"], "peak", 1)]),
+    replace(LORA_SAVED, targets=[against_the_best(1.4, liger=True)]),
     replace(ragged("model/sft", networks.QWEN3, 8, Lengths(500, 400, 2048), gib=70, hand_tuned=NO_GRAPHS), steps=16),
 ]
 MAIN = [
-    Job("model/bert/short", networks.BERT, 32, 128, [*speedups(2, 1.2), PORTABLE], padded=True),
+    Job("model/bert/short", networks.BERT, 32, 128, [*speedups(2, 1.2), AS_WITH_GRAPHS, PORTABLE], padded=True),
     Job("model/bert", networks.BERT, 32, 512, [*speedups(1.8, 1.3), PORTABLE], 10, padded=True),
     Job("model/gpt2", networks.GPT2, 16, 1024, [*speedups(2.6, 1.1, peak=0.5), PORTABLE], 25, ["eager_tanh"]),
     Job("model/vit", networks.VIT, 128, 224, speedups(1.5, 1.15), 13),
-    Job("model/t5", networks.T5, 32, 512, speedups(3, 1.5), 30, padded=True),
+    Job("model/t5", networks.T5, 32, 512, [*speedups(3, 1.5), against_the_best(1.25)], 30, padded=True),
     Job("model/modernbert", networks.MODERNBERT, 32, 512, speedups(2.2, 1.15, peak=0.75), 14, padded=True),
     language_model("model/llama", networks.LLAMA, eager=1.4, peak=0.67),
-    language_model("model/qwen3", networks.QWEN3, eager=2, peak=0.6),
+    language_model("model/qwen3", networks.QWEN3, against_the_best(1.1, liger=True), eager=2, peak=0.6),
     language_model("model/llama/lora", networks.LLAMA_LORA, eager=1.7, peak=0.55),
 ]
 ONE_SEQUENCE = [
@@ -172,16 +190,19 @@ MINILM_STEPS = [
     for network in networks.MINILMS
     for suffix, batch, length, eager in (("/short", 16, 128, 1.3), ("", 4, 512, 1.6))
 ]
-JOBS = [
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_JOBS = [
     *FINE_TUNING,
     *MAIN,
-    Job("model/layers/short", networks.ENCODER_LAYERS, 32, 128, [*speedups(2.2, 1.3), FEW_NODES]),
+    Job("model/layers/short", networks.ENCODER_LAYERS, 32, 128, [*speedups(2.2, 1.3), ONE_NODE]),
     Job("model/layers", networks.ENCODER_LAYERS, 32, 512, speedups(1.6, 1.15), 11),
-    replace(MAIN[0], name="model/bert/new_lengths", targets=[NO_SLOWER, AS_AT_KNOWN_LENGTHS], gib=7, new_lengths=True),
+    replace(MAIN[0], name="model/bert/new_lengths", targets=AT_NEW_LENGTHS, gib=7, new_lengths=True),
     Job("model/resnet", networks.RESNET, 128, 224, [NO_SLOWER], 9),
     *(step for job in ONE_SEQUENCE for step in small_steps(job)),
-    replace(MINILM_PAIRS, steps=8, beside=["eager", *COMPILE]),
-    replace(MINILM_PAIRS, steps=8, beside=["eager", *COMPILE], name="model/minilm/embed_eval", training=False),
+    replace(MINILM_PAIRS, steps=8, targets=[NO_SLOWER], beside=COMPILE),
+    replace(MINILM_PAIRS, steps=8, targets=[NO_SLOWER], beside=COMPILE, name="model/minilm/embed_eval", training=False),
     *MINILM_STEPS,
+    on_cpu(Job("model/minilm/no_dropout", networks.MINILMS[0].changed(**NO_DROPOUT), 16, 128, [NO_SLOWER])),
     *small_steps(on_cpu(Job("model/bert/two_layers", networks.BERT.changed(num_hidden_layers=2), 1, 128, [NO_SLOWER]))),
 ]
+JOBS = [replace(job, targets=[*job.targets, NEAR_ITS_KERNELS]) if _is_bound_by_kernels(job) else job for job in _JOBS]

@@ -1,6 +1,7 @@
 """Turns a stock model into a contender, at its best."""
 
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ COMPILE_THREADS_SHARE = 4
 def install(model: Any, job: Job, name: str, backend: str) -> Any:
     """The model to call."""
     if name in OURS:
+        if name == "no_replay":  # Each contender has a process of its own.
+            os.environ["LEANOPS_REPLAY"] = "0"
         leanops.convert(model, portable=name == "portable")
     elif name in LIGER:
         liger = importlib.import_module("liger_kernel.transformers")

@@ -10,7 +10,7 @@ import torch
 from benchmarks.harness.results import Target
 from benchmarks.ops import inputs, workloads
 from benchmarks.ops.inputs import Setting
-from benchmarks.ops.workloads import Workload, activation, bias_add, dropout, norm, residual, gpu_attention
+from benchmarks.ops.workloads import Workload, activation, bias_add, dropout, gpu_attention, norm, residual
 
 DIRECTIONS = ("forward", "backward")
 TOTAL = "total"
@@ -193,6 +193,21 @@ LOSS = [
     Plan(LANGUAGE, [Setting("cpu", dtype, 128, 50257) for dtype in ("float32", "bfloat16")], ahead_of("eager")),
 ]
 
+FEW_ROWS = (1, 16, 128, 512, 2048)
+
+
+def few_rows(width: int, batch: tuple[int, ...] = ()) -> list[Plan]:
+    """The kernels of a small step, where a launch costs more than its bytes."""
+    settings = [Setting("cuda", "bfloat16", rows, width, batch=batch) for rows in FEW_ROWS]
+    return [Plan("Few rows", settings, [Target(["eager"], TOTAL, 1)], floor=False)]
+
+
+def few_adapted(*out_widths: int) -> list[Plan]:
+    """An adapter's kernels take at most half the time of the GEMMs that it is added to."""
+    settings = on_gpu([(rows, width) for width in out_widths for rows in (128, 400, 1024)], ["bfloat16"])
+    return [Plan("Few rows", settings, [Target(["base_gemms"], TOTAL, 1.5)], ["eager"], floor=False)]
+
+
 ATTENTION_SHAPES = [((8, 12), 512), ((1, 12), 4096)]
 
 
@@ -298,6 +313,18 @@ CASES = [
     ),
     Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),
     Case("bias_add/cublas", partial(bias_add, backend="cublas"), CUBLAS),
+    Case("dropout/few_rows", dropout, few_rows(1024)),
+    Case("bias_add/few_rows", bias_add, few_rows(1024)),
+    Case("residual/few_rows", residual, few_rows(1024)),
+    Case("gelu/few_rows", partial(activation, name="gelu"), few_rows(3072)),
+    Case("layer_norm/few_rows", partial(norm, name="layer"), few_rows(768)),
+    Case("norm/few_rows", partial(workloads.lone_norm, name="rms"), few_rows(2048)),
+    Case("gated/few_rows", partial(workloads.gated, name="silu"), few_rows(8192)),
+    Case("rotary/few_rows", partial(workloads.rotary, group=4), few_rows(64, batch=(1, 32))),
+    Case("attention/few_rows", gpu_attention, few_rows(64, batch=(1, 12))),
+    Case("cross_entropy/few_rows", workloads.cross_entropy, few_rows(128256)),
+    Case("lora_linear/2048/few_rows", partial(workloads.lora_linear, in_width=2048), few_adapted(2048, 8192)),
+    Case("lora_linear/8192/few_rows", partial(workloads.lora_linear, in_width=8192), few_adapted(2048)),
     Case("dropout/small", dropout, small_call(within("eager", 1.1))),
     Case("dropout/small_no_grad", dropout, small_call(within("eager", 1.1), grad=False)),
     Case("bias_add/small", bias_add, small_call()),

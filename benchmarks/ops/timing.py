@@ -11,6 +11,8 @@ Calls = Sequence[Callable[[], object]]
 """The same call on each set of inputs."""
 
 L2_MULTIPLE = 4
+MOST_SETS = 24
+"""Tensors too small to outsize the cache then are in it in a real step too: the last kernel wrote them."""
 SAMPLE_BYTES = 1.5e9
 CYCLES_PER_SECOND = 2e9
 MAX_HEAD_START = 0.02
@@ -21,7 +23,7 @@ WALL_SAMPLE_SECONDS = 2e-3
 def sets_to_outsize_l2(moved_bytes: int) -> int:
     """How many sets of tensors to rotate among, so that each has left the L2 cache before its next turn."""
     l2_bytes: int = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
-    return max(2, math.ceil(L2_MULTIPLE * l2_bytes / moved_bytes))
+    return min(max(2, math.ceil(L2_MULTIPLE * l2_bytes / moved_bytes)), MOST_SETS)
 
 
 class KernelTimer:

@@ -15,6 +15,7 @@ import leanops
 from benchmarks.models.batches import padding_mask
 from benchmarks.models.networks import LORA_RANK
 from benchmarks.ops.inputs import Layout, Setting, dense
+from leanops._plans import Plan
 
 Tensors = tuple[Tensor, ...]
 Function = Callable[..., Tensor | Tensors]
@@ -256,6 +257,7 @@ def lora_linear(setting: Setting, in_width: int) -> Workload:
         forward_bytes=input_bytes + weight_bytes + adapter_bytes + setting.x_bytes,
         backward_bytes=2 * (input_bytes + adapter_bytes) + weight_bytes + setting.x_bytes,
         saved_limit=input_bytes + weight_bytes + 2 * adapter_bytes + low_bytes + KEY_BYTES,
+        others={"base_gemms": autocast(lambda x, _down, _up: F.linear(x, weight()))},
     )
 
 
@@ -280,11 +282,12 @@ def gated(setting: Setting, name: str) -> Workload:
 
 def gated_halves(setting: Setting) -> Workload:
     """SwiGLU on the halves of one GEMM, as a converted model calls it. The setting has the result's shape."""
-    apart = gated(setting, "silu")
+    apart, plan = gated(setting, "silu"), Plan()
+    run = plan.build(plan.gate("x", True, "silu"))
     return replace(
         apart,
         inputs=lambda: (setting.random(setting.rows, 2 * setting.width),),
-        ours=lambda x: torch.ops.leanops._gated_halves.default(x, True),
+        ours=lambda x: run([x], [])[0],
         stock=lambda x: apart.stock(*x.chunk(2, -1)),
         others={
             "liger": lambda x: importlib.import_module("liger_kernel.ops").LigerFusedGateUpSiLUMulFunction.apply(x)

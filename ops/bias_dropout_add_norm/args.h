@@ -1,7 +1,7 @@
 #pragma once
 
 #include "ops/bias_dropout_add/args.h"
-#include "ops/common/norm.h"
+#include "ops/norm/job.h"
 
 namespace leanops::ops::bias_dropout_add_norm {
 
@@ -51,8 +51,7 @@ struct OutputsWithCopy : Outputs {
   auto result() const { return std::tuple_cat(Outputs::result(), std::tuple(copy)); }
 };
 
-/// This form of the op also writes `normed` in 16 bits, for the next GEMM. It has no derivative: `linear`'s nodes call
-/// it from inside.
+/// This form of the op also writes `normed` in 16 bits, for the next GEMM. It has no derivative: only a plan calls it.
 struct WithCopyArgs : Args {
   static constexpr const char* kSchema =
       "_bias_dropout_add_norm_with_copy(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "

@@ -10,6 +10,9 @@
 #include <ATen/functorch/TensorWrapper.h>
 #include <ATen/native/CPUBlas.h>
 #include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/_fused_sdp_choice_cpu_dispatch.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/addmm_cpu_dispatch.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -69,6 +72,15 @@ at::Tensor empty_on_host(int64_t length, at::ScalarType dtype) {
   return at::detail::empty_cpu({length}, dtype);
 }
 
+at::Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, int64_t offset, at::IntArrayRef sizes,
+                     at::IntArrayRef strides) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  at::Tensor tensor =
+      at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
 const at::Tensor* holder_of_memory(const at::Tensor& tensor) {  // NOLINT(misc-no-recursion): once for each transform
   if (!tensor.defined()) return nullptr;
   if (!is_wrapper(tensor)) {
@@ -107,20 +119,6 @@ bool has_saved_tensor_hooks() {
 
 bool retains_graph() {
   return torch::autograd::get_current_graph_task_keep_graph();
-}
-
-torch::autograd::Node* unhooked_next_node() {
-  const auto node = torch::autograd::get_current_node();
-  return node && node->post_hooks().empty() && node->num_outputs() > 0 ? node->next_edge(0).function.get() : nullptr;
-}
-
-bool exposes_gradients(torch::autograd::Node& node) {
-  if (!node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty()) return true;
-  if (!node.pre_hooks().empty() || !node.post_hooks().empty()) return true;
-  const auto* plan = torch::autograd::get_current_graph_task_exec_info();
-  if (plan == nullptr) return true;
-  const auto entry = plan->find(&node);
-  return entry != plan->end() && entry->second.captures_ != nullptr;
 }
 
 void count_write(const at::Tensor& tensor) {
@@ -179,6 +177,30 @@ bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const
                                            enable_gqa) != static_cast<int64_t>(at::SDPBackend::math);
 }
 
+bool runs_cpu_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                        const std::optional<at::Tensor>& attn_mask, bool is_causal, bool enable_gqa) {
+  if (!query.is_cpu()) return false;
+  const int64_t choice =
+      at::cpu::_fused_sdp_choice(query, key, value, attn_mask, 0, is_causal, std::nullopt, enable_gqa);
+  return choice == static_cast<int64_t>(at::SDPBackend::flash_attention);
+}
+
+std::tuple<at::Tensor, at::Tensor> cpu_attention(const at::Tensor& query, const at::Tensor& key,
+                                                 const at::Tensor& value, const std::optional<at::Tensor>& attn_mask,
+                                                 bool is_causal, std::optional<double> scale) {
+  return at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal, attn_mask, scale);
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> cpu_attention_backward(const at::Tensor& grad, const at::Tensor& query,
+                                                                      const at::Tensor& key, const at::Tensor& value,
+                                                                      const at::Tensor& output,
+                                                                      const at::Tensor& logsumexp,
+                                                                      const std::optional<at::Tensor>& attn_mask,
+                                                                      bool is_causal, std::optional<double> scale) {
+  return at::_scaled_dot_product_flash_attention_for_cpu_backward(grad, query, key, value, output, logsumexp, 0,
+                                                                  is_causal, attn_mask, scale);
+}
+
 AttentionBackends attention_backends() {
   at::Context& context = at::globalContext();
   const bool flash = context.userEnabledFlashSDP(), efficient = context.userEnabledMemEfficientSDP();
@@ -214,6 +236,24 @@ bool may_bypass_aten_gemm([[maybe_unused]] const at::Tensor& matrix) {
 #else
   return false;
 #endif
+}
+
+int64_t gpu_settings() {
+  int64_t settings = 0;
+#ifdef LEANOPS_WITH_CUDA
+  const auto add = [&](auto setting, int bits) { settings = settings << bits | static_cast<int64_t>(setting); };
+  const at::Context& context = at::globalContext();
+  add(at::autocast::get_autocast_dtype(at::kCUDA), 8);
+  add(context.allowFP16ReductionCuBLAS(), 4);
+  add(context.allowBF16ReductionCuBLAS(), 4);
+  const AttentionBackends backends = attention_backends();
+  for (const bool flag : {at::autocast::is_autocast_enabled(at::kCUDA), context.allowFP16AccumulationCuBLAS(),
+                          context._SMCarveout_EXPERIMENTAL().has_value(), backends.allows_ours, backends.wants_math,
+                          at::cuda::tunable::getTuningContext()->IsTunableOpEnabled(), allows_tf32()}) {
+    add(flag, 1);
+  }
+#endif
+  return settings;
 }
 
 at::Generator default_cpu_generator() {

@@ -12,10 +12,6 @@
 
 struct cudnnContext;
 
-namespace torch::autograd {
-struct Node;
-}
-
 namespace leanops::internals {
 
 // Who is watching a call
@@ -51,6 +47,10 @@ bool is_rocm();
 /// Has memory even while a tracer copies a module, and is seen by no dispatch mode.
 at::Tensor empty_on_host(int64_t length, at::ScalarType dtype);
 
+/// A dense tensor on the storage, made without the dispatcher. `offset` counts elements.
+at::Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, int64_t offset, at::IntArrayRef sizes,
+                     at::IntArrayRef strides);
+
 /// The tensor itself, or the one that torch.func has wrapped in it. Null if that is undefined, or keeps its values in
 /// no storage of its own.
 const at::Tensor* holder_of_memory(const at::Tensor& tensor);
@@ -76,12 +76,6 @@ bool has_saved_tensor_hooks();
 
 /// Whether the running backward pass leaves its graph for another. True outside backward.
 bool retains_graph();
-
-/// The node that gets the running node's first gradient. Null if there is none, or a hook gets it first.
-torch::autograd::Node* unhooked_next_node();
-
-/// Whether the user gets the gradients that enter this node: by a hook, or as a result of `autograd.grad`.
-bool exposes_gradients(torch::autograd::Node& node);
 
 /// Tells autograd of a write, so that an op that saved the tensor refuses its backward.
 void count_write(const at::Tensor& tensor);
@@ -128,6 +122,20 @@ std::optional<at::Tensor> map_over_batch(const at::Tensor& tensor,
 bool attention_joins_masks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            const at::Tensor& attn_mask, double dropout_p, bool enable_gqa);
 
+/// Whether torch's attention would run its fused kernel for the CPU, without dropout. The two functions after this are
+/// that kernel's passes, and take an additive mask.
+bool runs_cpu_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                        const std::optional<at::Tensor>& attn_mask, bool is_causal, bool enable_gqa);
+std::tuple<at::Tensor, at::Tensor> cpu_attention(const at::Tensor& query, const at::Tensor& key,
+                                                 const at::Tensor& value, const std::optional<at::Tensor>& attn_mask,
+                                                 bool is_causal, std::optional<double> scale);
+std::tuple<at::Tensor, at::Tensor, at::Tensor> cpu_attention_backward(const at::Tensor& grad, const at::Tensor& query,
+                                                                      const at::Tensor& key, const at::Tensor& value,
+                                                                      const at::Tensor& output,
+                                                                      const at::Tensor& logsumexp,
+                                                                      const std::optional<at::Tensor>& attn_mask,
+                                                                      bool is_causal, std::optional<double> scale);
+
 /// What `torch.nn.attention.sdpa_kernel` allows at present.
 struct AttentionBackends {
   bool allows_ours;  // torch's flash and memory-efficient kernels, which ours stand in for, are both on
@@ -144,6 +152,9 @@ bool has_float32_gemm_output(const at::Tensor& matrix);
 /// Whether a matmul of such 16-bit matrices may go to cuBLAS itself: no dispatch mode looks on, and each of torch's
 /// settings for such matmuls is at its default.
 bool may_bypass_aten_gemm(const at::Tensor& matrix);
+
+/// A number that changes with each setting that steers our ops on a GPU: autocast, and those of matmuls and attention.
+int64_t gpu_settings();
 
 /// Whether torch would give a 16-bit GEMM, with or without a bias, to cuBLASLt and not to cuBLAS.
 bool prefers_cublaslt(bool has_bias);

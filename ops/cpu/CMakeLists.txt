@@ -1,3 +1,3 @@
 leanops_add_sources(
   SOURCES levels.cpp
-  CPU_KERNELS kernels.cpp norm.cpp)
+  CPU_KERNELS kernels.cpp)

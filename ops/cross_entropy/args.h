@@ -50,8 +50,6 @@ struct CopyingArgs : Args {
   /// copy, since the compiler decides what to save.
   using Result = std::array<at::Tensor, 3>;
 
-  int64_t pitch;  // of the copy's rows, or 0 unless the call `bypasses_dispatcher`
-
   Result run() const;
 };
 
@@ -81,16 +79,8 @@ struct BackwardArgs {
   BackwardArgs as_rows() const;
 };
 
-/// Like the logits, with rows that are `pitch` apart.
-at::Tensor empty_rows(const at::Tensor& logits, int64_t pitch);
-
-/// Runs below the dispatcher. `out` comes from `empty_rows`, and may be the logits themselves.
+/// Runs below the dispatcher. `out` is contiguous, and may be the logits themselves.
 void write_gradient(const BackwardArgs& args, const at::Tensor& out);
-
-/// Returns the stride from one row to the next, in a tensor from `empty_rows`.
-inline int64_t pitch_of(const at::Tensor& rows) {
-  return rows.dim() > 1 ? rows.stride(-2) : 0;
-}
 
 /// Only a build with CUDA defines those for it.
 void forward_on_cpu(const Args& args, const Outputs& out);

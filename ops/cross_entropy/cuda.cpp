@@ -31,8 +31,7 @@ void forward_on_cuda(const Args& args, const Outputs& out) {
   cuda::Call call(args.logits);
   const Args rows = args.as_rows();
   const cuda::LossArgs loss = loss_args(call, rows, out.softmax_stats);
-  const cuda::LossCopy copy =
-      out.copy.defined() ? cuda::LossCopy{call.output(out.copy), pitch_of(out.copy)} : cuda::LossCopy{};
+  const cuda::Buffer copy = call.output(out.copy);
   const int64_t reduction = args.options.reduction;
   call.launch([&](const cuda::Launch& launch) {
     cuda::launch_loss(loss, copy, out.loss.mutable_data_ptr(), reduction != kNone, reduction == kMean, launch);
@@ -43,7 +42,7 @@ void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits) {
   cuda::Call call(grad_logits);
   const BackwardArgs rows = args.as_rows();
   const cuda::LossGradientArgs gradient{loss_args(call, rows.forward, rows.softmax_stats), rows.grad.const_data_ptr(),
-                                        strides_of(rows.grad, -1), call.output(grad_logits), pitch_of(grad_logits)};
+                                        strides_of(rows.grad, -1), call.output(grad_logits)};
   call.launch([&](const cuda::Launch& launch) { cuda::launch_loss_gradient(gradient, launch); });
 }
 

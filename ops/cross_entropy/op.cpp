@@ -127,13 +127,13 @@ bool Args::bypasses_dispatcher() const {
 
 CopyingArgs::Result CopyingArgs::run() const {
   const Args& args = *this;
-  if (pitch == 0) {
+  if (!bypasses_dispatcher()) {
     auto [loss, softmax_stats] = call(args);
     return {std::move(loss), internals::is_tracing() ? at::Tensor() : logits.clone(), std::move(softmax_stats)};
   }
   check_with_storage(args);
   Outputs out = allocate();
-  out.copy = empty_rows(logits, pitch);
+  out.copy = at::empty(logits.sizes(), logits.options());
   if constexpr (kWithCuda) {
     if (logits.is_cuda()) forward_on_cuda(args, out);
   }
@@ -171,11 +171,6 @@ at::Tensor BackwardArgs::definition() const {
 
 BackwardArgs BackwardArgs::as_rows() const {
   return {with_rank_up_to(grad, 2), forward.as_rows(), softmax_stats.contiguous()};
-}
-
-at::Tensor empty_rows(const at::Tensor& logits, int64_t pitch) {
-  const at::Tensor padded = at::empty(with_width(logits.sizes(), pitch), logits.options());
-  return pitch == logits.size(-1) ? padded : padded.narrow(-1, 0, logits.size(-1));
 }
 
 void write_gradient(const BackwardArgs& args, const at::Tensor& out) {

@@ -10,6 +10,7 @@
 #include "ops/common/keys.h"
 #include "ops/common/layout.h"
 #include "ops/cuda/launch.h"
+#include "ops/plan/recorder.h"
 
 namespace leanops::cuda {
 
@@ -26,6 +27,32 @@ inline DType dtype_of(const at::Tensor& tensor) {
     default:
       TORCH_INTERNAL_ASSERT(false, "no kernel takes ", tensor.scalar_type());
   }
+}
+
+using ops::plan::Pointers;
+
+inline void list_pointers(Buffer& buffer, Pointers& list) {
+  list(buffer.data);
+}
+
+inline void list_pointers(Operand& operand, Pointers& list) {
+  list(operand.buffer);
+}
+
+inline void list_pointers(KeyArgs& key, Pointers& list) {
+  list(key.stored_key, key.rule.key);
+}
+
+/// Runs `launcher(Launch)` on the current device and stream.
+template <class Launcher>
+void launch_with(Access access, const Launcher& launcher) {
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const c10::DeviceIndex device = stream.device_index();
+  c10::SmallVector<at::DataPtr, 4> scratch;
+  launcher(Launch{access, stream, device, *at::cuda::getDeviceProperties(device), [&scratch](size_t bytes) {
+                    return scratch.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+                  }});
+  C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
 /// Gathers the arguments of one call on the device, keeps their memory alive, and notes which Access they allow.
@@ -103,15 +130,22 @@ class Call {
   /// Vectors start afresh every `length` positions.
   void has_rows_of(int64_t length) { vectorized_ &= length % kVecSize == 0; }
 
-  /// Runs `launcher(Launch)`, once all arguments are gathered.
+  /// Runs `launcher(args, Launch)`, once all arguments are gathered. A plan may replay that on other memory, so `Args`
+  /// needs a `list_pointers` that names all of its pointers and keys.
+  template <class Args>
+  void launch(void (*launcher)(const Args&, const Launch&), const Args& args) {
+    const auto run = [launcher, access = access()](const Args& given) {
+      launch_with(access, [&](const Launch& launch) { launcher(given, launch); });
+    };
+    run(args);
+    if (auto* recorder = ops::plan::Recorder::current()) recorder->add_launch(args, run);
+  }
+
+  /// Runs `launcher(Launch)`, for an op that is no step of a plan.
   template <class Launcher>
   void launch(const Launcher& launcher) {
-    const c10::DeviceIndex device = guard_.current_device().index();
-    launcher(Launch{access(), c10::cuda::getCurrentCUDAStream(device), device, *at::cuda::getDeviceProperties(device),
-                    [this](size_t bytes) {
-                      return scratch_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
-                    }});
-    C10_CUDA_KERNEL_LAUNCH_CHECK();
+    if (auto* recorder = ops::plan::Recorder::current()) recorder->refuse();
+    launch_with(access(), launcher);
   }
 
  private:
@@ -151,7 +185,6 @@ class Call {
 
   c10::cuda::CUDAGuard guard_;
   c10::SmallVector<at::Tensor, 3> kept_alive_;
-  c10::SmallVector<at::DataPtr, 2> scratch_;
   std::optional<DType> dtype_;
   bool vectorized_ = true, regular_ = true, mixed_ = false, has_double_ = false;
 };

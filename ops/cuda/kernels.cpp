@@ -8,6 +8,28 @@ namespace {
 
 using math::Direction;
 
+/// The arguments of any of the epilogue's launchers.
+struct EpilogueJob {
+  EpilogueArgs args;
+  Direction direction;
+  int64_t rows, columns;  // of a crossing, or else 0
+  Buffer sums;
+  int64_t channels, step;
+};
+
+void list_pointers(EpilogueJob& job, Pointers& list) {
+  list(job.args.out, job.args.first, job.args.second, job.args.bias, job.args.mask, job.sums);
+}
+
+void launch_job(const EpilogueJob& job, const Launch& launch) {
+  if (job.sums.data) {
+    const auto launcher = job.step >= kShortestRun ? launch_run_sums : launch_column_sums;
+    return launcher(job.args, job.sums, job.channels, job.step, launch);
+  }
+  job.rows == 0 ? launch_epilogue(job.direction, job.args, launch)
+                : launch_crossed_epilogue(job.direction, job.args, job.rows, job.columns, launch);
+}
+
 EpilogueArgs epilogue_args(Call& call, const at::Tensor& out, const at::Tensor& first, const at::Tensor& second,
                            const Epilogue& epilogue, const MemoryOrder& order, const Walk& mask_walk) {
   call.has_rows_of(first.numel());
@@ -31,12 +53,10 @@ void run_epilogue(Direction direction, const at::Tensor& out, const at::Tensor& 
   const Walk mask_walk = order.walk(epilogue.mask);
   EpilogueArgs args = epilogue_args(call, out, first, second, epilogue, order, mask_walk);
   const auto crossing = epilogue.mask.drops() ? crossing_of(mask_walk) : std::nullopt;
-  if (!crossing) return call.launch([&](const Launch& launch) { launch_epilogue(direction, args, launch); });
+  if (!crossing) return call.launch(launch_job, {args, direction, 0, 0, {}, 0, 0});
   call.has_rows_of(crossing->columns);
   args.bias.vectorized &= crossing->columns % kVecSize == 0;
-  call.launch([&](const Launch& launch) {
-    launch_crossed_epilogue(direction, args, crossing->rows, crossing->columns, launch);
-  });
+  call.launch(launch_job, {args, direction, crossing->rows, crossing->columns, {}, 0, 0});
 }
 
 void run_column_sums(const at::Tensor& out, const at::Tensor& sums, const at::Tensor& grad, const Epilogue& epilogue,
@@ -44,10 +64,8 @@ void run_column_sums(const at::Tensor& out, const at::Tensor& sums, const at::Te
   Call call(grad);
   const EpilogueArgs args = epilogue_args(call, out, grad, epilogue.x, epilogue, order, order.walk(epilogue.mask));
   const Buffer sums_buffer = call.elements(sums);
-  const bool by_runs = step >= kShortestRun;
-  if (by_runs) call.has_rows_of(step);
-  const auto launcher = by_runs ? launch_run_sums : launch_column_sums;
-  call.launch([&](const Launch& launch) { launcher(args, sums_buffer, sums.numel(), step, launch); });
+  if (step >= kShortestRun) call.has_rows_of(step);
+  call.launch(launch_job, {args, Direction::kBackward, 0, 0, sums_buffer, sums.numel(), step});
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 
 // The CUDA kernels that several ops share.
 
-#include "ops/common/norm.h"
+#include "ops/norm/job.h"
 
 namespace leanops::cuda {
 

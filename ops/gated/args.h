@@ -76,7 +76,7 @@ struct HalvesBackwardArgs {
   Result definition() const;
 };
 
-/// The op on the halves of x, as one autograd node. x must be direct.
-at::Tensor record_halves(const at::Tensor& x, bool gate_first, const Mask& mask, int64_t activation);
+/// Checks that x has two halves, and returns their shape.
+c10::SymDimVector checked_half_size(const at::Tensor& x);
 
 }  // namespace leanops::ops::gated

@@ -2,6 +2,14 @@
 #include "ops/gated/cuda/launch.h"
 #include "ops/gated/implement.h"
 
+namespace leanops::cuda {
+
+void list_pointers(GatedArgs& args, Pointers& list) {
+  list(args.first, args.second, args.grad, args.gate, args.up, args.mask);
+}
+
+}  // namespace leanops::cuda
+
 namespace leanops::ops::gated {
 namespace {
 
@@ -21,7 +29,7 @@ void on_cuda(const Job& job, const Targets& out) {
                              job.activation,
                              job.mask.drops(),
                              call.mask(job.mask, order.walk(job.mask))};
-  call.launch([&](const cuda::Launch& launch) { cuda::launch_gated(args, launch); });
+  call.launch(cuda::launch_gated, args);
 }
 
 }  // namespace

@@ -8,10 +8,6 @@
 namespace leanops::ops::gated {
 namespace {
 
-constexpr const char* kOptions =
-    "float p=0.0, bool training=True, *, str activation=\"silu\", Tensor? key=None, Generator? generator=None, "
-    "SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor";
-
 at::Tensor public_op(const at::Tensor& gate, const at::Tensor& up, double p, bool training, std::string_view activation,
                      const OptionalTensor& key, const std::optional<at::Generator>& generator,
                      at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
@@ -21,6 +17,8 @@ at::Tensor public_op(const at::Tensor& gate, const at::Tensor& up, double p, boo
   return call(args);
 }
 
+}  // namespace
+
 c10::SymDimVector checked_half_size(const at::Tensor& x) {
   check_floating(Args::kOp, "x", x);
   LEANOPS_CHECK_VALUE(x.dim() > 0 && x.sym_size(-1) % 2 == 0, Args::kOp,
@@ -29,22 +27,6 @@ c10::SymDimVector checked_half_size(const at::Tensor& x) {
   size.back() = size.back() / 2;
   return size;
 }
-
-at::Tensor on_halves(const at::Tensor& x, bool gate_first, double p, bool training, std::string_view activation,
-                     const OptionalTensor& key, const std::optional<at::Generator>& generator,
-                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
-  const c10::SymDimVector size = checked_half_size(x);
-  if (!is_direct(x) || (key && !is_direct(*key))) {
-    const Halves halves(x, gate_first);
-    return public_op(halves.gate, halves.up, p, training, activation, key, generator, global_size, global_offset);
-  }
-  const auto id = static_cast<int64_t>(checked_activation(Args::kOp, activation));
-  check_storage(Args::kOp, "x", x);
-  const Mask mask = mask_for(Args::kOp, x, size, p, training, key, generator, {{}, global_size, global_offset});
-  return record_halves(x, gate_first, mask, id);
-}
-
-}  // namespace
 
 Halves::Halves(const at::Tensor& whole, bool gate_first) {
   const c10::SymInt width = whole.sym_size(-1) / 2;
@@ -100,8 +82,11 @@ at::Tensor HalvesBackwardArgs::definition() const {
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_random(library, c10::str("gated(Tensor gate, Tensor up, ", kOptions), TORCH_FN(public_op));
-  define_random(library, c10::str("_gated_halves(Tensor x, bool gate_first, ", kOptions), TORCH_FN(on_halves));
+  define_random(library,
+                "gated(Tensor gate, Tensor up, float p=0.0, bool training=True, *, str activation=\"silu\", "
+                "Tensor? key=None, Generator? generator=None, SymInt[]? global_size=None, "
+                "SymInt[]? global_offset=None) -> Tensor",
+                TORCH_FN(public_op));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
   define_private<HalvesBackwardArgs>(library);

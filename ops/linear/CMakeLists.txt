@@ -1,4 +1,1 @@
-leanops_add_sources(
-  SOURCES op.cpp matrix.cpp gemm.cpp gradients.cpp then_norm.cpp ../../autograd/linear.cpp
-  CUDA cuda.cpp
-  CUDA_KERNELS cuda/copies.cu)
+leanops_add_sources(SOURCES op.cpp ../../autograd/linear.cpp)

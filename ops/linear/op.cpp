@@ -1,13 +1,17 @@
 #include <leanops/linear.h>
 
+#include "autograd/linear.h"
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
+#include "ops/gemm/operands.h"
 #include "ops/linear/args.h"
-#include "ops/linear/operands.h"
 
 namespace leanops::ops::linear {
 namespace {
+
+using gemm::Copies;
+using gemm::stacked;
 
 /// A bias for each weight, with zeros for those that have none, or no bias if none has.
 Tensors all_biases(const Args& args) {
@@ -47,18 +51,11 @@ at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const Option
   Args args{{x, {weight}}, {or_undefined(bias)}, residual, chosen, {}};
   args.check();
   args.mask = mask_for(kOp, x, args.gemm.shape(), p, training, key, generator, {{}, global_size, global_offset});
-  return apply(args);
-}
-
-at::Tensor projections(const at::Tensor& x, at::TensorList weights, const c10::List<OptionalTensor>& biases) {
-  Args args{{x, Tensors(weights)}, {}, {}, Activation::kNone, {}};
-  for (size_t i = 0; i < biases.size(); ++i) args.biases.push_back(or_undefined(biases.get(i)));
-  args.check();
-  return apply(args);
+  return all_are_direct(args) ? autograd::Linear::record_if_needed(args)[0] : args.definition();
 }
 
 int64_t largest_joined_weight() {
-  return kLargestJoined;
+  return gemm::kLargestJoined;
 }
 
 }  // namespace
@@ -84,13 +81,14 @@ void Args::check() const {
   check_storage(kOp, "residual", *residual);
 }
 
-// The epilogue adds a bias for nothing, and in float32. But a GEMM's output that was rounded first could land on the
-// wrong side of ReLU's corner.
+// The epilogue adds a bias for nothing, and in float32. But an activation's backward then needs the bias, and a GEMM's
+// output that was rounded first could land on the wrong side of ReLU's corner.
 bool Args::gemm_adds_bias() const {
   const auto fits = [dtype = gemm.dtype()](const at::Tensor& bias) {
     return !bias.defined() || internals::autocast_dtype(bias) == dtype;
   };
-  return (is_relu() || !has_epilogue(*this)) && std::all_of(biases.begin(), biases.end(), fits);
+  const bool needs_sum = is_relu() || (activation != Activation::kNone && !may_save_bias);
+  return (needs_sum || !has_epilogue(*this)) && std::all_of(biases.begin(), biases.end(), fits);
 }
 
 Args::Result Args::run() const {
@@ -109,18 +107,12 @@ at::Tensor Args::definition() const {
   return finished(*this, gemm.definition(joined(inside, gemm.dtype())), joined(after), /*has_row_padding=*/false);
 }
 
-at::Tensor apply(const Args& args) {
-  return all_are_direct(args) ? as_one_node(args)[0] : args.definition();
-}
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_random(library,
                 "linear(Tensor x, Tensor weight, Tensor? bias=None, Tensor? residual=None, float p=0.0, "
                 "bool training=True, *, str activation=\"none\", Tensor? key=None, Generator? generator=None, "
                 "SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor",
                 TORCH_FN(public_op));
-  define_composite(library, torch::schema("_projections(Tensor x, Tensor[] weights, Tensor?[] biases) -> Tensor"),
-                   TORCH_FN(projections));
   define_query(library, "_largest_joined_weight() -> int", TORCH_FN(largest_joined_weight));
 }
 

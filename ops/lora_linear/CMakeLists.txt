@@ -1,4 +1,4 @@
 leanops_add_sources(
-  SOURCES op.cpp gradients.cpp ../../autograd/lora_linear.cpp
+  SOURCES op.cpp gradients.cpp
   CUDA cuda.cpp
-  CUDA_KERNELS cuda/kernels.cu)
+  CUDA_KERNELS cuda/backward.cu cuda/forward.cu)

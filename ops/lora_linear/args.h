@@ -6,11 +6,16 @@
 #include <array>
 
 #include "ops/common/mask.h"
-#include "ops/linear/gemm.h"
+#include "ops/gemm/gemm.h"
 
 namespace leanops::ops::lora_linear {
 
 constexpr const char* kOp = "lora_linear";
+
+/// Adapters of one input can share their launches.
+constexpr size_t kMostTogether = 3;
+template <class Each>
+using Several = c10::SmallVector<Each, kMostTogether>;
 
 struct Outputs {
   at::Tensor y;
@@ -28,6 +33,7 @@ struct Args {
   at::Tensor down, up;
   double scale;
   Mask mask;
+  bool is_unread = false;  // Only what backward needs is computed, and y has no values.
 
   auto fields() { return std::tie(x, weight, bias, base, down, up); }
   void check() const;
@@ -64,11 +70,20 @@ struct Saved {
   static Saved of(const Args& args, const Args::Result& result);
 
   at::ScalarType dtype() const { return static_cast<at::ScalarType>(dtype_id); }
-
-  /// In a second derivative low and the copies have gradients of their own, and `grad` may be undefined.
-  Gradients gradients(const at::Tensor& grad, const at::Tensor& grad_low, const linear::Copies& grad_copies,
-                      const WantedGradients& wanted) const;
 };
+
+/// The arguments of one adapter's backward. In a second derivative low and the copies have gradients of their own, and
+/// `grad` may be undefined.
+struct BackwardArgs {
+  const Saved& saved;
+  at::Tensor grad, grad_low;
+  gemm::Copies grad_copies;
+  WantedGradients wanted;
+};
+
+/// Each pass, for adapters that have the same x.
+Several<Args::Result> run_together(c10::ArrayRef<Args> adapters);
+Several<Gradients> gradients_together(c10::ArrayRef<BackwardArgs> adapters);
 
 /// x itself if nothing is dropped.
 at::Tensor dropped(const at::Tensor& x, const Mask& mask);
@@ -85,12 +100,10 @@ inline at::Tensor added_to(const at::Tensor& base, const at::Tensor& term) {
 /// Refuses a saved tensor that offloading has freed or emptied since forward.
 void check_unchanged(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape);
 
-/// `run`, as one node if a gradient is needed. It is in autograd/lora_linear.cpp.
-Args::Result as_one_node(const Args& args);
-
-/// The tensor-core kernels, in cuda.cpp. Forward takes x, weight and bias in the GEMM's dtype, and gives nothing for
-/// a call that it leaves to ordinary GEMMs. Backward gives the gradients of x, down and up.
-std::optional<Outputs> run_on_cuda(const Args& args);
-Gradients gradients_on_cuda(const Saved& saved, const at::Tensor& grad, const WantedGradients& wanted);
+/// The tensor-core kernels, in cuda.cpp. Forward takes x, weight and bias in the GEMM's dtype, and backward its `grad`.
+/// That gives the gradients of x, down and up.
+bool has_cuda_kernels(const Args& args);
+Several<Outputs> run_on_cuda(c10::ArrayRef<Args> adapters);
+Several<Gradients> gradients_on_cuda(c10::ArrayRef<BackwardArgs> adapters);
 
 }  // namespace leanops::ops::lora_linear

@@ -5,7 +5,7 @@
 #include "ops/common/private_op.h"
 #include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
-#include "ops/linear/matrix.h"
+#include "ops/gemm/matrix.h"
 #include "ops/lora_linear/args.h"
 
 namespace leanops::ops::lora_linear {
@@ -20,7 +20,7 @@ void check_saved(const Saved& saved, const at::Tensor& grad) {
   check_unchanged("up", saved.up, {out, saved.rank});
 }
 
-linear::SavedGemm saved_base_gemm(const Saved& saved) {
+gemm::SavedGemm saved_base_gemm(const Saved& saved) {
   return {
       saved.x, saved.weight ? Tensors{*saved.weight} : Tensors{}, {}, saved.in, saved.dtype_id, saved.is_column_major};
 }
@@ -35,10 +35,9 @@ void add_by_gemms(const Saved& saved, const at::Tensor& grad, const at::Tensor& 
                   const WantedGradients& wanted, bool is_recorded, Gradients& results) {
   const at::ScalarType gemm_dtype = saved.dtype();
   const auto matmul = [&](const at::Tensor& left, const at::Tensor& right, at::ScalarType dtype) {
-    using linear::Matrix;
-    return is_recorded
-               ? left.mm(right).to(dtype)
-               : linear::multiply(Matrix::of(left), Matrix::of(right), {}, dtype, {left.size(0), right.size(1)});
+    using gemm::Matrix;
+    return is_recorded ? left.mm(right).to(dtype)
+                       : gemm::multiply(Matrix::of(left), Matrix::of(right), {}, dtype, {left.size(0), right.size(1)});
   };
   const auto unpadded = [&](const at::Tensor& thin) { return rows_of(thin).narrow(1, 0, saved.rank); };
 
@@ -47,7 +46,7 @@ void add_by_gemms(const Saved& saved, const at::Tensor& grad, const at::Tensor& 
     const at::Tensor upstream = rows_of(grad);
     if (wanted.up) results.up = matmul(upstream.t(), scaled(unpadded(*saved.low), saved.scale), *wanted.up);
     if (wanted.x || wanted.down) {
-      grad_low = linear::sum_of(scaled(matmul(upstream, saved.up->to(gemm_dtype), gemm_dtype), saved.scale), grad_low);
+      grad_low = gemm::sum_of(scaled(matmul(upstream, saved.up->to(gemm_dtype), gemm_dtype), saved.scale), grad_low);
     }
   }
   if (!grad_low.defined()) return;
@@ -58,6 +57,41 @@ void add_by_gemms(const Saved& saved, const at::Tensor& grad, const at::Tensor& 
     results.x = call(bias_dropout_add::Args{share, std::nullopt, if_defined(results.x), saved.mask,
                                             static_cast<int64_t>(Activation::kNone)});
   }
+}
+
+bool needs_recording(const BackwardArgs& args) {
+  return c10::GradMode::is_enabled() || !args.grad.defined() || !is_direct(args.grad) || args.grad_low.defined();
+}
+
+bool runs_kernels(const BackwardArgs& args) {
+  return kWithCuda && args.saved.adapters && !needs_recording(args);
+}
+
+/// The same arguments, with the gradient as the GEMMs read it.
+BackwardArgs downcast(BackwardArgs args) {
+  if (!args.grad.defined()) return args;
+  check_saved(args.saved, args.grad);
+  if (args.grad.scalar_type() != args.saved.dtype()) args.grad = args.grad.to(args.saved.dtype());
+  // Several GEMMs read it, so any copy that they need is made once.
+  if (!needs_recording(args)) args.grad = args.grad.contiguous();
+  return args;
+}
+
+/// Adds all that the GPU's kernels have not given.
+void complete(const BackwardArgs& args, const at::Tensor& exact_grad, Gradients& results) {
+  const auto& [saved, grad, grad_low, grad_copies, wanted] = args;
+  const std::array of_base{saved.weight && !runs_kernels(args) ? wanted.x : std::nullopt, wanted.weight};
+  const std::vector<at::Tensor> from_base = saved_base_gemm(saved).gradients(grad, {{}, grad_copies.weight}, of_base);
+  results.weight = from_base[1];
+  if (!runs_kernels(args)) {
+    results.x = from_base[0];
+    add_by_gemms(saved, grad, grad_low, wanted, needs_recording(args), results);
+  }
+  results.x = gemm::sum_of(results.x, grad_copies.x);
+  if (wanted.bias && grad.defined()) {
+    results.bias = call(bias_add::BackwardArgs{exact_grad, grad.dim() - 1, *wanted.bias, /*cublas=*/false});
+  }
+  results.base = exact_grad;
 }
 
 }  // namespace
@@ -88,37 +122,22 @@ Saved Saved::of(const Args& args, const Args::Result& result) {
   return saved;
 }
 
-Gradients Saved::gradients(const at::Tensor& grad, const at::Tensor& grad_low, const linear::Copies& grad_copies,
-                           const WantedGradients& wanted) const {
+Several<Gradients> gradients_together(c10::ArrayRef<BackwardArgs> adapters) {
   const internals::WithoutAutocast guard;
-  const bool is_recorded = c10::GradMode::is_enabled() || !grad.defined() || !is_direct(grad) || grad_low.defined();
-  at::Tensor upstream;
-  if (grad.defined()) {
-    check_saved(*this, grad);
-    upstream = grad.scalar_type() == dtype() ? grad : grad.to(dtype());
-    // Several GEMMs read it, so any copy that they need is made once.
-    if (!is_recorded) upstream = upstream.contiguous();
-  }
-
-  Gradients results;
-  const bool has_kernels = kWithCuda && adapters && !is_recorded;
+  Several<BackwardArgs> cast;
+  for (const BackwardArgs& args : adapters) cast.push_back(downcast(args));
+  Several<Gradients> all(cast.size());
   if constexpr (kWithCuda) {
-    if (has_kernels) results = gradients_on_cuda(*this, upstream, wanted);
+    if (!cast.empty() && std::all_of(cast.begin(), cast.end(), runs_kernels)) {
+      all = gradients_on_cuda(cast);
+    } else {
+      for (size_t i = 0; i < cast.size(); ++i) {
+        if (runs_kernels(cast[i])) all[i] = gradients_on_cuda(cast[i])[0];
+      }
+    }
   }
-  const std::array of_base{weight && !has_kernels ? wanted.x : std::nullopt, wanted.weight};
-  const std::vector<at::Tensor> from_base =
-      saved_base_gemm(*this).gradients(upstream, {{}, grad_copies.weight}, of_base);
-  results.weight = from_base[1];
-  if (!has_kernels) {
-    results.x = from_base[0];
-    add_by_gemms(*this, upstream, grad_low, wanted, is_recorded, results);
-  }
-  results.x = linear::sum_of(results.x, grad_copies.x);
-  if (wanted.bias && grad.defined()) {
-    results.bias = call(bias_add::BackwardArgs{grad, grad.dim() - 1, *wanted.bias, /*cublas=*/false});
-  }
-  results.base = grad;
-  return results;
+  for (size_t i = 0; i < cast.size(); ++i) complete(cast[i], adapters[i].grad, all[i]);
+  return all;
 }
 
 }  // namespace leanops::ops::lora_linear

@@ -3,20 +3,21 @@
 
 #include <cmath>
 
+#include "autograd/lora_linear.h"
 #include "ops/common/checks.h"
 #include "ops/common/devices.h"
 #include "ops/common/private_op.h"
 #include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
 #include "ops/dropout/args.h"
+#include "ops/gemm/matrix.h"
 #include "ops/linear/args.h"
-#include "ops/linear/matrix.h"
 #include "ops/lora_linear/args.h"
 
 namespace leanops::ops::lora_linear {
 namespace {
 
-using linear::Matrix;
+using gemm::Matrix;
 
 linear::Args base_gemm(const Args& args) {
   return {{args.x, {*args.weight}}, {or_undefined(args.bias)}, std::nullopt, Activation::kNone, {}};
@@ -30,45 +31,49 @@ at::Tensor as_factor(const at::Tensor& adapter, at::ScalarType dtype) {
 /// The steps of the definition, below autograd, on x, a weight and a bias of the GEMM's dtype.
 Outputs run_by_gemms(const Args& args) {
   const auto times_transpose = [dtype = args.x.scalar_type()](const at::Tensor& rows, const at::Tensor& adapter) {
-    return linear::multiply(Matrix::of(rows), Matrix::of(as_factor(adapter, dtype)).t(), {}, dtype,
-                            with_width(rows.sizes(), adapter.size(0)));
+    return gemm::multiply(Matrix::of(rows), Matrix::of(as_factor(adapter, dtype)).t(), {}, dtype,
+                          with_width(rows.sizes(), adapter.size(0)));
   };
   const at::Tensor low = times_transpose(dropped(args.x, args.mask), args.down);
+  if (args.is_unread && args.weight) return {low.new_empty(with_width(low.sizes(), args.up.size(0))), low, {}};
   const at::Tensor base = args.base ? *args.base : base_gemm(args).run()[0];
   return {added_to(base, times_transpose(scaled(low, args.scale), args.up)), low, {}};
 }
 
-Outputs run_downcast(const Args& args) {
+Several<Outputs> run_downcast(c10::ArrayRef<Args> adapters) {
   if constexpr (kWithCuda) {
-    if (args.x.is_cuda()) {
-      if (std::optional<Outputs> outputs = run_on_cuda(args)) return std::move(*outputs);
-    }
+    if (std::all_of(adapters.begin(), adapters.end(), has_cuda_kernels)) return run_on_cuda(adapters);
   }
-  return run_by_gemms(args);
+  Several<Outputs> all;
+  for (const Args& args : adapters) all.push_back(run_by_gemms(args));
+  return all;
 }
 
-at::Tensor checked_call(Args args, double p, bool training, const OptionalTensor& key,
-                        const std::optional<at::Generator>& generator, const Window& window) {
-  args.check();
-  args.mask = mask_for(kOp, args.x, p, training, key, generator, window);
-  return all_are_direct(args) ? as_one_node(args)[0] : args.definition();
+/// The arguments with x, the weight and the bias in this dtype, once the copier has run.
+Args downcast(Args args, at::ScalarType dtype, gemm::Copier& copier) {
+  if (const at::Tensor x = args.x; x.scalar_type() != dtype) {
+    args.x = at::empty(x.sizes(), x.options().dtype(dtype));
+    copier.add(Matrix::of(x), Matrix::of(args.x));
+  }
+  if (const OptionalTensor& weight = args.weight; weight && weight->scalar_type() != dtype) {
+    args.weight = copier.joined(Matrix::of(*weight), dtype, weight->size(0), weight->size(1)).holder;
+  }
+  if (args.bias) args.bias = copier.vector(*args.bias, dtype);
+  return args;
+}
+
+at::Tensor if_copied(const OptionalTensor& cast, const OptionalTensor& given) {
+  return cast && !cast->is_same(*given) ? *cast : at::Tensor();
 }
 
 at::Tensor public_op(const at::Tensor& x, const at::Tensor& weight, const OptionalTensor& bias, const at::Tensor& down,
                      const at::Tensor& up, double scale, double p, bool training, const OptionalTensor& key,
                      const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
                      at::OptionalSymIntArrayRef global_offset) {
-  return checked_call({x, weight, if_defined(bias), std::nullopt, down, up, scale, {}}, p, training, key, generator,
-                      {{}, global_size, global_offset});
-}
-
-/// For converted models whose base layer has a GEMM of its own, as a quantised one does.
-at::Tensor added(const at::Tensor& base, const at::Tensor& x, const at::Tensor& down, const at::Tensor& up,
-                 double scale, double p, bool training, const OptionalTensor& key,
-                 const std::optional<at::Generator>& generator, at::OptionalSymIntArrayRef global_size,
-                 at::OptionalSymIntArrayRef global_offset) {
-  return checked_call({x, std::nullopt, std::nullopt, base, down, up, scale, {}}, p, training, key, generator,
-                      {{}, global_size, global_offset});
+  Args args{x, weight, if_defined(bias), std::nullopt, down, up, scale, {}};
+  args.check();
+  args.mask = mask_for(kOp, x, p, training, key, generator, {{}, global_size, global_offset});
+  return all_are_direct(args) ? autograd::LoraLinear::record_if_needed(args)[0] : args.definition();
 }
 
 }  // namespace
@@ -119,23 +124,23 @@ void Args::check() const {
 }
 
 Args::Result Args::run() const {
-  const at::ScalarType gemm_dtype = dtype();
+  return run_together(*this)[0];
+}
+
+Several<Args::Result> run_together(c10::ArrayRef<Args> adapters) {
+  const at::ScalarType gemm_dtype = adapters[0].dtype();
   const internals::WithoutAutocast guard;
-  Args cast = *this;
-  linear::Copies copies;
-  linear::Copier copier;
-  if (x.scalar_type() != gemm_dtype) {
-    cast.x = copies.x = at::empty(x.sizes(), x.options().dtype(gemm_dtype));
-    copier.add(Matrix::of(x), Matrix::of(copies.x));
-  }
-  if (weight && weight->scalar_type() != gemm_dtype) {
-    cast.weight = copies.weight =
-        copier.joined(Matrix::of(*weight), gemm_dtype, weight->size(0), weight->size(1)).holder;
-  }
+  gemm::Copier copier;
+  Several<Args> cast;
+  for (const Args& args : adapters) cast.push_back(downcast(args, gemm_dtype, copier));
   copier.run();
-  if (bias) cast.bias = bias->to(gemm_dtype);
-  auto [y, low, adapters] = run_downcast(cast);
-  return {std::move(y), std::move(low), std::move(copies.x), std::move(copies.weight), std::move(adapters)};
+  Several<Args::Result> results;
+  for (Outputs& outputs : run_downcast(cast)) {
+    const Args &given = adapters[results.size()], &own = cast[results.size()];
+    results.push_back({std::move(outputs.y), std::move(outputs.low), if_copied(own.x, given.x),
+                       if_copied(own.weight, given.weight), std::move(outputs.adapters)});
+  }
+  return results;
 }
 
 at::Tensor Args::definition() const {
@@ -149,11 +154,11 @@ at::Tensor Args::definition() const {
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  const std::string adapter =
-      "Tensor down, Tensor up, float scale=1.0, float p=0.0, bool training=True, *, Tensor? key=None, "
-      "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor";
-  define_random(library, "lora_linear(Tensor x, Tensor weight, Tensor? bias, " + adapter, TORCH_FN(public_op));
-  define_random(library, "_lora_added(Tensor base, Tensor x, " + adapter, TORCH_FN(added));
+  define_random(library,
+                "lora_linear(Tensor x, Tensor weight, Tensor? bias, Tensor down, Tensor up, float scale=1.0, "
+                "float p=0.0, bool training=True, *, Tensor? key=None, Generator? generator=None, "
+                "SymInt[]? global_size=None, SymInt[]? global_offset=None) -> Tensor",
+                TORCH_FN(public_op));
 }
 
 }  // namespace leanops::ops::lora_linear

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <array>
-
-#include "ops/common/norm.h"
+#include "ops/norm/job.h"
 
 namespace leanops::ops::norm {
 
@@ -63,20 +61,5 @@ struct BackwardArgs {
   NormGradients::Dtypes dtypes() const { return {x_dtype, {}, {}, weight_dtype, bias_dtype}; }
   NormBackward job() const { return {grad, {}, {}, x, rstd_mean, {or_undefined(weight), weight_offset}, {}}; }
 };
-
-/// A norm whose input goes on as a residual. Backward adds the two gradients of x in the fused norm's kernel, which
-/// needs a weight with no offset.
-struct BesideArgs : Args {
-  /// normed, x again, and the rstd and mean. Nothing may write to that x.
-  using Result = std::array<at::Tensor, 3>;
-
-  Result run() const;
-};
-
-/// normed, and x for the residual.
-std::tuple<at::Tensor, at::Tensor> apply(const BesideArgs& args);
-
-/// `run`, as one node if a gradient is needed. It is in autograd/norm.cpp.
-BesideArgs::Result as_one_node(const BesideArgs& args);
 
 }  // namespace leanops::ops::norm

@@ -27,13 +27,6 @@ at::Tensor public_op(const at::Tensor& x, const OptionalTensor& weight, const Op
   return std::get<0>(call(args));
 }
 
-/// Returns the norm of x, and x again as the residual, for converted models.
-std::tuple<at::Tensor, at::Tensor> beside_residual(const at::Tensor& x, const at::Tensor& weight,
-                                                   const OptionalTensor& bias, bool centred, double eps,
-                                                   at::ScalarType out_dtype) {
-  return apply({{x, weight, bias, centred, eps, 0, static_cast<int64_t>(out_dtype)}});
-}
-
 }  // namespace
 
 void Args::check() const {
@@ -56,26 +49,11 @@ void BackwardArgs::check() const {
   check_rstd_mean(kOp, rstd_mean, "x", x, compute_dtype(grad, x, weight, x_dtype, weight_dtype, bias_dtype));
 }
 
-BesideArgs::Result BesideArgs::run() const {
-  auto [normed, rstd_mean] = call<Args>(*this);
-  return {std::move(normed), x.alias(), std::move(rstd_mean)};
-}
-
-std::tuple<at::Tensor, at::Tensor> apply(const BesideArgs& args) {
-  if (!args.x.requires_grad() || !all_are_direct(args)) return {std::get<0>(call<Args>(args)), args.x};
-  auto [normed, x, rstd_mean] = as_one_node(args);
-  return {std::move(normed), std::move(x)};
-}
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_composite(library,
                    torch::schema("norm(Tensor x, Tensor? weight=None, Tensor? bias=None, *, str norm=\"layer\", "
                                  "float eps=1e-05, float weight_offset=0.0, ScalarType? out_dtype=None) -> Tensor"),
                    TORCH_FN(public_op));
-  define_composite(library,
-                   torch::schema("_norm_beside_residual(Tensor x, Tensor weight, Tensor? bias, bool centred, "
-                                 "float eps, ScalarType out_dtype) -> (Tensor, Tensor)"),
-                   TORCH_FN(beside_residual));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
 }

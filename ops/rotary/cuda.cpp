@@ -4,6 +4,22 @@
 #include "ops/rotary/cuda/launch.h"
 #include "ops/rotary/normed.h"
 
+namespace leanops::cuda {
+
+void list_pointers(HeadRows& rows, Pointers& list) {
+  list(rows.buffer);
+}
+
+void list_pointers(RotaryArgs& args, Pointers& list) {
+  list(args.in, args.out, args.cos, args.sin);
+}
+
+void list_pointers(NormedRotaryArgs& args, Pointers& list) {
+  list(static_cast<RotaryArgs&>(args), args.weights, args.grad, args.grad_weights);
+}
+
+}  // namespace leanops::cuda
+
 namespace leanops::ops::rotary {
 namespace {
 
@@ -45,7 +61,7 @@ cuda::RotaryArgs rotary_args(cuda::Call& call, const Args& args, const Args::Res
 void rows_on_cuda(const Args& args, const Args::Result& out) {
   cuda::Call call(args.query);
   const cuda::RotaryArgs rotary = rotary_args(call, args, out);
-  call.launch([&](const cuda::Launch& launch) { cuda::launch_rotary(rotary, launch); });
+  call.launch(cuda::launch_rotary, rotary);
 }
 
 /// The tensor itself if its rows are aligned vectors, or else a copy.
@@ -53,6 +69,11 @@ at::Tensor with_aligned_rows(const at::Tensor& tensor) {
   bool fits = tensor.stride(-1) == 1 && starts_a_vector(tensor);
   for (int64_t dim = -tensor.dim(); dim < -1; ++dim) fits &= stride_at(tensor, dim) % cuda::kVecSize == 0;
   return fits ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
+}
+
+void launch_normed(const cuda::NormedRotaryArgs& args, const cuda::Launch& launch) {
+  TORCH_INTERNAL_ASSERT(launch.access < cuda::Access::kMixed);
+  cuda::launch_normed_rotary(args, launch);
 }
 
 }  // namespace
@@ -81,10 +102,7 @@ void normed_on_cuda(const NormedArgs& args, const Args::Result& grads, const Nor
       static_cast<float>(norms.weight_offset),
       {grad(grad_query), grad(grad_key)},
       {call.elements(out.query_weight), call.elements(out.key_weight)}};
-  call.launch([&](const cuda::Launch& launch) {
-    TORCH_INTERNAL_ASSERT(launch.access < cuda::Access::kMixed);
-    cuda::launch_normed_rotary(normed, launch);
-  });
+  call.launch(launch_normed, normed);
 }
 
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {

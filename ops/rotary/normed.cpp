@@ -5,15 +5,9 @@
 #include "ops/common/checks.h"
 #include "ops/common/devices.h"
 #include "ops/common/private_op.h"
-#include "ops/norm/args.h"
 
 namespace leanops::ops::rotary {
 namespace {
-
-norm::Args norm_of(const at::Tensor& heads, const OptionalTensor& weight, const HeadNorms& norms) {
-  return {
-      heads, weight, {}, /*centred=*/false, norms.eps, norms.weight_offset, static_cast<int64_t>(heads.scalar_type())};
-}
 
 /// A head must fill a power of two of a warp's lanes.
 bool supports_head_width(int64_t width) {
@@ -21,17 +15,9 @@ bool supports_head_width(int64_t width) {
   return width >= kLeast && width <= kMost && c10::llvm::isPowerOf2_64(width);
 }
 
-bool normed_kernel_supports(const NormedArgs& args) {
-  const auto is_unfit = [](const at::Tensor& t) { return !is_kernel_readable(t) || is_double(t) || t.numel() == 0; };
-  if (!args.query.is_cuda() || any_tensor(args, is_unfit)) return false;
-  const int64_t width = args.query.size(-1);
-  return args.query.dim() == 4 && args.key.scalar_type() == args.query.scalar_type() && args.cos.size(-1) == width &&
-         supports_head_width(width);
-}
-
-/// A dispatch mode must see the ops. It has no say in the node, since a checkpoint must save the same under any mode.
+/// A dispatch mode must see the ops. It has no say in the step, since a checkpoint must save the same under any mode.
 [[maybe_unused]] bool runs_normed_kernel(const NormedArgs& args) {
-  return !internals::is_watched() && normed_kernel_supports(args);
+  return !internals::is_watched() && args.has_kernel();
 }
 
 /// Allocates dense heads, in the order of `heads` if that has unbroken rows.
@@ -40,15 +26,20 @@ bool normed_kernel_supports(const NormedArgs& args) {
   return like.stride(-1) == 1 ? like : at::empty(heads.sizes(), heads.options());
 }
 
-Args::Result normed_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& cos, const at::Tensor& sin,
-                       bool interleaved, const at::Tensor& query_weight, const at::Tensor& key_weight, double eps,
-                       double weight_offset) {
-  const Args rotation{query, key, cos, sin, interleaved, /*transposed=*/false};
-  const HeadNorms norms{query_weight, key_weight, eps, weight_offset};
-  return apply({rotation, norms});
+}  // namespace
+
+norm::Args norm_of(const at::Tensor& heads, const OptionalTensor& weight, const HeadNorms& norms) {
+  return {
+      heads, weight, {}, /*centred=*/false, norms.eps, norms.weight_offset, static_cast<int64_t>(heads.scalar_type())};
 }
 
-}  // namespace
+bool NormedArgs::has_kernel() const {
+  const auto is_unfit = [](const at::Tensor& t) { return !is_kernel_readable(t) || is_double(t) || t.numel() == 0; };
+  if (!query.is_cuda() || any_tensor(*this, is_unfit)) return false;
+  const int64_t width = query.size(-1);
+  return query.dim() == 4 && key.scalar_type() == query.scalar_type() && cos.size(-1) == width &&
+         supports_head_width(width);
+}
 
 void NormedArgs::check() const {
   Args::check();
@@ -120,18 +111,7 @@ NormedResults NormedArgs::gradients(const Result& grads, GradDtype query_weight_
   return out;
 }
 
-Args::Result apply(const NormedArgs& args) {
-  args.check();
-  const bool trains_cos_sin = args.cos.requires_grad() || args.sin.requires_grad();
-  return kWithCuda && !trains_cos_sin && normed_kernel_supports(args) ? as_one_node(args) : args.definition();
-}
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_composite(library,
-                   torch::schema("_normed_rotary(Tensor query, Tensor key, Tensor cos, Tensor sin, bool interleaved, "
-                                 "Tensor query_weight, Tensor key_weight, float eps, float weight_offset) "
-                                 "-> (Tensor, Tensor)"),
-                   TORCH_FN(normed_op));
   define_query(library, "_normed_rotary_supports(int width) -> bool", TORCH_FN(supports_head_width));
 }
 

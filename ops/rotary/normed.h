@@ -1,8 +1,9 @@
 #pragma once
 
-// An RMS norm of each head of query and key, and then their rotation, as Qwen3 and Gemma 3 have. For converted models.
-// On a GPU each direction is one kernel. A call that is traced or transformed runs as the three ops.
+// An RMS norm of each head of query and key, and then their rotation, as Qwen3 and Gemma 3 have. For plans.
+// On a GPU each direction is one kernel.
 
+#include "ops/norm/args.h"
 #include "ops/rotary/args.h"
 
 namespace leanops::ops::rotary {
@@ -17,6 +18,9 @@ struct NormedResults {
   at::Tensor query, key, query_weight, key_weight;
 };
 
+/// The norm of query's heads, or of key's.
+norm::Args norm_of(const at::Tensor& heads, const OptionalTensor& weight, const HeadNorms& norms);
+
 /// It is never `transposed`.
 struct NormedArgs : Args {
   HeadNorms norms;
@@ -29,15 +33,13 @@ struct NormedArgs : Args {
   Result run() const;
   Result definition() const;
 
+  /// Whether the GPU's kernel takes the call.
+  bool has_kernel() const;
+
   /// One of `grads` may be undefined. The kernel may write those of query and key `into` tensors with aligned rows.
   NormedResults gradients(const Result& grads, GradDtype query_weight_dtype, GradDtype key_weight_dtype,
                           const Result& into = {}) const;
 };
-
-Args::Result apply(const NormedArgs& args);
-
-/// `run`, as one node if a gradient is needed. It is in autograd/rotary.cpp.
-Args::Result as_one_node(const NormedArgs& args);
 
 /// Forward if `grads` are undefined. Only a build with CUDA defines it.
 void normed_on_cuda(const NormedArgs& args, const Args::Result& grads, const NormedResults& out);

@@ -1,6 +1,7 @@
 #include "ops/scaled_dot_product_attention/args.h"
 
 #include "ops/common/checks.h"
+#include "ops/common/private_op.h"
 #include "ops/common/python.h"
 
 namespace leanops::ops::attention {
@@ -48,6 +49,15 @@ void BackwardArgs::check() const {
 Gradients BackwardArgs::allocate() const {
   return {gradient_like(query, query_dtype), gradient_like(key, key_dtype), gradient_like(value, value_dtype),
           gradient_like(or_undefined(attn_mask), mask_dtype)};
+}
+
+std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad, c10::ArrayRef<GradDtype> wanted) {
+  saved.grad = grad;
+  saved.query_dtype = wanted[0];
+  saved.key_dtype = wanted[1];
+  saved.value_dtype = wanted[2];
+  saved.mask_dtype = wanted[3];
+  return with_undefined_grads(call(saved), {wanted[0], wanted[1], wanted[2], wanted[3]});
 }
 
 }  // namespace leanops::ops::attention

@@ -71,4 +71,7 @@ struct BackwardArgs : Args {
   Result definition() const;
 };
 
+/// The gradients of query, key, value and the mask, undefined where they are not `wanted`.
+std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad, c10::ArrayRef<GradDtype> wanted);
+
 }  // namespace leanops::ops::attention

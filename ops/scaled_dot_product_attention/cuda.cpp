@@ -23,19 +23,67 @@ bool runs_flash(const Args& args) {
          flash::LeadingDims(query).are_few();
 }
 
+/// A kernel of its own makes the dropout mask in two thirds of the time, and backward then makes it only once. That
+/// is not worth a launch for a small call, and must not outweigh query, key and value: memory stays linear.
+int64_t bytes_of_stored_dropout_bits(const flash::Problem& problem) {
+  constexpr int64_t kFewestTiles = 2048;
+  const int64_t tiles =
+      problem.heads() * divide_up(problem.queries, flash::kTile) * divide_up(problem.keys, flash::kTile);
+  const int64_t bytes = tiles * static_cast<int64_t>(sizeof(flash::DropoutBits));
+  const int64_t elements =
+      int64_t{problem.queries} * problem.width + int64_t{problem.keys} * (problem.width + problem.value_width);
+  return problem.dropout.drops && tiles >= kFewestTiles && bytes <= 2 * problem.heads() * elements ? bytes : 0;
+}
+
+void make_block_mask(const flash::BoolMask& mask, flash::BlockMask& block_mask, const cuda::Launch& launch) {
+  int64_t tiles = 1;
+  const auto step_over = [&](int64_t count) { return count == 1 ? 0 : std::exchange(tiles, tiles * count); };
+  block_mask.strides.column = step_over(divide_up(mask.columns, flash::kTile));
+  block_mask.strides.row = step_over(divide_up(mask.rows, flash::kTile));
+  for (int d = flash::kLeading - 1; d >= 0; --d) block_mask.strides.leading[d] = step_over(mask.leading[d]);
+  constexpr size_t kTileBytes = sizeof(flash::TileBits) + sizeof(flash::TileState);
+  block_mask.bits = static_cast<flash::TileBits*>(launch.scratch(tiles * kTileBytes));
+  block_mask.tile_states = reinterpret_cast<flash::TileState*>(block_mask.bits + tiles);
+  flash::launch_make_block_mask(mask.matrices, mask.leading, mask.rows, mask.columns, block_mask, launch);
+}
+
+/// Makes the pass's block mask and its stored dropout bits, if it has them.
+flash::BackwardProblem with_masks(const flash::Pass& pass, const cuda::Launch& launch) {
+  flash::BackwardProblem problem = pass.problem;
+  if (pass.mask.matrices.data) make_block_mask(pass.mask, problem.block_mask, launch);
+  if (const int64_t bytes = bytes_of_stored_dropout_bits(problem)) {
+    problem.dropout.stored = static_cast<flash::DropoutBits*>(launch.scratch(bytes));
+    flash::launch_make_dropout_bits(problem, launch);
+  }
+  return problem;
+}
+
+void launch_forward_pass(const flash::Pass& pass, const cuda::Launch& launch) {
+  flash::launch_forward(with_masks(pass, launch), launch);
+}
+
+void launch_backward_pass(const flash::Pass& pass, const cuda::Launch& launch) {
+  flash::BackwardProblem problem = with_masks(pass, launch);
+  const int64_t tiles = problem.heads() * divide_up(problem.queries, flash::kTile);
+  problem.terms = static_cast<flash::QueryTerms*>(launch.scratch(tiles * sizeof(flash::QueryTerms)));
+  flash::launch_grad_query(problem, launch);
+  if (problem.grad_key.data || problem.grad_value.data) flash::launch_grad_keys(problem, launch);
+  if (pass.bias_sums.buffer.data) flash::launch_grad_bias(problem, pass.bias_sums, launch);
+}
+
 void on_cuda(const Args& args, const Args::Result& out) {
   if (!runs_flash(args)) return blockwise_forward(args, out);
   flash::ProblemMaker maker(args);
-  flash::Problem problem{};
-  maker.describe(problem);
-  problem.output = maker.output(std::get<0>(out));
-  problem.logsumexp = std::get<1>(out).mutable_data_ptr<float>();
-  maker.launch(problem, [&](const cuda::Launch& launch) { flash::launch_forward(problem, launch); });
+  flash::Pass pass = maker.describe();
+  pass.problem.output = maker.output(std::get<0>(out));
+  pass.problem.logsumexp = std::get<1>(out).mutable_data_ptr<float>();
+  maker.launch(launch_forward_pass, pass);
 }
 
-void write_bias_gradient(const at::Tensor& gradient, const flash::BackwardProblem& problem,
-                         const flash::LeadingDims& dims, const cuda::Launch& launch) {
-  flash::BiasSums sums{};
+/// Fills in the pass's `bias_sums`, and returns the tensor that gets them: the gradient itself, or its parts.
+at::Tensor describe_bias_sums(const at::Tensor& gradient, flash::Pass& pass, const flash::LeadingDims& dims) {
+  const flash::Problem& problem = pass.problem;
+  flash::BiasSums& sums = pass.bias_sums;
   dims.sizes_of(gradient, sums.leading);
   sums.sums_rows = gradient.size(-2) != problem.queries;
   sums.sums_columns = gradient.size(-1) != problem.keys;
@@ -49,17 +97,17 @@ void write_bias_gradient(const at::Tensor& gradient, const flash::BackwardProble
   const int64_t matrices = int64_t{sums.leading[0]} * sums.leading[1] * sums.leading[2];
   const int64_t blocks = matrices * tiles_of(sums.rows, sums.columns);
   const int64_t visits = problem.heads() * tiles_of(problem.queries, problem.keys) / blocks;
-  sums.parts = static_cast<int>(std::clamp<int64_t>(
-      launch.device.multiProcessorCount * kBlocksPerMultiprocessor / blocks, 1, divide_up(visits, kFewestVisits)));
+  const int64_t multiprocessors = at::cuda::getDeviceProperties(gradient.get_device())->multiProcessorCount;
+  sums.parts = static_cast<int>(
+      std::clamp<int64_t>(multiprocessors * kBlocksPerMultiprocessor / blocks, 1, divide_up(visits, kFewestVisits)));
 
   const bool is_direct = sums.parts == 1 && !sums.sums_rows && !sums.sums_columns && gradient.is_contiguous();
   at::DimVector shape(gradient.sizes().slice(0, gradient.dim() - 2));
   shape.insert(shape.begin(), sums.parts);
   shape.append({sums.rows, sums.columns});
-  const at::Tensor parts = is_direct ? gradient : at::empty(shape, gradient.options().dtype(at::kFloat));
+  at::Tensor parts = is_direct ? gradient : at::empty(shape, gradient.options().dtype(at::kFloat));
   sums.buffer = {parts.mutable_data_ptr(), cuda::dtype_of(parts)};
-  flash::launch_grad_bias(problem, sums, launch);
-  if (!is_direct) gradient.copy_(parts.numel() == gradient.numel() ? parts[0] : parts.sum_to_size(gradient.sizes()));
+  return parts;
 }
 
 at::Tensor output_again(const Args& args) {
@@ -72,21 +120,20 @@ void backward_on_cuda(const BackwardArgs& args, const Gradients& out) {
   if (!runs_flash(args)) return blockwise_backward(args, out);
   const at::Tensor output = args.output ? *args.output : output_again(args), logsumexp = args.logsumexp.contiguous();
   flash::ProblemMaker maker(args);
-  flash::BackwardProblem problem{};
-  maker.describe(problem);
+  flash::Pass pass = maker.describe();
+  flash::BackwardProblem& problem = pass.problem;
   problem.output = maker.input(output);
   problem.logsumexp = const_cast<float*>(logsumexp.const_data_ptr<float>());
   problem.grad = maker.input(args.grad);
   problem.grad_query = maker.output(out.query);
   problem.grad_key = maker.output(out.key);
   problem.grad_value = maker.output(out.value);
-  maker.launch(problem, [&](const cuda::Launch& launch) {
-    const int64_t tiles = problem.heads() * divide_up(problem.queries, flash::kTile);
-    problem.terms = static_cast<flash::QueryTerms*>(launch.scratch(tiles * sizeof(flash::QueryTerms)));
-    flash::launch_grad_query(problem, launch);
-    if (out.key.defined() || out.value.defined()) flash::launch_grad_keys(problem, launch);
-    if (out.attn_mask.defined()) write_bias_gradient(out.attn_mask, problem, maker.dims(), launch);
-  });
+  const at::Tensor& of_bias = out.attn_mask;
+  const at::Tensor parts = of_bias.defined() ? describe_bias_sums(of_bias, pass, maker.dims()) : of_bias;
+  maker.launch(launch_backward_pass, pass);
+  if (!parts.is_same(of_bias)) {
+    of_bias.copy_(parts.numel() == of_bias.numel() ? parts[0] : parts.sum_to_size(of_bias.sizes()));
+  }
 }
 
 void packed_backward_on_cuda(const PackedBackwardArgs& /*args*/, const PackedGradients& out) {

@@ -10,7 +10,7 @@
 #include "ops/dropout/args.h"
 #include "ops/scaled_dot_product_attention/definition.h"
 #include "ops/scaled_dot_product_attention/kernel_choice.h"
-#include "ops/scaled_dot_product_attention/packed.h"
+#include "ops/scaled_dot_product_attention/request.h"
 
 namespace leanops::ops::attention {
 namespace {
@@ -32,17 +32,6 @@ void check_dropout(const Request& request) {
   LEANOPS_CHECK_VALUE(key.dim() == 1 && key.sym_size(0) == 2, kOp, "dropout_key must have shape [2], but got ",
                       key.sym_sizes());
   if (!key.is_cpu()) ReferenceOperand(kOp, "query", request.operands.query).check_same_device("dropout_key", key);
-}
-
-OptionalTensor mask_for_torch(const Request& request) {
-  const Operands& operands = request.operands;
-  // Only some of torch's kernels take a mask of under two dimensions.
-  OptionalTensor attn_mask = with_rank(operands.attn_mask, 2);
-  if (!attn_mask || !attn_mask->is_floating_point()) return attn_mask;
-  if (operands.padding) attn_mask = attn_mask->where(*operands.padding, request.masking.fill.value_or(-INFINITY));
-  // Only beside 16-bit queries on the CPU do torch's kernels read a float32 mask correctly.
-  const at::Tensor& query = operands.query;
-  return !query.is_cpu() || is_double(query) ? attn_mask->to(query.scalar_type()) : attn_mask;
 }
 
 at::Tensor with_later_keys_hidden(const at::Tensor& attn_mask, const at::Tensor& query, const at::Tensor& key) {
@@ -90,76 +79,29 @@ at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::T
                  generator, Window{{}, global_size, global_offset}});
 }
 
-/// Without dropout torch picks cuDNN, which takes a third of a second to plan for each new length, and then a fifth
-/// less time than our kernels on long rows. Long, round lengths are few.
-bool repays_planning(const Operands& masks, const c10::SymInt& length) {
-  constexpr int64_t kShortest = 1024, kStep = 512;
-  return !masks.attn_mask && !masks.padding && length >= kShortest && length % kStep == 0;
-}
-
-bool repays_planning(const Operands& operands) {
-  const at::Tensor &query = operands.query, &key = operands.key;
-  return query.dim() == 4 && key.dim() == 4 && repays_planning(operands, query.sym_size(2)) &&
-         key.sym_size(2) == query.sym_size(2);
-}
-
-/// Attention that is written out by hand adds its bias in whatever dtype that has.
-Operands autocast(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                  const OptionalTensor& attn_mask, const OptionalTensor& padding, const Masking& masking) {
-  Operands operands = autocast(query, key, value, masking.is_decomposed ? std::nullopt : attn_mask);
-  if (masking.is_decomposed) operands.attn_mask = attn_mask;
-  operands.padding = padding;
-  return operands;
-}
-
-/// The public op as converted models want it. On our flash kernels it mostly stays there without dropout, and it also
-/// takes a bool `padding` beside an additive `attn_mask`, and a `Masking`.
-at::Tensor for_converted_models(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                const OptionalTensor& attn_mask, const OptionalTensor& padding, double dropout_p,
-                                bool is_causal, std::optional<double> scale, const OptionalTensor& dropout_key,
-                                at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
-                                bool enable_gqa, std::optional<double> fill, bool is_decomposed) {
-  const Masking masking{fill, is_decomposed};
-  Operands operands = autocast(query, key, value, attn_mask, padding, masking);
-  const bool prefers_flash = !repays_planning(operands);
-  return answer({std::move(operands), dropout_p, is_causal, scale, enable_gqa, dropout_key, std::nullopt,
-                 Window{{}, global_size, global_offset}, prefers_flash, masking});
-}
-
-/// Runs a converted model's attention on one batch-first projection, which has the dtype of autocast if that is on.
-/// With `cos` and `sin`, query and key get RoPE first, perhaps in place, so nothing else may read `packed`. With
-/// weights, RMS norms precede that.
-at::Tensor packed_for_converted_models(const at::Tensor& packed, int64_t heads, const OptionalTensor& attn_mask,
-                                       const OptionalTensor& padding, double dropout_p, bool is_causal,
-                                       std::optional<double> scale, const OptionalTensor& dropout_key,
-                                       at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
-                                       std::optional<int64_t> key_heads, const OptionalTensor& cos,
-                                       const OptionalTensor& sin, bool interleaved, const OptionalTensor& query_weight,
-                                       const OptionalTensor& key_weight, double eps, double weight_offset,
-                                       std::optional<double> fill, bool is_decomposed) {
-  LEANOPS_CHECK_VALUE(query_weight.has_value() == key_weight.has_value() && (cos || !query_weight), kOp,
-                      "query_weight and key_weight need each other, and cos");
-  const Masking masking{fill, is_decomposed};
-  Operands operands = autocast({}, {}, {}, attn_mask, padding, masking);
-  const HeadLayout layout{heads, /*batch_first=*/true, key_heads.value_or(heads)};
-  // Without GQA or RoPE, one packed gradient saves about as much as cuDNN's kernel would.
-  const bool is_mha_without_rope = !cos && layout.key_heads == heads;
-  const bool prefers_flash =
-      is_mha_without_rope || packed.dim() != 3 || !repays_planning(operands, layout.length_of(packed));
-  return answer({std::move(operands), dropout_p, is_causal, scale, /*enable_gqa=*/false, dropout_key, std::nullopt,
-                 Window{{}, global_size, global_offset}, prefers_flash, masking},
-                packed, layout,
-                {cos, sin, interleaved, rotary::HeadNorms{query_weight, key_weight, eps, weight_offset}});
-}
-
 }  // namespace
 
-at::Tensor answer(const Request& request) {
-  const at::SymDimVector shape = checked_weights_shape(request.operands, request.enable_gqa);
+OptionalTensor mask_for_torch(const Request& request) {
+  const Operands& operands = request.operands;
+  // Only some of torch's kernels take a mask of under two dimensions.
+  OptionalTensor attn_mask = with_rank(operands.attn_mask, 2);
+  if (!attn_mask || !attn_mask->is_floating_point()) return attn_mask;
+  if (operands.padding) attn_mask = attn_mask->where(*operands.padding, request.masking.fill.value_or(-INFINITY));
+  // Only beside 16-bit queries on the CPU do torch's kernels read a float32 mask correctly.
+  const at::Tensor& query = operands.query;
+  return !query.is_cpu() || is_double(query) ? attn_mask->to(query.scalar_type()) : attn_mask;
+}
+
+Choice checked_choice(const Request& request) {
+  at::SymDimVector shape = checked_weights_shape(request.operands, request.enable_gqa);
   check_dropout(request);
   const DeviceFacts device = DeviceFacts::of(request.operands.query.device());
   const CallFacts facts = facts_of(request, device, shape);
-  const Kernel kernel = choose_kernel(device, facts);
+  return {std::move(shape), facts, choose_kernel(device, facts)};
+}
+
+at::Tensor answer(const Request& request) {
+  const auto [shape, facts, kernel] = checked_choice(request);
   // At a rate of 0 this draws nothing, but still checks the generator and the window.
   Mask mask = kernel == Kernel::kTorch && !facts.asks_for_our_mask
                   ? Mask{}
@@ -186,19 +128,6 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
                 "-> Tensor",
                 TORCH_FN(public_op));
-  define_random(
-      library,
-      "_attention_for_convert(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? padding, "
-      "float dropout_p, bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, "
-      "SymInt[]? global_offset, bool enable_gqa=False, *, float? fill=None, bool is_decomposed=False) -> Tensor",
-      TORCH_FN(for_converted_models));
-  define_random(library,
-                "_packed_attention(Tensor packed, int heads, Tensor? attn_mask, Tensor? padding, float dropout_p, "
-                "bool is_causal, float? scale, Tensor? dropout_key, SymInt[]? global_size, SymInt[]? global_offset, "
-                "int? key_heads=None, Tensor? cos=None, Tensor? sin=None, bool interleaved=False, "
-                "Tensor? query_weight=None, Tensor? key_weight=None, float eps=0.0, float weight_offset=0.0, *, float? "
-                "fill=None, bool is_decomposed=False) -> Tensor",
-                TORCH_FN(packed_for_converted_models));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
 }

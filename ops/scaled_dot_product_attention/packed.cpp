@@ -5,11 +5,8 @@
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
 #include "ops/common/torch_internals.h"
-#include "ops/scaled_dot_product_attention/kernel_choice.h"
-#include "ops/scaled_dot_product_attention/rotated_heads.h"
 
 namespace leanops::ops::attention {
-namespace {
 
 void take_parts(Operands& operands, const at::Tensor& packed, const HeadLayout& layout) {
   std::vector<at::Tensor> parts = layout.split(packed, kParts);
@@ -29,20 +26,6 @@ void check_rows(const char* name, const at::Tensor& rows, const HeadLayout& layo
                       " heads along the last, but got ", rows.sym_sizes());
 }
 
-/// Where torch's function is the better choice, or may be, `answer` decides.
-bool runs_as_one_node(const Request& request, const at::Tensor& packed, const HeadLayout& layout,
-                      const Rotation& rotation) {
-  const OptionalTensor& attn_mask = request.operands.attn_mask;
-  if (!is_direct(packed) || (attn_mask && !is_direct(*attn_mask))) return false;
-  if (!rotation.suits_a_node() || rotation.has_norms()) return false;
-  const int64_t width = packed.size(-1) / layout.heads_in(kParts);
-  const Kernel kernel =
-      choose_kernel(DeviceFacts::of(packed.device()), request.facts({packed.scalar_type(), width, width}));
-  return kernel == Kernel::kCpu || kernel == Kernel::kFlash;
-}
-
-}  // namespace
-
 std::vector<at::Tensor> HeadLayout::split(const at::Tensor& rows, int64_t parts) const {
   const at::Tensor batched = rows.dim() == 2 ? rows.unsqueeze(batch_first ? 0 : 1) : rows;
   const int64_t all_heads = heads_in(parts);
@@ -61,12 +44,11 @@ at::Tensor HeadLayout::joined(const at::Tensor& split, int64_t rank) const {
   return by_rows.reshape_symint(rank == 2 ? alone : batched);
 }
 
-bool Rotation::suits_a_node() const {
-  const auto is_fixed = [](const OptionalTensor& cos_or_sin) {
-    return !cos_or_sin || (is_kernel_readable(*cos_or_sin) && !cos_or_sin->requires_grad());
+bool Rotation::is_fixed() const {
+  const auto fits = [](const OptionalTensor& each) {
+    return !each || (is_kernel_readable(*each) && !each->requires_grad());
   };
-  const auto is_direct_or_none = [](const OptionalTensor& weight) { return !weight || is_direct(*weight); };
-  return is_fixed(cos) && is_fixed(sin) && is_direct_or_none(norms.query_weight) && is_direct_or_none(norms.key_weight);
+  return fits(cos) && fits(sin);
 }
 
 // A selective checkpoint may keep the projection's output, and must meet the same calls in both of its passes.
@@ -133,27 +115,6 @@ PackedBackwardArgs::Result PackedBackwardArgs::definition() const {
   const std::vector<at::Tensor> parts = split_args().definition();
   const at::Tensor rows = layout.joined(at::cat(at::TensorList(parts).slice(0, kParts), 1), packed.dim());
   return only_defined({rows.contiguous(), mask_dtype ? parts.back() : at::Tensor()});
-}
-
-at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
-  check_rows("packed", packed, layout, kParts);
-  request.enable_gqa = layout.key_heads != layout.heads;
-  Operands& operands = request.operands;
-  if (!runs_as_one_node(request, packed, layout, rotation)) {
-    std::tie(operands.query, operands.key, operands.value) = rotated_heads(packed, layout, rotation);
-    return layout.joined(answer(request), packed.dim());
-  }
-  const bool in_place = may_rotate_in_place(packed);
-  {
-    const internals::BelowAutograd guard;
-    take_parts(operands, packed, layout);
-  }
-  if (rotation.cos) rotation.of(operands.query, operands.key).check();
-  const at::SymDimVector shape = checked_weights_shape(operands, request.enable_gqa);
-  Mask mask = mask_for(kOp, packed, shape, request.dropout_p, /*training=*/true, request.dropout_key, request.generator,
-                       request.window);
-  Args split{aligned(operands, shape), std::move(mask), request.is_causal, request.scale, request.masking};
-  return as_one_node(PackedArgs{packed, layout, rotation, in_place, std::move(split)});
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

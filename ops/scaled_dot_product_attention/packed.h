@@ -1,14 +1,12 @@
 #pragma once
 
-// Self-attention on one projection that holds query, key and value side by side. As one autograd node it makes no
-// nodes for its views, and backward writes the three gradients into one tensor. RoPE rotates query and key
-// where they lie, so backward saves no second copy of them.
+// Self-attention on one projection that holds query, key and value side by side. Backward writes the three gradients
+// into one tensor. RoPE rotates query and key where they lie, so backward saves no second copy of them.
 
 #include <array>
 
 #include "ops/rotary/normed.h"
 #include "ops/scaled_dot_product_attention/args.h"
-#include "ops/scaled_dot_product_attention/request.h"
 
 namespace leanops::ops::attention {
 
@@ -43,8 +41,8 @@ struct Rotation {
     return {query, key, or_undefined(cos), or_undefined(sin), interleaved, transposed};
   }
 
-  /// Whether a node of ours can apply this RoPE: cos and sin need no gradient, and nothing is traced or transformed.
-  bool suits_a_node() const;
+  /// Whether cos and sin need no gradient, and a kernel can read them.
+  bool is_fixed() const;
 
   /// Packed rows with query and key rotated, or with that step's transpose applied, but not normed. If `in_place`,
   /// the rows are contiguous and `is_kernel_readable`, and autograd is not told.
@@ -111,11 +109,10 @@ struct PackedBackwardArgs {
   BackwardArgs split_args() const;
 };
 
-/// Answers a request that has no query, key or value yet, with rows like `packed`. A rotation may write over
-/// `packed`, unless another tensor shares its memory.
-at::Tensor answer(Request request, const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation = {});
+/// Checks that the rows hold this many of query, key and value.
+void check_rows(const char* name, const at::Tensor& rows, const HeadLayout& layout, int64_t parts);
 
-/// `run`, as one node if a gradient is needed. It is in the op's autograd file.
-at::Tensor as_one_node(const PackedArgs& args);
+/// Gives the operands views of query, key and value.
+void take_parts(Operands& operands, const at::Tensor& packed, const HeadLayout& layout);
 
 }  // namespace leanops::ops::attention

@@ -29,6 +29,18 @@ struct Request {
   }
 };
 
+/// What is known of a call once it has been checked.
+struct Choice {
+  at::SymDimVector weights_shape;
+  CallFacts facts;
+  Kernel kernel;
+};
+
+Choice checked_choice(const Request& request);
+
+/// The two masks as one, of a dtype and rank that torch's function takes.
+OptionalTensor mask_for_torch(const Request& request);
+
 /// Checks the call, and runs it on torch's function or on our private op.
 at::Tensor answer(const Request& request);
 

@@ -7,17 +7,7 @@
 namespace leanops::ops::attention {
 namespace {
 
-/// The node takes only rows with a batch.
 constexpr int64_t kBatchedRank = 3;
-
-Heads by_ops(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
-  std::vector<at::Tensor> parts = layout.split(packed, kParts);
-  if (rotation.cos) {
-    const rotary::Args rope = rotation.of(parts[0], parts[1]);
-    std::tie(parts[0], parts[1]) = rotation.has_norms() ? rotary::apply({rope, rotation.norms}) : call(rope);
-  }
-  return {parts[0], parts[1], parts[2]};
-}
 
 void fill_in_zeros(std::vector<at::Tensor>& grads, const HeadLayout& layout) {
   const at::Tensor given = *std::find_if(grads.begin(), grads.end(), [](const auto& grad) { return grad.defined(); });
@@ -42,17 +32,32 @@ void copy_heads(const at::Tensor& from, const at::Tensor& to) {
 
 }  // namespace
 
+Heads RotatedHeadsArgs::definition() const {
+  std::vector<at::Tensor> parts = layout.split(packed, kParts);
+  if (rotation.cos) {
+    const rotary::NormedArgs rope{rotation.of(parts[0], parts[1]), rotation.norms};
+    std::tie(parts[0], parts[1]) = rotation.has_norms() ? rope.definition() : call<rotary::Args>(rope);
+  }
+  return {parts[0], parts[1], parts[2]};
+}
+
 Heads RotatedHeadsArgs::run() const {
-  if (rotation.has_norms() || !in_place) return by_ops(packed, layout, rotation);
-  const std::vector<at::Tensor> parts = layout.split(packed, kParts);
-  rotary::run_into(rotation.of(parts[0], parts[1]), {parts[0], parts[1]});
+  if (rotation.cos && !rotation.has_norms() && !in_place) return definition();
+  std::vector<at::Tensor> parts = layout.split(packed, kParts);
+  const rotary::NormedArgs rope{rotation.of(parts[0], parts[1]), rotation.norms};
+  if (rotation.has_norms()) {
+    rope.check();
+    std::tie(parts[0], parts[1]) = rope.run();
+  } else if (rotation.cos) {
+    rotary::run_into(rope, {parts[0], parts[1]});
+  }
   return {parts[0], parts[1], parts[2]};
 }
 
 std::vector<at::Tensor> RotatedHeadsArgs::gradients(std::vector<at::Tensor> grads, GradDtype query_weight_dtype,
                                                     GradDtype key_weight_dtype) const {
   fill_in_zeros(grads, layout);
-  const bool by_kernels = !c10::GradMode::is_enabled() && rotation.suits_a_node() &&
+  const bool by_kernels = rotation.cos && !c10::GradMode::is_enabled() && rotation.is_fixed() &&
                           std::all_of(grads.begin(), grads.end(), is_kernel_readable);
   const at::Tensor rows = by_kernels ? empty_rows(grads[0], layout) : at::Tensor();
   const std::vector<at::Tensor> targets = by_kernels ? layout.split(rows, kParts) : std::vector<at::Tensor>(kParts);
@@ -61,6 +66,8 @@ std::vector<at::Tensor> RotatedHeadsArgs::gradients(std::vector<at::Tensor> grad
     const std::vector<at::Tensor> parts = layout.split(packed, kParts);
     const rotary::NormedArgs forward{rotation.of(parts[0], parts[1]), rotation.norms};
     back = forward.gradients({grads[0], grads[1]}, query_weight_dtype, key_weight_dtype, {targets[0], targets[1]});
+  } else if (!rotation.cos) {
+    back = {grads[0], grads[1], {}, {}};
   } else if (by_kernels) {
     rotary::run_into(rotation.of(grads[0], grads[1], /*transposed=*/true), {targets[0], targets[1]});
     back = {targets[0], targets[1], {}, {}};
@@ -74,13 +81,6 @@ std::vector<at::Tensor> RotatedHeadsArgs::gradients(std::vector<at::Tensor> grad
   const internals::WithoutAutocast guard;
   const auto joined = [&](const at::Tensor& heads) { return layout.joined(heads, kBatchedRank); };
   return {at::cat({joined(back.query), joined(back.key), joined(grads[2])}, -1), back.query_weight, back.key_weight};
-}
-
-Heads rotated_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation) {
-  const bool is_node = rotation.cos && rotation.suits_a_node() && is_kernel_readable(packed) &&
-                       packed.dim() == kBatchedRank && packed.numel() > 0;
-  return is_node ? as_one_node(RotatedHeadsArgs{packed, layout, rotation, may_rotate_in_place(packed)})
-                 : by_ops(packed, layout, rotation);
 }
 
 }  // namespace leanops::ops::attention

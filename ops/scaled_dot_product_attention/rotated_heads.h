@@ -1,6 +1,6 @@
 #pragma once
 
-// From packed rows to the query, key and value of an attention that is a node of its own, as torch's is. Backward
+// From packed rows to the query, key and value of an attention that reads them apart, as torch's does. Backward
 // rotates their gradients straight into one packed tensor.
 
 #include "ops/scaled_dot_product_attention/packed.h"
@@ -22,17 +22,13 @@ struct RotatedHeadsArgs {
     return std::tie(packed, norms.query_weight, norms.key_weight, norms.eps, norms.weight_offset, rotation.cos,
                     rotation.sin, rotation.interleaved, layout.heads, layout.batch_first, layout.key_heads);
   }
+  /// It takes only rows with a batch, and a rotation that `is_fixed`.
   Heads run() const;
+  Heads definition() const;
 
   /// Those of `packed` and of the two weights. Some of `grads` may be undefined.
   std::vector<at::Tensor> gradients(std::vector<at::Tensor> grads, GradDtype query_weight_dtype,
                                     GradDtype key_weight_dtype) const;
 };
-
-/// A rotation may write over `packed`, unless another tensor shares its memory.
-Heads rotated_heads(const at::Tensor& packed, const HeadLayout& layout, const Rotation& rotation);
-
-/// `run`, as one node if a gradient is needed. It is in the op's autograd file.
-Heads as_one_node(const RotatedHeadsArgs& args);
 
 }  // namespace leanops::ops::attention

@@ -1,151 +1,209 @@
 #include "ops/transformer_layer/layer.h"
 
 #include "ops/common/checks.h"
-#include "ops/common/private_op.h"
+#include "ops/common/rows.h"
 #include "ops/common/torch_internals.h"
-#include "ops/dropout/args.h"
-#include "ops/linear/args.h"
-#include "ops/norm/args.h"
+#include "ops/norm/job.h"
+#include "ops/plan/plan.h"
 #include "ops/scaled_dot_product_attention/packed.h"
 #include "ops/transformer_layer/masks.h"
 
 namespace leanops::ops::transformer_layer {
 namespace {
 
-/// Where a dropout's keys come from, and which part of the whole batch's mask it takes.
-class Draw {
- public:
-  Draw(const Dropout& dropout, c10::SymIntArrayRef size, int64_t dim) {
-    if (dropout.portable) generator_ = internals::default_cpu_generator();
-    if (dropout.shard_count == 1) return;
-    const auto rank = static_cast<int64_t>(size.size());
-    LEANOPS_CHECK_VALUE(dim >= -rank && dim < rank, "distributed.shard_batch", "dim is ", dim, ", but x has ", rank,
-                        " dimensions");
-    const int64_t along = dim < 0 ? dim + rank : dim;
-    whole_.assign(size.begin(), size.end());
-    offset_.assign(rank, 0);
-    offset_[along] = size[along] * dropout.shard_index;
-    whole_[along] *= dropout.shard_count;
-  }
-
-  const std::optional<at::Generator>& generator() const { return generator_; }
-  Window window() const {
-    return whole_.empty() ? Window{} : Window{{}, c10::SymIntArrayRef(whole_), c10::SymIntArrayRef(offset_)};
-  }
-
- private:
-  std::optional<at::Generator> generator_;
-  at::SymDimVector whole_, offset_;
-};
+using plan::In;
+using plan::Out;
 
 /// What one sublayer hands to the next.
 struct Stream {
-  at::Tensor input;  // of its first GEMM
-  at::Tensor residual;
+  In input;  // of its first GEMM
+  In residual;
+  at::ScalarType residual_dtype;
 };
 
-/// One call of a layer.
+/// Builds the plan for one call of a layer.
 class Pass {
  public:
-  explicit Pass(const Layer& layer) : layer_(layer) {}
+  Pass(const Layer& layer, const at::Tensor& x) : layer_(layer), x_(x), gemm_dtype_(internals::autocast_dtype(x)) {}
 
-  Stream start(const at::Tensor& x) const {
-    if (!layer_.norm_first) return {x, x};
-    const LayerNorm& norm = layer_.self_attention.norm;
-    const auto dtype_id = static_cast<int64_t>(internals::autocast_dtype(x));
-    auto [normed, residual] = norm::apply({{x, norm.weight, norm.bias, /*centred=*/true, norm.eps, 0, dtype_id}});
-    return {std::move(normed), std::move(residual)};
+  Stream start() {
+    const In x = input(x_);
+    if (!layer_.norm_first) return {x, x, x_.scalar_type()};
+    const Out normed = plan_.new_slot();
+    plan_.add(plan::LoneNorm{x, norm_options(layer_.self_attention.norm, gemm_dtype_), normed});
+    return {normed, x, x_.scalar_type()};
   }
 
-  /// The input of attention's last GEMM. Without a memory, x attends to itself.
-  at::Tensor attend(const Attention& attention, const Masks& masks, const at::Tensor& x,
-                    const OptionalTensor& memory) const {
-    const attention::HeadLayout layout{attention.heads, layer_.batch_first};
-    const Dropout& dropout = attention.weights_dropout;
-    const Draw draw(
-        dropout, {layout.batch_of(x), attention.heads, layout.length_of(x), layout.length_of(memory ? *memory : x)}, 0);
-    const OptionalTensor no_key;
-    attention::Request request{{{}, {}, {}, masks.attn_mask, masks.padding},
-                               dropout.p,
-                               masks.is_causal,
-                               std::nullopt,
-                               /*enable_gqa=*/false,
-                               no_key,
-                               draw.generator(),
-                               draw.window(),
-                               /*prefers_flash=*/true};
-    if (!memory) return attention::answer(std::move(request), gemm(x, attention.in), layout);
-
-    const auto [for_queries, for_keys] = queries_and_rest(attention.in);
-    const std::vector<at::Tensor> keys_and_values = layout.split(gemm(*memory, for_keys), 2);
-    request.operands.query = layout.split(gemm(x, for_queries), 1)[0];
-    request.operands.key = keys_and_values[0];
-    request.operands.value = keys_and_values[1];
-    return layout.joined(attention::answer(request), x.dim());
+  /// The input of self-attention's last GEMM.
+  In attend(const Attention& attention, const Masks& masks, In x) {
+    const In qkv = gemm(x, attention.in);
+    const plan::AttentionOptions options = attention_options(attention, masks, x_);
+    const Out y = plan_.new_slot();
+    plan_.add(plan::FusedQkvAttention{qkv, attention.heads, attention.heads, layer_.batch_first, {}, options, y});
+    return y;
   }
 
-  /// The input of the feed-forward's last GEMM.
-  at::Tensor activate(const at::Tensor& x) const {
+  /// The input of cross-attention's last GEMM.
+  In attend(const Attention& attention, const Masks& masks, In x, const at::Tensor& memory) {
+    const int64_t width = x_.size(-1);
+    const auto [query_weight, other_weights] = split(input(attention.in.weight), 0, width);
+    const auto [query_bias, other_biases] =
+        attention.in.bias ? split(input(attention.in.bias), 0, width) : std::pair<In, In>();
+    const auto [key, value] = split(gemm(input(memory), other_weights, other_biases), -1, width);
+    const In query = gemm(x, query_weight, query_bias);
+    const int64_t first = layer_.batch_first ? 0 : 1;
+    const auto heads = [&](In rows, const at::Tensor& like) {
+      const attention::HeadLayout layout{attention.heads, layer_.batch_first};
+      plan::List<plan::Number> sizes{{layout.batch_of(like).expect_int()},
+                                     {layout.length_of(like).expect_int()},
+                                     {attention.heads},
+                                     {width / attention.heads}};
+      if (!layer_.batch_first) std::swap(sizes[0], sizes[1]);
+      return permute(reshape(rows, sizes), {first, 2, 1 - first, 3});
+    };
+    plan::Attention step{heads(query, x_),
+                         heads(key, memory),
+                         heads(value, memory),
+                         {},
+                         attention_options(attention, masks, memory),
+                         {}};
+    step.y = plan_.new_slot();
+    plan_.add(step);
+    plan::List<plan::Number> rows;
+    for (const int64_t size : x_.sizes()) rows.push_back({size});
+    return reshape(permute(step.y, {2 * first, 2 - 2 * first, 1, 3}), rows);
+  }
+
+  /// The input of the feed-forward's last GEMM. A function of the user's own ends one plan, and starts the next.
+  In activate(Stream& stream) {
     const FeedForward& feed_forward = layer_.feed_forward;
     if (!feed_forward.other_activation) {
-      return gemm(x, feed_forward.in, feed_forward.activation, feed_forward.inner_dropout);
+      return gemm(stream.input, feed_forward.in, feed_forward.activation, feed_forward.inner_dropout);
     }
-    const at::Tensor activated = feed_forward.other_activation(gemm(x, feed_forward.in));
-    const Mask mask = mask_of(feed_forward.inner_dropout, activated, activated.sym_sizes());
-    return mask.drops() ? call(dropout::Args{activated, mask}) : activated;
+    const std::vector<at::Tensor> results = run({gemm(stream.input, feed_forward.in), stream.residual});
+    const at::Tensor activated = feed_forward.other_activation(results[0]);
+    gemm_dtype_ = internals::autocast_dtype(activated);
+    stream.residual = input(results[1]);
+    const In x = input(activated);
+    if (feed_forward.inner_dropout.p == 0) return x;
+    const Out y = plan_.new_slot();
+    plan_.add(plan::BiasDropoutAdd{
+        x, {}, {}, Activation::kNone, dropout_of(feed_forward.inner_dropout, activated.sizes()), y});
+    return y;
   }
 
   /// Ends a sublayer with its last GEMM. `next` is null at the end of the layer, where the residual is the output.
-  Stream end(const Sublayer& sublayer, const at::Tensor& x, const at::Tensor& given_residual,
-             const Sublayer* next) const {
+  Stream end(const Sublayer& sublayer, In x, const Stream& stream, const Sublayer* next) {
     // `+` gives the wider dtype, but the ops give the residual's.
-    const at::ScalarType gemm_dtype = internals::autocast_dtype(x);
-    const at::Tensor residual = given_residual.to(c10::promoteTypes(given_residual.scalar_type(), gemm_dtype));
-    if (layer_.norm_first && !next) return {{}, gemm(x, sublayer.out, Activation::kNone, sublayer.dropout, residual)};
-
+    const at::ScalarType total_dtype = c10::promoteTypes(stream.residual_dtype, gemm_dtype_);
+    In residual = stream.residual;
+    if (total_dtype != stream.residual_dtype) {
+      const Out upcast = plan_.new_slot();
+      plan_.add(plan::Cast{residual, total_dtype, upcast});
+      residual = upcast;
+    }
+    if (layer_.norm_first && !next) {
+      return {{}, gemm(x, sublayer.out, Activation::kNone, sublayer.dropout, residual), total_dtype};
+    }
     const LayerNorm& norm = (layer_.norm_first ? *next : sublayer).norm;
     // A norm that comes first feeds only a GEMM. CUDA's autocast runs any other in float32.
-    const bool is_upcast = x.is_cuda() && internals::is_under_autocast(x);
-    const at::ScalarType dtype = layer_.norm_first ? gemm_dtype : is_upcast ? at::kFloat : residual.scalar_type();
-    linear::ThenNormArgs args{{x, {sublayer.out.weight}},
-                              {{{}, sublayer.out.bias, residual, {}, 0},
-                               norm.weight,
-                               norm.bias,
-                               /*centred=*/true,
-                               norm.eps,
-                               static_cast<int64_t>(dtype)},
-                              /*wants_copy=*/next != nullptr};
-    args.gemm.check();
-    args.norm.total.mask = mask_of(sublayer.dropout, x, args.gemm.shape());
-    const linear::Normed out = linear::apply(args);
-    return {out.for_gemms, layer_.norm_first ? out.total : out.normed};
+    const bool is_upcast = x_.is_cuda() && internals::is_under_autocast(x_);
+    const at::ScalarType dtype = layer_.norm_first ? gemm_dtype_ : is_upcast ? at::kFloat : total_dtype;
+    const plan::AddNorm step{gemm(x, input(sublayer.out.weight), {}),
+                             input(sublayer.out.bias),
+                             residual,
+                             dropout_of(sublayer.dropout, x_.sizes()),
+                             norm_options(norm, dtype),
+                             plan_.new_slot(),
+                             plan_.new_slot(),
+                             next ? plan_.new_slot() : Out{}};
+    plan_.add(step);
+    return layer_.norm_first ? Stream{step.for_gemms, step.total, total_dtype}
+                             : Stream{step.for_gemms, step.normed, dtype};
+  }
+
+  /// Runs the steps so far, and starts afresh.
+  std::vector<at::Tensor> run(std::initializer_list<In> outputs) {
+    for (const In output : outputs) plan_.output(output);
+    return std::exchange(plan_, {}).run(std::exchange(inputs_, {}), {}, layer_.saving);
   }
 
  private:
-  Mask mask_of(const Dropout& dropout, const at::Tensor& x, c10::SymIntArrayRef size) const {
-    const Draw draw(dropout, size, dropout.shard_dim);
-    return mask_for(layer_.name, x, size, dropout.p, /*training=*/true, std::nullopt, draw.generator(), draw.window());
+  In input(const OptionalTensor& tensor) {
+    if (!tensor) return {};
+    inputs_.push_back(*tensor);
+    return plan_.input();
   }
 
-  at::Tensor gemm(const at::Tensor& x, const Affine& affine, Activation activation = Activation::kNone,
-                  const Dropout& dropout = {}, const OptionalTensor& residual = std::nullopt) const {
-    linear::Args args{{x, {affine.weight}}, {or_undefined(affine.bias)}, residual, activation, {}};
-    args.check();
-    args.mask = mask_of(dropout, x, args.gemm.shape());
-    return linear::apply(args);
+  /// Places a tensor of this size in the whole batch.
+  static plan::Dropout dropout_of(const Dropout& dropout, at::IntArrayRef size, std::optional<int64_t> batch = {}) {
+    plan::Dropout result{dropout.p, {}, dropout.portable, {}, {}};
+    if (dropout.shard_count == 1) return result;
+    const int64_t dim = batch.value_or(dropout.shard_dim), rank = static_cast<int64_t>(size.size());
+    LEANOPS_CHECK_VALUE(dim >= -rank && dim < rank, "distributed.shard_batch", "dim is ", dim, ", but x has ", rank,
+                        " dimensions");
+    for (int64_t each = 0; each < rank; ++each) {
+      const bool is_split = each == (dim + rank) % rank;
+      result.global_size.push_back({is_split ? size[each] * dropout.shard_count : size[each]});
+      result.global_offset.push_back({is_split ? size[each] * dropout.shard_index : 0});
+    }
+    return result;
   }
 
-  static std::pair<Affine, Affine> queries_and_rest(const Affine& in) {
-    const auto parts = [](const at::Tensor& whole) {
-      const c10::SymInt width = whole.sym_size(0) / 3;
-      return whole.split_with_sizes_symint({width, 2 * width});
-    };
-    const std::vector<at::Tensor> weights = parts(in.weight),
-                                  biases = in.bias ? parts(*in.bias) : std::vector<at::Tensor>(2);
-    return {{weights[0], if_defined(biases[0])}, {weights[1], if_defined(biases[1])}};
+  plan::NormOptions norm_options(const LayerNorm& norm, at::ScalarType dtype) {
+    return {input(norm.weight), input(norm.bias), /*centred=*/true, norm.eps, 0, dtype};
+  }
+
+  plan::AttentionOptions attention_options(const Attention& attention, const Masks& masks, const at::Tensor& keys) {
+    const attention::HeadLayout layout{attention.heads, layer_.batch_first};
+    const std::array weights{layout.batch_of(x_).expect_int(), attention.heads, layout.length_of(x_).expect_int(),
+                             layout.length_of(keys).expect_int()};
+    return {input(masks.attn_mask),
+            input(masks.padding),
+            dropout_of(attention.weights_dropout, weights, 0),
+            {masks.is_causal},
+            {},
+            {},
+            false};
+  }
+
+  In gemm(In x, In weight, In bias, Activation activation = Activation::kNone, const plan::Dropout& dropout = {},
+          In residual = {}) {
+    const Out y = plan_.new_slot();
+    plan_.add(plan::Linear{x, {weight}, {bias}, residual, activation, dropout, y});
+    return y;
+  }
+
+  In gemm(In x, const Affine& affine, Activation activation = Activation::kNone, const Dropout& dropout = {},
+          In residual = {}) {
+    const In weight = input(affine.weight), bias = input(affine.bias);
+    const int64_t width = affine.weight.defined() && affine.weight.dim() > 0 ? affine.weight.size(0) : 0;
+    return gemm(x, weight, bias, activation, dropout_of(dropout, with_width(x_.sizes(), width)), residual);
+  }
+
+  std::pair<In, In> split(In x, int64_t dim, int64_t at) {
+    const plan::Split step{x, dim, at, plan_.new_slot(), plan_.new_slot()};
+    plan_.add(step);
+    return {step.first, step.second};
+  }
+
+  In reshape(In x, const plan::List<plan::Number>& sizes) {
+    const Out y = plan_.new_slot();
+    plan_.add(plan::Reshape{x, sizes, y});
+    return y;
+  }
+
+  In permute(In x, const plan::List<int64_t>& dims) {
+    const Out y = plan_.new_slot();
+    plan_.add(plan::Permute{x, dims, y});
+    return y;
   }
 
   const Layer& layer_;
+  const at::Tensor& x_;
+  at::ScalarType gemm_dtype_;
+  plan::Plan plan_;
+  std::vector<at::Tensor> inputs_;
 };
 
 void check_numbers(const char* op, const Sublayer& sublayer, const Dropout& inner_dropout) {
@@ -182,7 +240,7 @@ void check_memory(const Layer& layer, const at::Tensor& x, const at::Tensor& mem
 }  // namespace
 
 at::Tensor run(const Layer& layer, const at::Tensor& x, const OptionalTensor& memory) {
-  const auto& [name, self, cross, feed_forward, batch_first, norm_first] = layer;
+  const auto& [name, self, cross, feed_forward, batch_first, norm_first, saving] = layer;
   check_attention(name, self, "the input", x);
   if (cross) check_memory(layer, x, or_undefined(memory));
   check_numbers(name, feed_forward, feed_forward.inner_dropout);
@@ -192,14 +250,13 @@ at::Tensor run(const Layer& layer, const at::Tensor& x, const OptionalTensor& me
   const Masks own_masks = masks_of(layer, self, x, x);
   const Masks cross_masks = cross ? masks_of(layer, *cross, x, *memory) : Masks{};
 
-  const Pass pass(layer);
+  Pass pass(layer, x);
   const Sublayer& second = cross ? static_cast<const Sublayer&>(*cross) : feed_forward;
-  Stream stream = pass.start(x);
-  stream = pass.end(self, pass.attend(self, own_masks, stream.input, std::nullopt), stream.residual, &second);
-  if (cross) {
-    stream = pass.end(*cross, pass.attend(*cross, cross_masks, stream.input, memory), stream.residual, &feed_forward);
-  }
-  return pass.end(feed_forward, pass.activate(stream.input), stream.residual, nullptr).residual;
+  Stream stream = pass.start();
+  stream = pass.end(self, pass.attend(self, own_masks, stream.input), stream, &second);
+  if (cross) stream = pass.end(*cross, pass.attend(*cross, cross_masks, stream.input, *memory), stream, &feed_forward);
+  const In activated = pass.activate(stream);
+  return pass.run({pass.end(feed_forward, activated, stream, nullptr).residual})[0];
 }
 
 }  // namespace leanops::ops::transformer_layer

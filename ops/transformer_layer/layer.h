@@ -1,12 +1,13 @@
 #pragma once
 
-// What torch's TransformerEncoderLayer and TransformerDecoderLayer compute, with one autograd node for each GEMM.
+// What torch's TransformerEncoderLayer and TransformerDecoderLayer compute, as a plan.
 // The C++ modules and the converted Python layers both describe themselves as a `Layer`, on every call.
 
 #include <functional>
 
 #include "ops/common/optional.h"
 #include "ops/math/activation.h"
+#include "ops/plan/saving.h"
 
 namespace leanops::ops::transformer_layer {
 
@@ -24,6 +25,8 @@ struct Dropout {
   bool portable = false;  // whether keys are drawn on the CPU
   /// The input is part `shard_index` of `shard_count` along `shard_dim`. Attention's weights are split along 0.
   int64_t shard_index = 0, shard_count = 1, shard_dim = 0;
+
+  auto fields() { return std::tie(p, portable, shard_index, shard_count, shard_dim); }
 };
 
 /// What follows attention or the feed-forward's activation: a GEMM, dropout and the residual. The norm comes
@@ -58,6 +61,7 @@ struct Layer {
   std::optional<Attention> cross_attention;  // in a decoder
   FeedForward feed_forward;
   bool batch_first = false, norm_first = false;
+  plan::Saving saving = plan::Saving::kEach;
 };
 
 /// x is [length, batch, width], batch first if the layer says so, or [length, width]. `memory` is laid out alike, and

@@ -1,9 +1,8 @@
-// How a converted Python layer describes itself. The lists run through the sublayers in order: self-attention,
-// cross-attention if there is a memory, and the feed-forward.
+// `torch.classes.leanops._Layer`: the settings of a converted Python layer, which each call gives its tensors.
 
-#include "ops/common/checks.h"
-#include "ops/common/epilogue.h"
-#include "ops/common/public_op.h"
+#include <torch/custom_class.h>
+
+#include "ops/plan/description.h"
 #include "ops/transformer_layer/layer.h"
 
 namespace leanops::ops::transformer_layer {
@@ -11,65 +10,57 @@ namespace {
 
 constexpr const char* kOp = "convert";
 
-/// Hands out a list's entries in order.
-template <class List>
-class Entries {
- public:
-  Entries(const char* name, const List& list, size_t count) : list_(list) {
-    LEANOPS_CHECK_VALUE(list.size() == count, kOp, name, " must have ", count, " entries, but got ", list.size());
-  }
+struct SublayerSettings {
+  double eps;
+  Dropout inner, last;
+  int64_t heads;
+  bool is_causal;
 
-  typename List::value_type next() { return list_[position_++]; }
-
- private:
-  const List& list_;
-  size_t position_ = 0;
+  auto fields() { return std::tuple_cat(std::tie(eps), inner.fields(), last.fields(), std::tie(heads, is_causal)); }
 };
 
-/// For each sublayer: the weight and bias of its first GEMM, of its last, and of its norm; that norm's eps; and for
-/// its inner and its last dropout, a rate and four numbers, in the order of `Dropout`. For each attention: its mask and
-/// padding, its heads, and whether it is causal.
-at::Tensor private_op(const at::Tensor& x, const OptionalTensor& memory,
-                      const c10::List<OptionalTensor>& all_parameters, at::ArrayRef<double> all_eps,
-                      at::ArrayRef<double> all_rates, at::IntArrayRef all_draws,
-                      const c10::List<OptionalTensor>& all_masks, at::IntArrayRef all_heads,
-                      const c10::List<bool>& all_causal, std::string_view activation, bool batch_first,
-                      bool norm_first) {
-  const size_t attentions = memory ? 2 : 1, sublayers = attentions + 1;
-  Entries parameters("parameters", all_parameters, 6 * sublayers), masks("masks", all_masks, 2 * attentions);
-  Entries eps("eps", all_eps, sublayers), rates("rates", all_rates, 2 * sublayers);
-  Entries draws("draws", all_draws, 8 * sublayers), heads("heads", all_heads, attentions);
-  Entries causal("is_causal", all_causal, attentions);
+struct DescribedLayer : torch::CustomClassHolder {
+  DescribedLayer(const c10::IValue& described, const std::string& activation, bool batch_first, bool norm_first)
+      : activation(checked_activation(kOp, activation)), batch_first(batch_first), norm_first(norm_first) {
+    for (const c10::IValue& each : described.toTupleRef().elements()) {
+      sublayers.push_back(plan::described<SublayerSettings>(each.toTupleRef().elements()));
+    }
+    LEANOPS_CHECK_VALUE(sublayers.size() == 2 || sublayers.size() == 3, kOp, "a layer has 2 or 3 sublayers, but got ",
+                        sublayers.size());
+  }
 
-  // Braces evaluate their entries in order.
-  const auto affine = [&] { return Affine{or_undefined(parameters.next()), parameters.next()}; };
-  const auto dropout = [&] {
-    return Dropout{rates.next(), draws.next() != 0, draws.next(), draws.next(), draws.next()};
-  };
-  const auto sublayer = [&] { return Sublayer{affine(), dropout(), {affine(), eps.next()}}; };
-  const auto attention = [&] {
+  /// For each sublayer, `tensors` has the weight and bias of its first GEMM, of its last, and of its norm. An
+  /// attention's mask and padding follow its own.
+  at::Tensor run(const at::Tensor& x, const OptionalTensor& memory, const c10::List<OptionalTensor>& tensors,
+                 int64_t saving) {
+    LEANOPS_CHECK_VALUE(tensors.size() == 8 * sublayers.size() - 2 && memory.has_value() == (sublayers.size() == 3),
+                        kOp, "a layer of ", sublayers.size(), " sublayers got ", tensors.size(), " tensors");
+    size_t position = 0;
+    const auto next = [&] { return tensors.get(position++); };
+    // Braces evaluate their entries in order.
+    const auto affine = [&] { return Affine{or_undefined(next()), next()}; };
+    const auto sublayer = [&](const SublayerSettings& own) {
+      return Sublayer{affine(), own.last, LayerNorm{affine(), own.eps}};
+    };
+    const auto attention = [&](const SublayerSettings& own) {
+      const Affine in = affine();
+      return Attention{sublayer(own), in, own.heads, own.inner, next(), next(), own.is_causal};
+    };
+    Layer layer{kOp, attention(sublayers[0]), {}, {}, batch_first, norm_first, plan::checked_saving(saving)};
+    if (memory) layer.cross_attention = attention(sublayers[1]);
     const Affine in = affine();
-    const Dropout inner = dropout();
-    return Attention{sublayer(), in, heads.next(), inner, masks.next(), masks.next(), causal.next()};
-  };
-  const auto feed_forward = [&] {
-    const Affine in = affine();
-    const Dropout inner = dropout();
-    return FeedForward{sublayer(), in, checked_activation(kOp, activation), {}, inner};
-  };
-  return run(
-      {kOp, attention(), memory ? std::optional(attention()) : std::nullopt, feed_forward(), batch_first, norm_first},
-      x, memory);
-}
+    layer.feed_forward = {sublayer(sublayers.back()), in, activation, {}, sublayers.back().inner};
+    return transformer_layer::run(layer, x, memory);
+  }
+
+  std::vector<SublayerSettings> sublayers;
+  Activation activation;
+  bool batch_first, norm_first;
+};
+
+[[maybe_unused]] const auto layer_class = torch::class_<DescribedLayer>("leanops", "_Layer")
+                                              .def(torch::init<c10::IValue, std::string, bool, bool>())
+                                              .def("run", &DescribedLayer::run);
 
 }  // namespace
-
-TORCH_LIBRARY_FRAGMENT(leanops, library) {
-  define_random(library,
-                "_transformer_layer(Tensor x, Tensor? memory, Tensor?[] parameters, float[] eps, float[] rates, "
-                "int[] draws, Tensor?[] masks, int[] heads, bool[] is_causal, str activation, bool batch_first, "
-                "bool norm_first) -> Tensor",
-                TORCH_FN(private_op));
-}
-
 }  // namespace leanops::ops::transformer_layer

@@ -1,7 +1,6 @@
 // The nodes of a language model's step that have no private op, against ATen in float64. The sanitizers run this.
 
 #include <ATen/TensorOperators.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/cross_entropy_loss.h>
@@ -14,6 +13,7 @@
 #include <leanops/linear.h>
 #include <leanops/lora_linear.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <torch/custom_class.h>
 
 #include <functional>
 
@@ -26,16 +26,31 @@ using Tensors = std::vector<at::Tensor>;
 using Shapes = std::vector<std::vector<int64_t>>;
 
 constexpr double kP = 0.3, kEps = 0.05, kScale = 0.5;
-constexpr int64_t kLength = 7, kHeads = 3;
+constexpr int64_t kLength = 7, kHeads = 3, kNoSlot = -1;
 
 struct Step : Named {
   Shapes shapes;
   std::function<at::Tensor(const Tensors&)> ours, reference;
 };
 
-std::vector<c10::IValue> call(const char* op, std::vector<c10::IValue> stack) {
-  c10::Dispatcher::singleton().findSchemaOrThrow(op, "").callBoxed(stack);
-  return stack;
+c10::IValue tuple_of(std::vector<c10::IValue> entries) {
+  return c10::ivalue::Tuple::create(std::move(entries));
+}
+
+/// Runs a plan of one step, described as in python/leanops/_plans.py, since the library exports no other way to build
+/// one. The inputs have the first slots, and the results the next.
+Tensors run_plan(std::vector<c10::IValue> step, const Tensors& inputs, size_t result_count) {
+  c10::List<bool> are_inputs;
+  std::vector<int64_t> outputs;
+  for (size_t slot = 0; slot < inputs.size() + result_count; ++slot) {
+    are_inputs.push_back(slot < inputs.size());
+    if (slot >= inputs.size()) outputs.push_back(static_cast<int64_t>(slot));
+  }
+  step.insert(step.end(), outputs.begin(), outputs.end());
+  const c10::ClassTypePtr type = torch::getCustomClass("__torch__.torch.classes.leanops._Plan");
+  const c10::IValue plan = c10::ivalue::Object::create(c10::StrongTypePtr(nullptr, type), /*numSlots=*/1);
+  type->getMethod("__init__")({plan, are_inputs, tuple_of({tuple_of(std::move(step))}), outputs});
+  return type->getMethod("run")({plan, inputs, /*numbers=*/std::vector<int64_t>(), /*saving=*/0}).toTensorVector();
 }
 
 Step adapter(int64_t rank, int64_t in, int64_t out) {
@@ -70,8 +85,8 @@ Step normed_rotary(int64_t width) {
       Named{c10::str("normed_rotary_of_width_", width)}, shapes,
       [=](const Tensors& t) {
         const at::Tensor cos = cos_or_sin(3, width, t[0]), sin = cos_or_sin(5, width, t[0]);
-        const auto both = call("leanops::_normed_rotary", {t[0], t[1], cos, sin, false, t[2], t[3], kEps, 0.0});
-        return at::cat({both[0].toTensor(), both[1].toTensor()}, 1);
+        return at::cat(run_plan({"rope", 0, 1, 2, 3, false, 4, 5, kEps, 0.0}, {t[0], t[1], cos, sin, t[2], t[3]}, 2),
+                       1);
       },
       [](const Tensors& t) { return at::cat({normed_and_rotated(t[0], t[2]), normed_and_rotated(t[1], t[3])}, 1); }};
 }
@@ -82,10 +97,13 @@ Step normed_attention() {
   return {Named{"normed_attention"}, shapes,
           [=](const Tensors& t) {
             const at::Tensor cos = cos_or_sin(3, kWidth, t[0]), sin = cos_or_sin(5, kWidth, t[0]);
-            const c10::IValue none;
-            return call("leanops::_packed_attention", {t[0], kHeads, none, none, 0.0, true, none, none, none, none, 1,
-                                                       cos, sin, false, t[1], t[2], kEps, 0.0})[0]
-                .toTensor();
+            const c10::IValue none, whole = tuple_of({});
+            std::vector<c10::IValue> step{"fused_qkv_attention", 0, kHeads, /*key_heads=*/1, /*batch_first=*/true};
+            step.insert(step.end(), {1, 2, false, 3, 4, kEps, 0.0});       // RoPE
+            step.insert(step.end(), {kNoSlot, kNoSlot});                   // masks
+            step.insert(step.end(), {0.0, kNoSlot, false, whole, whole});  // dropout
+            step.insert(step.end(), {/*is_causal=*/1, /*scale=*/none, /*fill=*/none, /*is_decomposed=*/false});
+            return run_plan(step, {t[0], cos, sin, t[1], t[2]}, 1)[0];
           },
           [=](const Tensors& t) {
             const Tensors parts = t[0].unflatten(-1, {-1, kWidth}).transpose(1, 2).split_with_sizes({kHeads, 1, 1}, 1);

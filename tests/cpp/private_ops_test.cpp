@@ -29,20 +29,11 @@ const std::set<std::string> kLeftOut = {
     "_draw_key",                   // reads only the device of its one argument
     "_value_from_json",            // takes only text
     "_value_to_json",              // takes a tensor of any shape
-    "_attention_for_convert",      // a composite, with the checks of the public op
     "_largest_joined_weight",      // takes no tensor
     "_normed_rotary_supports",     // takes no tensor
     "_attention_kernel",           // takes no tensor
     "_has_flash_attention",        // takes no tensor
     "_cross_entropy_for_convert",  // a composite, with the checks of the public op
-    "_gated_halves",               // a composite, with the checks of `gated`
-    "_linear_then_norm",           // a composite, with the checks of `linear` and the fused norm
-    "_norm_beside_residual",       // a composite, with the checks of `norm`
-    "_normed_rotary",              // a composite, with the checks of `norm` and `rotary`
-    "_packed_attention",           // a composite, with the checks of attention
-    "_lora_added",                 // a composite, with the checks of `lora_linear`
-    "_projections",                // a composite, with the checks of `linear`
-    "_transformer_layer",          // a composite, with the checks of the ops that it calls
 };
 
 c10::OperatorHandle find(const std::string& op) {

@@ -92,12 +92,11 @@ void run_loss(const loss::Args& args, const loss::Outputs& out) {
   const math::SoftmaxStats<T> softmax_stats{out.softmax_stats.mutable_data_ptr<T>(), rows.count};
   std::vector<double> losses(rows.count);
   const std::optional<Target> copy = out.copy.defined() ? std::optional(Target(out.copy)) : std::nullopt;
-  const int64_t pitch = copy ? loss::pitch_of(out.copy) : 0;
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       softmax_stats.largest(row) = softmax_stats.reciprocal(row) = 0;
       const auto keep = [&](int64_t column, const T* piece, int64_t length) {
-        if (copy) copy->write(row * pitch + column, piece, length);
+        if (copy) copy->write(row * rows.classes + column, piece, length);
       };
       if (rows.target(row) == options.ignore_index) {
         alignas(64) static constexpr T kZeros[kPiece]{};
@@ -135,7 +134,6 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
   const T* grad = args.grad.const_data_ptr<T>();
   const RowOffsets grad_at(args.grad, -1);
   const Target out(grad_logits);
-  const int64_t pitch = loss::pitch_of(grad_logits);
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     alignas(64) T piece[kPiece]{};
     for (int64_t row = begin; row < end; ++row) {
@@ -156,7 +154,7 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
           if (has_target)
             gradient.template of<VecMath>(picked, V(gradient.target_label)).store(piece + target - column, 1);
         }
-        out.write(row * pitch + column, piece, length);
+        out.write(row * rows.classes + column, piece, length);
       }
     }
   });

@@ -129,14 +129,14 @@ LEANOPS_INLINE void write_zeros(const Buffer& row, int64_t classes) {
 /// A block is one warp for each of several rows, or all of its threads for one.
 template <class A, bool kCopies, class T = typename A::Compute>
 __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A, kCopies>)
-    loss_kernel(const __grid_constant__ LossArgs args, const __grid_constant__ LossCopy copies, T* losses) {
+    loss_kernel(const __grid_constant__ LossArgs args, const __grid_constant__ Buffer copies, T* losses) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= args.rows) return;
   const math::SoftmaxStats<T> softmax_stats = softmax_stats_of<T>(args);
   if (row == 0 && threadIdx.x == 0) softmax_stats.divisor() = 1;
   const RowIndex index(row, args.inner);
   const int64_t target = args.target[index.offset(args.target_strides)];
-  const Buffer copy = from_element(copies.rows, row * copies.pitch);
+  const Buffer copy = from_element(copies, row * args.classes);
   if (target == args.ignore_index) {
     if (kCopies) write_zeros<A>(copy, args.classes);
     if (threadIdx.x == 0) losses[row] = softmax_stats.largest(row) = softmax_stats.reciprocal(row) = 0;
@@ -216,7 +216,7 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
   const bool counts = target != args.ignore_index;
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
-  const Buffer out = from_element(args.out, row * args.out_pitch);
+  const Buffer out = from_element(args.out, row * args.classes);
   const int skew = skew_between(logits, out);
   // The margin keeps the 16-byte loads that cover a skewed vector inside the row.
   const RowCut cut(out, args.classes, skew != 0 ? kVecSize : 0);
@@ -279,7 +279,7 @@ void with_access_to(const Buffer& logits, const Body& body) {
 
 }  // namespace
 
-void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool reduces, bool averages,
+void launch_loss(const LossArgs& args, const Buffer& copy, void* loss, bool reduces, bool averages,
                  const Launch& launch) {
   with_access_to(args.logits, [&](auto access) {
     using A = decltype(access);
@@ -287,7 +287,7 @@ void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool re
     T* losses = static_cast<T*>(reduces ? launch.scratch(args.rows * sizeof(T)) : loss);
     const int group = args.classes <= kMostClassesForAWarp ? kWarp : kLossThreads;
     const dim3 block(group, kLossThreads / group);
-    const auto kernel = copy.rows.data ? loss_kernel<A, true> : loss_kernel<A, false>;
+    const auto kernel = copy.data ? loss_kernel<A, true> : loss_kernel<A, false>;
     kernel<<<divide_up(args.rows, block.y), block, 0, launch.stream>>>(args, copy, losses);
     if (reduces)
       loss_sum_kernel<<<1, kLossSumThreads, 0, launch.stream>>>(args, losses, static_cast<T*>(loss), averages);

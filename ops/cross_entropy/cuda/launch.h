@@ -22,21 +22,15 @@ struct LossArgs {
   float float_smoothing;
 };
 
-/// Rows of the logits' dtype, `pitch` apart, which get a copy of them if they have data.
-struct LossCopy {
-  Buffer rows;
-  int64_t pitch;
-};
-
-/// Writes the softmax stats, and to `loss` that of each row, or else one number.
-void launch_loss(const LossArgs& args, const LossCopy& copy, void* loss, bool reduces, bool averages,
+/// Writes the softmax stats, and to `loss` that of each row, or else one number. If `copy` has data, it gets the
+/// logits.
+void launch_loss(const LossArgs& args, const Buffer& copy, void* loss, bool reduces, bool averages,
                  const Launch& launch);
 
 struct LossGradientArgs : LossArgs {
   const void* grad;
   RowStrides grad_strides;
   Buffer out;  // [rows, classes], of the logits' dtype
-  int64_t out_pitch;
 };
 
 void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch);

@@ -31,7 +31,7 @@ struct Forward {
   const void *x, *addend;  // the addend may be null
   int64_t addend_pitch;    // 0 for a bias
   void* adapters;          // gets down and up's transpose, rounded, side by side: [padded rank, in + out]
-  void *low, *y;
+  void *low, *y;           // y is null if only backward's needs are wanted
   float scale;
   bool drops;
   MaskArgs mask;
@@ -48,10 +48,19 @@ struct Backward {
   MaskArgs mask;
 };
 
+/// Adapters that share their launches. They have the same rows, `in`, padded rank and dtype.
+template <class Each>
+struct Together {
+  static constexpr int kMost = 3;  // query, key and value
+
+  Each each[kMost];
+  int count;
+};
+
 /// Whether this GPU, and the code that was built for it, have the tensor cores that the kernels need.
 bool has_kernels(const Launch& launch);
 
-void launch_forward(const Forward& args, const Launch& launch);
-void launch_backward(const Backward& args, const Launch& launch);
+void launch_forward(const Together<Forward>& all, const Launch& launch);
+void launch_backward(const Together<Backward>& all, const Launch& launch);
 
 }  // namespace leanops::cuda::lora

@@ -16,6 +16,10 @@ namespace leanops::cuda::lora {
 
 constexpr int kWarpTile = 32, kGroupRows = 8, kWarpTileGroups = kWarpTile / kGroupRows, kVecWords = kVecSize / 2;
 
+/// A warp has two warp tiles on the way at once, unless the ranks need the registers.
+template <int kTiles>
+constexpr int kTilesPerWarp = kTiles == 1 ? 2 : 1;
+
 /// A word from each of several 8 x 8 matrices, which lie `kDown` by `kAcross`.
 template <int kDown, int kAcross>
 struct Fragments {
@@ -103,9 +107,10 @@ class Wide {
     return vecs;
   }
 
-  LEANOPS_INLINE void store(int64_t top, int left, const WarpTile& warp_tile) const {
-    for_each_vec<kWarpTileGroups>(top, left, [&](int group, uint4* place) {
-      const uint32_t* from = warp_tile.words[group];
+  template <int kGroups>
+  LEANOPS_INLINE void store(int64_t top, int left, const Fragments<kGroups, kVecWords>& vecs) const {
+    for_each_vec<kGroups>(top, left, [&](int group, uint4* place) {
+      const uint32_t* from = vecs.words[group];
       *place = {from[0], from[1], from[2], from[3]};
     });
   }
@@ -127,6 +132,16 @@ class Wide {
   int64_t rows_, pitch_;
   int columns_;
 };
+
+template <int kTiles>
+LEANOPS_INLINE Wide rounded_down(const void* adapters, const Sizes& sizes) {
+  return {adapters, kTiles * kRankTile, sizes.in, sizes.in + sizes.out};
+}
+
+template <int kTiles>
+LEANOPS_INLINE Wide rounded_up(const void* adapters, const Sizes& sizes) {
+  return {static_cast<const uint16_t*>(adapters) + sizes.in, kTiles * kRankTile, sizes.out, sizes.in + sizes.out};
+}
 
 /// Rows from `rows` on read as zeros.
 template <int kTiles>
@@ -281,6 +296,19 @@ LEANOPS_INLINE WarpTile expanded(const Thin<kTiles>& thin, const Fragments<kVecW
     }
   }
   return warp_tile;
+}
+
+/// Calls `Kernels<T, kTiles>::run` for the adapters' dtype and padded rank.
+template <template <class, int> class Kernels, class Pass>
+void launch_for_sizes(const Together<Pass>& all, const Launch& launch) {
+  const Sizes& sizes = all.each[0].sizes;
+  const auto run = [&](auto element) {
+    using T = decltype(element);
+    const int tiles = sizes.padded_rank() / kRankTile;
+    if (tiles == 1) return Kernels<T, 1>::run(all, launch);
+    tiles == 2 ? Kernels<T, 2>::run(all, launch) : Kernels<T, kMostRank / kRankTile>::run(all, launch);
+  };
+  sizes.dtype == DType::kFloat16 ? run(__half()) : run(__nv_bfloat16());
 }
 
 }  // namespace leanops::cuda::lora

@@ -49,6 +49,26 @@ inline bool steps_by_vectors(const Strides& strides) {
   return (strides.leading[0] | strides.leading[1] | strides.leading[2] | strides.row) % kVecSize == 0;
 }
 
+/// The bool mask, from which each pass makes its block mask.
+struct BoolMask {
+  Matrices matrices;
+  int leading[kLeading], rows, columns;
+};
+
+/// All that the launches of one pass need. Forward leaves backward's part empty.
+struct Pass {
+  BackwardProblem problem;
+  BoolMask mask;
+  BiasSums bias_sums;
+};
+
+inline void list_pointers(Pass& pass, Pointers& list) {
+  BackwardProblem& problem = pass.problem;
+  list(problem.query.data, problem.key.data, problem.value.data, problem.output.data, problem.logsumexp);
+  list(problem.bias.data, static_cast<KeyArgs&>(problem.dropout), pass.mask.matrices.data, pass.bias_sums.buffer);
+  list(problem.grad.data, problem.grad_query.data, problem.grad_key.data, problem.grad_value.data);
+}
+
 /// Gathers the arguments of one pass, and keeps alive the copies that it had to make.
 class ProblemMaker {
  public:
@@ -56,8 +76,10 @@ class ProblemMaker {
 
   const LeadingDims& dims() const { return dims_; }
 
-  /// Fills in all of `problem` but the output, the logsumexp and the block mask.
-  void describe(Problem& problem) {
+  /// Fills in all that both passes have, but the output and the logsumexp.
+  Pass describe() {
+    Pass pass{};
+    Problem& problem = pass.problem;
     const at::Tensor &query = args_.query, &key = args_.key;
     problem.dtype = dtype_of(query);
     dims_.sizes_of(query, problem.leading);
@@ -74,6 +96,14 @@ class ProblemMaker {
     problem.value = input(args_.value);
     if (args_.attn_mask && args_.attn_mask->is_floating_point()) problem.bias = bias(without_repeats(*args_.attn_mask));
     problem.dropout = dropout();
+    if (const OptionalTensor& given = bool_mask_of(args_)) {
+      const at::Tensor mask = without_repeats(*given);
+      pass.mask = {dims_.matrices_of(mask), {}, static_cast<int>(mask.size(-2)), static_cast<int>(mask.size(-1))};
+      dims_.sizes_of(mask, pass.mask.leading);
+      problem.block_mask.fills = args_.masking.fill.has_value();
+      problem.block_mask.fill = static_cast<float>(args_.masking.fill.value_or(0));
+    }
+    return pass;
   }
 
   Matrices input(const at::Tensor& tensor) {
@@ -87,18 +117,8 @@ class ProblemMaker {
     return dims_.matrices_of(stand_ins_.emplace_back(tensor, vectorized_like(tensor)).second);
   }
 
-  /// Gives `problem` its bool mask and its stored dropout bits, if it has them, and runs `launcher(Launch)`.
-  template <class Launcher>
-  void launch(Problem& problem, const Launcher& launcher) {
-    const OptionalTensor& mask = bool_mask_of(args_);
-    call_.launch([&](const Launch& launch) {
-      if (mask) problem.block_mask = bit_packed(without_repeats(*mask), launch);
-      if (const int64_t bytes = bytes_of_stored_dropout_bits(problem)) {
-        problem.dropout.stored = static_cast<DropoutBits*>(launch.scratch(bytes));
-        launch_make_dropout_bits(problem, launch);
-      }
-      launcher(launch);
-    });
+  void launch(void (*launcher)(const Pass&, const Launch&), const Pass& pass) {
+    call_.launch(launcher, pass);
     for (const auto& [tensor, stand_in] : stand_ins_) tensor.copy_(stand_in);
   }
 
@@ -106,17 +126,6 @@ class ProblemMaker {
   static bool is_vectorized(const Matrices& matrices) {
     return reinterpret_cast<uintptr_t>(matrices.data) % 16 == 0 && matrices.strides.column == 1 &&
            matrices.strides.row <= INT32_MAX && steps_by_vectors(matrices.strides);
-  }
-
-  /// A kernel of its own makes the dropout mask in two thirds of the time, and backward then makes it only once. That
-  /// is not worth a launch for a small call, and must not outweigh query, key and value: memory stays linear.
-  static int64_t bytes_of_stored_dropout_bits(const Problem& problem) {
-    constexpr int64_t kFewestTiles = 2048;
-    const int64_t tiles = problem.heads() * divide_up(problem.queries, kTile) * divide_up(problem.keys, kTile);
-    const int64_t bytes = tiles * static_cast<int64_t>(sizeof(DropoutBits));
-    const int64_t elements =
-        int64_t{problem.queries} * problem.width + int64_t{problem.keys} * (problem.width + problem.value_width);
-    return problem.dropout.drops && tiles >= kFewestTiles && bytes <= 2 * problem.heads() * elements ? bytes : 0;
   }
 
   static at::Tensor vectorized_like(const at::Tensor& tensor) {
@@ -139,24 +148,6 @@ class ProblemMaker {
     const bool is_staged = mask.scalar_type() == args_.query.scalar_type() && mask.size(-1) > 1;
     return {is_staged ? input(mask) : dims_.matrices_of(mask), dtype_of(mask), is_staged,
             args_.masking.rounds_sum_with(mask)};
-  }
-
-  BlockMask bit_packed(const at::Tensor& mask, const Launch& launch) const {
-    int leading[kLeading];
-    dims_.sizes_of(mask, leading);
-    int64_t tiles = 1;
-    const auto step_over = [&](int64_t count) { return count == 1 ? 0 : std::exchange(tiles, tiles * count); };
-    BlockMask block_mask{};
-    block_mask.fills = args_.masking.fill.has_value();
-    block_mask.fill = static_cast<float>(args_.masking.fill.value_or(0));
-    block_mask.strides.column = step_over(divide_up(mask.size(-1), kTile));
-    block_mask.strides.row = step_over(divide_up(mask.size(-2), kTile));
-    for (int d = kLeading - 1; d >= 0; --d) block_mask.strides.leading[d] = step_over(leading[d]);
-    block_mask.bits = static_cast<TileBits*>(launch.scratch(tiles * (sizeof(TileBits) + sizeof(TileState))));
-    block_mask.tile_states = reinterpret_cast<TileState*>(block_mask.bits + tiles);
-    launch_make_block_mask(dims_.matrices_of(mask), leading, static_cast<int>(mask.size(-2)),
-                           static_cast<int>(mask.size(-1)), block_mask, launch);
-    return block_mask;
   }
 
   Dropout dropout() {

@@ -3,9 +3,11 @@
 Where torch has changed them, these functions find nothing, and their callers take the course that is always right.
 """
 
+import enum
 import inspect
 from collections.abc import Iterator
-from types import FrameType, GeneratorType
+from types import CellType, FrameType, GeneratorType
+from typing import Any
 
 import torch.utils.checkpoint
 from torch.autograd.function import Function, FunctionCtx
@@ -55,13 +57,40 @@ def saving_hook() -> object:
 
 def current_checkpoint() -> tuple[object, bool]:
     """The innermost non-reentrant checkpoint that is running, or None, and whether it is recomputing."""
-    hook = saving_hook()
-    if not (inspect.isfunction(hook) and _HOOKS_ARE_KNOWN):
-        return None, False
-    hook = inspect.unwrap(hook)
-    if hook.__module__ != torch.utils.checkpoint.__name__:
-        return None, False
-    cells = dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))
+    cells = _cells_of_hook()
     if "target_frame_ref" in cells:
         return cells["target_frame_ref"].cell_contents(), True
     return cells["frame"].cell_contents if "frame" in cells else None, False
+
+
+class Saving(enum.IntEnum):
+    """How a plan hands over what backward needs. `ops/plan/saving.h` explains each."""
+
+    EACH = 0
+    NOTHING = 1
+    AS_ONE = 2
+    AS_ONE_LAST = 3
+
+
+def present_saving() -> Saving:
+    """What suits the innermost checkpoint, if there is one."""
+    cells = _cells_of_hook()
+    if "target_frame_ref" not in cells:
+        return Saving.NOTHING if "frame" in cells else Saving.EACH
+    frame: Any = cells["target_frame_ref"].cell_contents()
+    try:
+        is_last = frame.early_stop and frame.recomp_counter[cells["gid"].cell_contents] + 1 == len(frame.weak_holders)
+    except (AttributeError, KeyError):
+        is_last = False
+    return Saving.AS_ONE_LAST if is_last else Saving.AS_ONE
+
+
+def _cells_of_hook() -> dict[str, CellType]:
+    """The closure of a checkpoint's hook. Any other hook gives none."""
+    hook = saving_hook()
+    if not (hook and inspect.isfunction(hook) and _HOOKS_ARE_KNOWN):
+        return {}
+    hook = inspect.unwrap(hook) if hasattr(hook, "__wrapped__") else hook
+    if hook.__module__ != torch.utils.checkpoint.__name__:
+        return {}
+    return dict(zip(hook.__code__.co_freevars, hook.__closure__ or (), strict=True))

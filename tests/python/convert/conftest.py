@@ -7,6 +7,7 @@ import pytest
 
 from leanops._convert import rules
 from leanops._torch.capture import Tracer
+from plans import watching_plans
 
 
 @pytest.fixture
@@ -18,6 +19,13 @@ def report(caplog):
 @pytest.fixture(autouse=True)
 def _own_rules(monkeypatch):
     monkeypatch.setattr(rules, "_registered", dict(rules._registered))
+
+
+@pytest.fixture
+def plans():
+    """The steps of each plan that has run."""
+    with watching_plans() as ran:
+        yield ran
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """torch's transforms, compilers and exporters work on a model whose blocks have graphs."""
 
+import copy
 import io
 
 import pytest
@@ -8,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+import leanops
 from captured_blocks import assert_as_stock, is_fused, stack, with_step
 from own_models import batch, results, warnings_in
 from programs import run_python
@@ -19,6 +21,22 @@ def gradient_penalty(model, x):
 
 def test_second_derivatives_go_through_a_graph():
     assert_as_stock(*stack(), call=gradient_penalty)
+
+
+class AroundAttention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = torch.nn.LayerNorm(16), torch.nn.MultiheadAttention(16, 2)
+
+    def forward(self, x):
+        return x + self.attention(*[self.norm(x)] * 3, need_weights=False)[0]
+
+
+def test_a_block_around_torchs_attention_module_is_fused():
+    stock, x = AroundAttention(), torch.randn(5, 3, 16)
+    model = leanops.convert(copy.deepcopy(stock))
+    assert_close(model(x), stock(x))
+    assert {line.kind for line in leanops.explain(model, x).fused} >= {"AroundAttention"}
 
 
 def test_function_transforms_and_forward_derivatives_give_the_stock_results(caplog):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import leanops
 from formula_blocks import BATCH, HEADS, LENGTH, WIDTH, Formula
 from model_table import transformers
+from plans import calls_of, copies_in, joined_gemms_in
 
 
 def each(**table):
@@ -205,25 +206,17 @@ def test_an_input_that_stock_does_not_save_may_be_edited(function, device):
     assert_same(Formula(function), use, device, torch.bfloat16)
 
 
-def ops_in(run):
-    """The outermost ops of its second run."""
-    run()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-        run()
-    return [event.name for event in profile.events() if event.cpu_parent is None]
-
-
 @pytest.mark.parametrize("autocast", [False, True])
 @each(
     gemm=lambda m, x: m.norm(x + m.drop(m.a(x))),
     layer_norm=lambda m, x: x + m.b(F.gelu(m.a(m.norm(x)))),
     rms_norm=lambda m, x: x + m.a(rms_norm(m, x)),
 )
-def test_usual_blocks_launch_no_copy_of_their_input(function, autocast, device):
+def test_usual_blocks_launch_no_copy_of_their_input(function, autocast, device, plans):
     dtype = torch.float32 if autocast else torch.bfloat16
     block, x = leanops.convert(Formula(function).to(device, dtype)), torch.randn(BATCH, LENGTH, WIDTH).to(device, dtype)
     with torch.autocast(device, torch.bfloat16, autocast):
-        assert "aten::clone" not in ops_in(lambda: block(x.requires_grad_()))
+        assert not copies_in(calls_of(lambda: block(x.requires_grad_()), plans))
 
 
 def test_an_optimiser_may_step_before_backward_where_autocast_has_copied_every_parameter(device):
@@ -273,11 +266,12 @@ def test_one_mask_may_be_refilled_between_two_forward_passes(through_data, is_ex
     assert_same(Stack(Masked() for _ in range(2)), use, "cpu")
 
 
-def test_layers_share_one_copy_of_their_mask_and_a_checkpoint_needs_none():
+def test_layers_share_one_copy_of_their_mask_and_a_checkpoint_needs_none(plans):
     model, x = leanops.convert(Stack(Masked() for _ in range(3))), torch.randn(BATCH, LENGTH, WIDTH)
     inputs = x.requires_grad_(), torch.randn(BATCH, 1, LENGTH, LENGTH)
-    assert ops_in(lambda: model(*inputs)).count("aten::clone") == 1
-    assert "aten::clone" not in ops_in(lambda: model(*inputs, lambda *call: checkpoint(*call, use_reentrant=False)))
+    assert copies_in(calls_of(lambda: model(*inputs), plans)) == 1
+    checkpointed = calls_of(lambda: model(*inputs, lambda *call: checkpoint(*call, use_reentrant=False)), plans)
+    assert not copies_in(checkpointed)
 
 
 class Caching(Formula):
@@ -287,7 +281,7 @@ class Caching(Formula):
 
 
 @pytest.mark.parametrize("part", ["keys", "values"])
-def test_a_loss_on_the_cache_alone_reaches_only_its_own_weights(part, device):
+def test_a_loss_on_the_cache_alone_reaches_only_its_own_weights(part, device, plans):
     def use(model, x):
         model(x, cache := transformers.DynamicCache())
         loss_of(getattr(cache.layers[0], part)).backward()
@@ -295,8 +289,9 @@ def test_a_loss_on_the_cache_alone_reaches_only_its_own_weights(part, device):
     block = Caching(None)
     block.layer_idx = 0
     converted = assert_same(block, use, device)
-    x = torch.randn(BATCH, LENGTH, WIDTH, device=device, requires_grad=True)
-    assert "leanops::_projections" in ops_in(lambda: converted(x, transformers.DynamicCache()))
+    plans.clear()
+    converted(torch.randn(BATCH, LENGTH, WIDTH, device=device, requires_grad=True), transformers.DynamicCache())
+    assert joined_gemms_in(plans)
 
 
 def test_gradients_of_joined_gemms_may_be_edited_apart(device):

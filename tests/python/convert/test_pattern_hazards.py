@@ -9,6 +9,7 @@ from torch.nn import functional as F
 import leanops
 from formula_blocks import BATCH, HEADS, LENGTH, WIDTH, Formula, results, stock_results
 from model_table import transformers
+from plans import calls_of, copies_in, joined_gemms_in
 
 
 def each(**table):
@@ -28,14 +29,6 @@ def assert_as_stock(function, device, dtype=torch.bfloat16, scale=1, frozen=()):
             assert (ours.double() - theirs.double()).norm() <= 0.05 * theirs.double().norm()
     assert leanops.explain(converted, x.requires_grad_()).fused
     return stock, converted, x
-
-
-def calls_of(run):
-    """The outermost ops of its second run."""
-    run()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-        run()
-    return {event.name for event in profile.events() if event.cpu_parent is None}
 
 
 def stopped(function, *inputs):
@@ -139,11 +132,11 @@ def test_a_block_may_edit_what_the_stock_code_has_copied(function, device):
     assert_as_stock(function, device, frozen=["b"])
 
 
-def test_nothing_is_copied_for_an_edit_if_no_gradient_is_recorded():
+def test_nothing_is_copied_for_an_edit_if_no_gradient_is_recorded(plans):
     block, x = leanops.convert(Formula(gate_edited_later)), torch.randn(BATCH, LENGTH, WIDTH)
-    assert "aten::clone" in calls_of(lambda: block(x))
+    assert copies_in(calls_of(lambda: block(x), plans))
     with torch.no_grad():
-        assert "aten::clone" not in calls_of(lambda: block(x))
+        assert not copies_in(calls_of(lambda: block(x), plans))
 
 
 def test_a_gate_that_is_kept_in_float32_does_not_overflow_float16(device):
@@ -172,16 +165,16 @@ def test_results_have_the_stock_strides(function, device):
     assert [y.stride() for y in converted(x)] == [y.stride() for y in stock(x)]
 
 
-def test_a_result_whose_size_depends_on_the_data_is_no_obstacle():
+def test_a_result_whose_size_depends_on_the_data_is_no_obstacle(plans):
     def function(m, x):
         context = (m.a(x) @ m.b(x).mT).softmax(-1) @ m.c(x)
         return context, (context > 0).nonzero()
 
     block = leanops.convert(Formula(function))
-    assert "leanops::_attention_for_convert" in calls_of(lambda: block(torch.randn(BATCH, LENGTH, WIDTH)))
+    assert "attention" in calls_of(lambda: block(torch.randn(BATCH, LENGTH, WIDTH)), plans)
 
 
-def test_keys_and_values_are_not_copied_on_their_way_to_a_cache():
+def test_keys_and_values_are_not_copied_on_their_way_to_a_cache(plans):
     class Caching(Formula):
         def forward(self, x, cache):
             keys, values = cache.update(*(layer(x).transpose(0, 1) for layer in (self.a, self.b)), 0)
@@ -190,6 +183,6 @@ def test_keys_and_values_are_not_copied_on_their_way_to_a_cache():
     block, x = Caching(None), torch.randn(BATCH, LENGTH, WIDTH, requires_grad=True)
     block.layer_idx = 0
     leanops.convert(block)
-    called = calls_of(lambda: block(x, transformers.DynamicCache()))
-    assert "leanops::_projections" in called
+    called = calls_of(lambda: block(x, transformers.DynamicCache()), plans)
+    assert joined_gemms_in(plans) == [2]
     assert "aten::contiguous" not in called

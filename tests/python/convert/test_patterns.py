@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import leanops
 from formula_blocks import BATCH, HEADS, LENGTH, WIDTH, Formula, P, results, stock_results
+from plans import calls_of, names_of
 
 
 def fused_in(function, device):
@@ -589,23 +590,20 @@ def upcast_gelu(z):
 
 
 @pytest.mark.parametrize("is_gated", [False, True])
-def test_a_result_is_not_upcast_for_a_gemm_that_would_downcast_it(is_gated, device):
+def test_a_result_is_not_upcast_for_a_gemm_that_would_downcast_it(is_gated, device, plans):
     def function(m, x):
         hidden = upcast_gelu(m.a(x))
         return m.c(hidden * m.b(x) if is_gated else hidden)
 
     model, x = leanops.convert(Formula(function).to(device)), torch.randn(BATCH, LENGTH, WIDTH, device=device)
     with torch.autocast(device, torch.bfloat16):
-        model(x)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-            model(x)
-    outermost = [event.name for event in profile.events() if event.cpu_parent is None]
-    assert "aten::to" not in outermost
-    assert outermost.count("leanops::linear") + outermost.count("leanops::_gated_halves") == 2
+        assert "aten::to" not in calls_of(lambda: model(x), plans)
+    (steps,) = names_of(plans)
+    assert steps[steps.index("linear") :] == ["linear", *["gate"] * is_gated, "linear"]
 
 
 @pytest.mark.parametrize("name", ["separate", "decomposed"])
-def test_a_graph_for_any_size_fuses_as_much_as_one_for_a_single_size(name):
+def test_a_graph_for_any_size_fuses_as_much_as_one_for_a_single_size(name, plans):
     def function(m, x):
         q, k, v = (each.view(*x.shape[:2], HEADS, -1).transpose(1, 2) for each in m.wide(m.norm(x)).chunk(3, -1))
         if name == "decomposed":
@@ -619,8 +617,6 @@ def test_a_graph_for_any_size_fuses_as_much_as_one_for_a_single_size(name):
     for batch, length in ((2, 2), (3, 4), (5, 7)):
         x = torch.randn(batch, length, WIDTH, dtype=torch.float64)
         torch.testing.assert_close(results(converted, x), stock_results(stock, x))
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
-            converted(x.requires_grad_())
-        ours = [event for event in profile.events() if event.name.startswith("leanops::") and "key" not in event.name]
-        called = [event.name for event in ours if event.cpu_parent is None or "::" not in event.cpu_parent.name]
-        assert called == [f"leanops::{op}" for op in ("_norm_beside_residual", "linear", "_packed_attention", "linear")]
+        plans.clear()
+        converted(x.requires_grad_())
+        assert names_of(plans) == [["norm", "linear", "fused_qkv_attention", "linear"]]

@@ -8,7 +8,8 @@ import torch._inductor.config
 from torch import nn
 
 import leanops
-from model_table import BATCH, MODELS, assert_same, each, ops_of, output_of, results_of, transformers
+from model_table import BATCH, MODELS, assert_same, each, output_of, results_of, transformers
+from plans import names_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:.*torch.jit.*deprecated")
 
@@ -25,7 +26,8 @@ def test_gradient_checkpointing_recomputes_the_same_masks(row, reentrant, device
 
 @each("gpt2", "post_norm", "pre_norm")
 def test_shards_of_a_batch_join_to_the_whole(row, device):
-    _, converted = row.pair(0.1, device)
+    # Unless it is portable or sharded, float64 attention on a GPU has torch's own mask.
+    _, converted = row.pair(0.1, device, portable=device == "cuda")
     arguments = row.arguments(device)
     outputs = []
     for index, count in ((0, 1), (0, 2), (1, 2)):
@@ -34,10 +36,6 @@ def test_shards_of_a_batch_join_to_the_whole(row, device):
             name: x if name == "tgt_mask" else x.chunk(count, row.batch_dim if name in ("src", "tgt") else 0)[index]
             for name, x in arguments.items()
         }
-        if device == "cuda":
-            # Unless it is portable or sharded, attention on a GPU has torch's own mask.
-            for module in converted.modules():
-                module.portable = True
         torch.manual_seed(2)
         outputs.append(output_of(converted, shard))
     assert outputs[0].size(row.batch_dim) == BATCH
@@ -47,7 +45,7 @@ def test_shards_of_a_batch_join_to_the_whole(row, device):
 @each("gpt2")
 @pytest.mark.parametrize("order", ["adapt_first", "convert_first"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_lora_adapters_train_and_merge_as_in_the_stock_model(row, order):
+def test_lora_adapters_train_and_merge_as_in_the_stock_model(row, order, plans):
     peft = pytest.importorskip("peft")
 
     def adapted(model):
@@ -62,7 +60,7 @@ def test_lora_adapters_train_and_merge_as_in_the_stock_model(row, order):
     expected = results_of(stock, row.arguments())
     assert any("lora_A" in name for name in expected)
     assert_same(results_of(converted, row.arguments()), expected)
-    assert "leanops::lora_linear" in ops_of(converted, row.arguments())
+    assert any("lora" in names for names in names_of(plans))
     assert_same(output_of(converted.merge_and_unload(), row.arguments()), expected["output"])
 
 

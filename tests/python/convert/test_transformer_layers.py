@@ -1,4 +1,4 @@
-"""Converted `torch.nn.Transformer` layers: few autograd nodes in eager mode, and only public ops in a graph."""
+"""Converted `torch.nn.Transformer` layers: one autograd node in eager mode, and only public ops in a graph."""
 
 import copy
 import io
@@ -8,11 +8,13 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import leanops
 from agreement import assert_identical
 from own_models import give_torch_our_masks
+from plans import nodes_behind
 
 BATCH, LENGTH, MEMORY_LENGTH, WIDTH, HEADS, HIDDEN = 3, 7, 5, 16, 2, 24
 LATER = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
@@ -91,25 +93,15 @@ def assert_as_close_as_stock_under_autocast(stock, converted, inputs, masks, pen
     assert error(actual) < 2 * error(expected)
 
 
-def nodes_behind(output):
-    """Their names, `AccumulateGrad` apart."""
-    seen, pending = set(), [output.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]
-    return [node.name() for node in seen if "AccumulateGrad" not in node.name()]
-
-
 @each_order
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("masks", ["none", "causal", "added_and_padding"])
-def test_an_encoder_layer_is_a_node_for_each_gemm_and_one_for_attention(norm_first, batch_first, masks, device):
+def test_an_encoder_layer_is_one_node(norm_first, batch_first, masks, device):
     _, layer = pair(device=device, dtype=torch.float32, norm_first=norm_first, batch_first=batch_first)
     (x,) = inputs_for(layer)
     with torch.autocast(device, torch.bfloat16):
         nodes = nodes_behind(layer(x.requires_grad_(), **placed(MASKS[masks], x)))
-    assert len(nodes) == 5 + norm_first, nodes
+    assert len(nodes) == 1, nodes
 
 
 @each_kind
@@ -363,7 +355,9 @@ def test_a_float32_mask_is_not_rounded_to_the_layers_dtype(p, device):
     (x,) = inputs_for(stock)
     mask = torch.zeros(LENGTH, LENGTH, device=device)
     mask[0] = torch.finfo(torch.float32).min
-    torch.testing.assert_close(layer(x, mask), stock(x, mask), atol=0.06, rtol=0.06)
+    with sdpa_kernel(SDPBackend.MATH):  # torch's cuDNN kernel reads such a mask as if it had the query's dtype.
+        expected = stock(x, mask)
+    torch.testing.assert_close(layer(x, mask), expected, atol=0.06, rtol=0.06)
 
 
 @pytest.mark.parametrize("training", [False, True])

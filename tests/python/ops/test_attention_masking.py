@@ -7,11 +7,12 @@ import torch
 
 import leanops
 from agreement import assert_rows_round_from, leaves, random_like
+from leanops._plans import Dropout, Masking
+from plans import attention
 
 pytestmark = pytest.mark.cpu_kernel
 
 LOWEST = torch.finfo(torch.bfloat16).min
-attend = torch.ops.leanops._attention_for_convert
 
 
 def operands(length, width, device, dtype):
@@ -27,7 +28,7 @@ def operands(length, width, device, dtype):
 def ours(query, key, value, bias, seen, fill, p=0.0, dropout_key=None):
     masks = (seen, None) if bias is None else (bias, seen)
     fill = None if fill == -math.inf else fill
-    return attend(query, key, value, *masks, p, False, None, dropout_key, None, None, fill=fill, is_decomposed=True)
+    return attention(query, key, value, *masks, Dropout(p, dropout_key), masking=Masking(fill, is_decomposed=True))
 
 
 def by_hand(query, key, value, bias, seen, fill, p=0.0, dropout_key=None):
@@ -48,7 +49,10 @@ def test_a_finite_fill_has_a_weight_and_no_gradient(dtype, length, width, fill, 
         (upstream,) = random_like([output.to(dtype)])
         results.append([output, *torch.autograd.grad(output, tensors, upstream.to(output))])
     for name, actual, exact in zip(["output", "query", "key", "value", "bias"], *results, strict=False):
-        assert_rows_round_from(actual, exact, name, dtype=dtype, roundings=64 if dtype == torch.float32 else 4)
+        # A query that sees one key has a gradient of zero. Flash kernels get it as the difference of two rounded sums.
+        terms = 2 if name == "query" and device == "cuda" else 1
+        roundings = 64 if dtype == torch.float32 else 4
+        assert_rows_round_from(actual, exact, name, dtype=dtype, roundings=roundings, terms=terms)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -69,7 +73,7 @@ def test_a_query_that_sees_no_key_gets_nan_and_spoils_no_other_gradient(dtype, l
 def test_the_sum_with_a_16_bit_bias_is_rounded(dtype, device):
     query, key, value, _, seen = operands(100, 16, device, dtype)
     bias = torch.zeros(seen.shape, device=device, dtype=dtype).masked_fill(~seen, -30000)
-    output = attend(query, key, value, bias, None, 0.0, False, None, None, None, None, is_decomposed=True)
+    output = attention(query, key, value, bias, masking=Masking(is_decomposed=True))
     # There the scores are lost in the sum, so every key weighs the same.
     torch.testing.assert_close(output[1, :, 0], value[1].double().mean(-2).to(dtype), atol=0.01, rtol=0.01)
     torch.testing.assert_close(output, (query @ key.mT / 4 + bias).softmax(-1) @ value, atol=0.03, rtol=0.03)

@@ -11,9 +11,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import leanops
+import plans
 from agreement import assert_identical, assert_rows_round_from, fresh_memory_as_nan, leaves, random_like, step
 from gpu_profile import kernels_of
 from layouts import LAYOUTS
+from leanops._plans import Dropout
 from op_table import KEY, P, reference_mask, stock_attention
 
 pytestmark = [
@@ -382,10 +384,8 @@ def test_memory_is_linear_in_the_length():
 
 
 def with_padding(padding, is_causal=False):
-    op, key = torch.ops.leanops._attention_for_convert, torch.tensor(KEY)
-    return lambda query, keys, value, bias: (
-        op(query, keys, value, bias, padding, P, is_causal, None, key, None, None),
-    )
+    dropout = Dropout(P, torch.tensor(KEY))
+    return lambda query, key, value, bias: (plans.attention(query, key, value, bias, padding, dropout, is_causal),)
 
 
 @each_width

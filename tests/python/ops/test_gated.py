@@ -1,4 +1,4 @@
-"""What is particular to `gated`, and its private form on the halves of one tensor."""
+"""What is particular to `gated`, and the step of a plan that takes the halves of one tensor."""
 
 import pytest
 import torch
@@ -6,7 +6,9 @@ import torch
 import leanops
 from agreement import assert_agrees, assert_identical, fresh_memory_as_nan, leaves, random_like, step
 from layouts import DENSE, GAPPED, LAYOUTS
+from leanops._plans import Dropout
 from op_table import ACTIVATIONS, KEY, P, each_dtype, named
+from plans import as_one_call, run_step
 from random_state import untouched_generators
 from subjects import seeded
 
@@ -16,8 +18,8 @@ pytestmark = pytest.mark.cpu_kernel
 each_order = pytest.mark.parametrize("gate_first", [True, False], ids=["gate_first", "up_first"])
 
 
-def on_halves(gate_first=True, **options):
-    return lambda x: (torch.ops.leanops._gated_halves(x, gate_first, **options),)
+def on_halves(gate_first=True, activation="silu", **dropout):
+    return lambda x: run_step("gate", x, gate_first, activation, Dropout(**dropout))
 
 
 def on_views(gate_first=True, **options):
@@ -64,12 +66,12 @@ def test_halves_give_the_result_of_their_views(gate_first, dtype, device):
     for shape, options in [
         *((shape, {}) for shape in [(2,), (7, 2), (3, 5, 22), (5, 48), (3, 2 * 1032), (301, 16), (0, 4), (4, 0)]),
         ((5, 48), window),
-        ((5, 48), {"training": False, "activation": "gelu_tanh"}),
+        ((5, 48), {"p": 0.0, "activation": "gelu_tanh"}),
     ]:
         x, _ = ROW.sample(shape, device=device, dtype=dtype)
         with fresh_memory_as_nan():
-            actual = seeded(step, on_halves(gate_first, p=P, **options), [x])
-        assert_identical(actual, seeded(step, on_views(gate_first, p=P, **options), [x]))
+            actual = seeded(step, on_halves(gate_first, **{"p": P} | options), [x])
+        assert_identical(actual, seeded(step, on_views(gate_first, **{"p": P} | options), [x]))
 
 
 @pytest.mark.parametrize("layout", DENSE | GAPPED)
@@ -99,7 +101,7 @@ def test_halves_have_every_derivative(gate_first, device):
 
 def test_halves_compile(device):
     call, x = on_halves(False, p=P), torch.randn(3, 32, device=device)
-    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(as_one_call(call), fullgraph=True, dynamic=True, backend="aot_eager")
     assert_identical(seeded(step, compiled, [x]), seeded(step, call, [x]))
 
 

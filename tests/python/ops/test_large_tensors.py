@@ -8,7 +8,9 @@ import torch
 
 import leanops
 from agreement import assert_agrees, assert_identical, assert_rounds_from, gradients, leaves, step
+from leanops._plans import Dropout, HeadNorms, Rotation
 from op_table import KEY, P, each, linear_row, named, reference_mask
+from plans import run_step
 
 pytestmark = [pytest.mark.large, pytest.mark.cuda]
 
@@ -139,7 +141,7 @@ def test_gated_halves_are_computed_to_their_last_rows(shape):
     upstream = x[:, : shape[1] // 2]
 
     def gate(**window):
-        return lambda x: (torch.ops.leanops._gated_halves(x, True, P, key=key, **window),)
+        return lambda x: run_step("gate", x, True, "silu", Dropout(P, key, **window))
 
     whole = step(gate(), [x], [upstream])
     for rows in windows(x.shape):
@@ -154,7 +156,7 @@ def test_rotary_reaches_the_last_heads(has_norms):
 
     def apply_rope(query, key):
         if has_norms:
-            return torch.ops.leanops._normed_rotary(query, key, *cos_sin, False, *weights, 1e-6, 0.0)
+            return run_step("rope", query, key, Rotation(*cos_sin, norms=HeadNorms(*weights, 1e-6)))
         return row(query, key, *cos_sin)
 
     inputs = [x, x[:, :1]]

@@ -27,6 +27,7 @@ from agreement import (
 from gpu_profile import kernels_of
 from layouts import LAYOUTS
 from op_table import ACTIVATIONS, DTYPES, P, each, each_dtype, linear_row, named
+from plans import as_one_call, gemms_of, run_step
 from random_state import untouched_generators
 
 FORMS = named("linear", "linear_gelu", "linear_relu")
@@ -54,15 +55,6 @@ def subsets(names):
 def assert_is_one_node(output, inputs):
     earlier = [node.variable for node, _ in output.grad_fn.next_functions if node is not None]
     assert {id(tensor) for tensor in earlier} == {id(tensor) for tensor in inputs if tensor.requires_grad}
-
-
-def gemms_of(call):
-    """The shapes of the two matrices of each GEMM. Unlike a dispatch mode, the profiler cannot change the path."""
-    with torch.autograd.profiler.profile(record_shapes=True) as profile:
-        call()
-    first_matrix = {"leanops::_gemm": 0, "aten::mm": 0, "aten::addmm": 1, "aten::addmm_": 1}
-    events = [event for event in profile.function_events if event.name in first_matrix]
-    return [event.input_shapes[first_matrix[event.name] :][:2] for event in events]
 
 
 # Values
@@ -456,7 +448,7 @@ def test_every_gemm_of_an_odd_width_is_aligned(mixed, device):
 @pytest.mark.parametrize("mixed", [False, True], ids=["bfloat16", "autocast"])
 @pytest.mark.parametrize("trained", ["x", "weight", "x weight bias"])
 @pytest.mark.parametrize("classes", [1025, 1151])
-def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(classes, trained, mixed, device):
+def test_a_head_of_an_odd_width_pads_the_gradient_of_the_loss(classes, trained, mixed, device):
     shapes = {"x": (2, 70, 24), "weight": (classes, 24), "bias": (classes,)}
     values = {name: torch.randn(shape, device=device).div(2).bfloat16() for name, shape in shapes.items()}
     target = torch.randint(classes - 70, classes, (140,), device=device)
@@ -475,8 +467,23 @@ def test_a_head_of_an_odd_width_reads_the_gradient_of_the_loss_where_it_lies(cla
         actual = our_gradients()
     for ours, exact in zip(actual, gradients(F.linear, F.cross_entropy, torch.float64), strict=True):
         assert_rows_round_from(ours, exact, dtype=torch.bfloat16, terms=0)
-    # A copy of the gradient would be padded, and multiplied whole.
-    assert any(classes // 64 * 64 in first for first, _ in gemms_of(our_gradients))
+    sizes = {size for gemm in gemms_of(our_gradients) for matrix in gemm for size in matrix}
+    assert sizes == {140, 24, math.ceil(classes / 64) * 64}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trained", [(0,), (1,), (0, 1)], ids=["x", "weight", "both"])
+def test_a_large_gradient_of_an_odd_width_is_padded_in_slices(trained, device):
+    rows, out = 2**16, 1027  # A slice then has 1024 columns.
+    x, weight, upstream = (torch.randn(shape, device=device).bfloat16() for shape in ((rows, 8), (out, 8), (rows, out)))
+    wanted, actual = [(x, weight)[at].requires_grad_() for at in trained], []
+    y = leanops.linear(x, weight)
+    with fresh_memory_as_nan():
+        gemms = gemms_of(lambda: actual.extend(torch.autograd.grad(y, wanted, upstream)))
+    assert {size for gemm in gemms for matrix in gemm for size in matrix} == {rows, 8, 1024, 64}
+    exact = torch.autograd.grad(F.linear(x.float(), weight.float()), wanted, upstream.float())
+    for ours, right in zip(actual, exact, strict=True):
+        assert_rows_round_from(ours, right.double())
 
 
 @pytest.mark.parametrize("hooked", [0, 1], ids=["logits", "their_view"])
@@ -541,7 +548,7 @@ def test_autocast_does_not_make_float64_fit(device):
 
 
 def projections(x, weights, biases):
-    return torch.ops.leanops._projections(x, weights, biases)
+    return run_step("linear", x, weights, biases)[0]
 
 
 def stock_projections(x, weights, biases):
@@ -676,7 +683,8 @@ def test_projections_have_second_derivatives(device):
 def test_projections_compile_and_transform(device):
     inputs, call = projection_sample(device), on_flat_inputs(projections)
     expected = step(on_flat_inputs(stock_projections), inputs)
-    assert_close(step(torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager"), inputs), expected)
+    compiled = torch.compile(as_one_call(call), fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(step(compiled, inputs), expected)
     outputs, backward = torch.func.vjp(call, *inputs)
     assert_close((*outputs, *backward(tuple(random_like(outputs)))), expected)
 

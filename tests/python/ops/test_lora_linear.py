@@ -1,4 +1,4 @@
-"""What is particular to `lora_linear`, and to its form that takes the base's output."""
+"""What is particular to `lora_linear`, and to the step of a plan that takes the base's output."""
 
 import itertools
 import math
@@ -22,13 +22,18 @@ from agreement import (
     step,
 )
 from gpu_profile import kernels_of
+from leanops._plans import Dropout
 from op_table import KEY, P, each_dtype, lora_row, named, reference_mask
+from plans import as_one_call, run_step
 from random_state import untouched_generators
 
 (ROW,) = named("lora")
 ROW = ROW.keyed()
 each_half = pytest.mark.parametrize("half", [torch.bfloat16, torch.float16], ids=str)
-added = torch.ops.leanops._lora_added
+
+
+def added(base, x, down, up, scale=1.0, p=0.0, key=None):
+    return run_step("lora", x, down, up, scale, Dropout(p, key), base=base)[0]
 
 
 def sized(out, rank, p=P, bias=True):
@@ -247,7 +252,8 @@ def test_the_added_form_has_every_derivative_and_compiles(device):
 
     assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(call, inputs)
-    assert_close(torch.compile(call, backend="aot_eager", fullgraph=True)(*inputs), call(*inputs))
+    compiled = torch.compile(as_one_call(added), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(*inputs, 1.5, P, key), call(*inputs))
 
 
 # Refusals

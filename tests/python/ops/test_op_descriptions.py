@@ -14,12 +14,11 @@ from leanops._ops import OPS
 from ranks import on_ranks
 
 # They take part in no computation that could be split.
-UNDESCRIBED = {"_attention_for_convert", "_draw_key", "_value_from_json", "_value_to_json"}
+UNDESCRIBED = {"_draw_key", "_value_from_json", "_value_to_json"}
 UNDESCRIBED |= {"_attention_kernel", "_has_flash_attention", "_largest_joined_weight", "_normed_rotary_supports"}
 # They are made of other ops, or are called only on ordinary tensors, from inside a node.
-UNDESCRIBED |= {"_bias_dropout_add_norm_with_copy", "_packed_attention_backward", "_projections", "_transformer_layer"}
-UNDESCRIBED |= {"_gated_halves", "_gated_halves_backward", "_linear_then_norm", "_lora_added", "_packed_attention"}
-UNDESCRIBED |= {"_norm_beside_residual", "_normed_rotary", "_cross_entropy_for_convert"}
+UNDESCRIBED |= {"_bias_dropout_add_norm_with_copy", "_packed_attention_backward", "_gated_halves_backward"}
+UNDESCRIBED |= {"_cross_entropy_for_convert"}
 FUNCTIONS_OF_0_1 = [
     *("bias_add", "bias_dropout_add", "bias_dropout_add_norm", "cudnn_dropout", "dropout", "dropout_"),
     *("dropout_mask", "new_key", "scaled_dot_product_attention", "value"),

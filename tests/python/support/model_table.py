@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import leanops
+from plans import without_replay
 
 transformers = pytest.importorskip("transformers")
 
@@ -190,6 +191,9 @@ def assert_same(actual, expected):
 
 def ops_of(model, arguments):
     """The names of the ops that one forward pass runs."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+    with (
+        without_replay(),
+        torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile,
+    ):
         output_of(model, arguments)
     return [event.name for event in profile.events()]

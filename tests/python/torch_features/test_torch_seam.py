@@ -27,6 +27,7 @@ from ranks import on_ranks
 
 FEATURES = [each for each in vars(_torch).values() if isinstance(each, _torch.feature.Feature)]
 TRANSFORMERS_NAMES = {"_attn_implementation"}
+OUR_CLASSES = {"_Layer", "_Plan"}
 
 
 def is_private(name):
@@ -68,6 +69,7 @@ def test_no_other_file_touches_a_private_name_of_torch():
     ours |= {name.removeprefix("leanops::") for name in torch._C._dispatch_get_all_op_names() if "leanops::" in name}
     ours |= {
         *TRANSFORMERS_NAMES,
+        *OUR_CLASSES,
         "_getframe",
         "_leanops_check",
         "_leanops",

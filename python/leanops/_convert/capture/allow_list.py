@@ -48,7 +48,7 @@ _PURE_NAMES = {
         hasattr int isinstance issubclass iter len list map max min next object pow range repr reversed round set
         setattr slice sorted str sum super tuple type zip
         classmethod staticmethod property function getset_descriptor member_descriptor method_descriptor
-        wrapper_descriptor method-wrapper NoneType
+        wrapper_descriptor method-wrapper builtin_function_or_method NoneType
     """),
     "argparse": _words("Namespace _AttributeHolder"),
     "collections": _words("OrderedDict namedtuple"),
@@ -288,7 +288,7 @@ def _is_listed(code: Any) -> bool:
     """Whether a function or class is on the list, or is Python code that is checked as it is traced."""
     home, name = home_of(code), code.__name__
     if package_of(code) == "torch" or name in ("pybind11_object",):
-        if isinstance(code, type) and home.startswith("torch.distributed.fsdp."):
+        if isinstance(code, type) and home.startswith("torch.distributed.fsdp"):
             return True  # FSDP2 mixes a class into each block, but does its work in hooks.
         return home.startswith(_TRACED_TORCH_MODULES) or name in _TORCH_NAMES or is_tensor_op(name)
     if package_of(code) in sys.stdlib_module_names:

@@ -13,12 +13,12 @@ from leanops._convert.layers import fusible
 from leanops._convert.layers.dropout import DROPOUT, convert_dropout
 from leanops._convert.state import mask_settings_of
 from leanops._masks import window_of
-from leanops._ops.front import ops
 from leanops._patches import home_of
+from leanops._plans import Dropout, Plan
 
 
 def is_lora_layer(module: nn.Module) -> bool:
-    """Whether the module's code is PEFT's own, and adds `scaling * lora_B(lora_A(lora_dropout(x)))` to its base's output."""
+    """Whether the module runs PEFT's own code, which adds `scaling * lora_B(lora_A(lora_dropout(x)))` to its base."""
     cls = type(module)
     is_pefts = home_of(cls.forward).startswith("peft.tuners.lora.")
     return is_pefts and "Linear" in cls.__name__ and hasattr(module, "lora_variant")
@@ -60,16 +60,15 @@ def _active_adapters(layer: Any) -> list[str]:
 
 def _run_adapters(_stock: object, layer: Any, args: tuple[Tensor], _kwargs: object) -> Any:
     (x,) = args
-    output = layer.base_layer(x)
+    output, plan = layer.base_layer(x), Plan()
     for name in _active_adapters(layer):
         down, up, dropout = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_dropout[name]
-        drop: dict[str, Any] = {}
+        drop = None
         if type(dropout) is not nn.Identity and dropout.training:
             size, offset = window_of(x, dropout._shard_dim, dropout._shard_index, dropout._shard_count)
-            key = key_for(x, dropout.p, dropout.portable)
-            drop = {"p": dropout.p, "key": key, "global_size": size, "global_offset": offset}
-        output = ops._lora_added.default(output, x, down, up, layer.scaling[name], **drop)
-    return output
+            drop = Dropout(dropout.p, key_for(x, dropout.p, dropout.portable), size, offset)
+        output = plan.lora(x, down, up, layer.scaling[name], drop, base=output)
+    return plan.run(output)[0]
 
 
 def _is_fusible(layer: Any, name: str) -> bool:

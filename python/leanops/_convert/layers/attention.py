@@ -19,9 +19,9 @@ from leanops._convert.dropout.multi_head import Drop
 from leanops._convert.layers.replacing import LayerReplacement, add_sdpa
 from leanops._convert.state import ModuleState, state_of
 from leanops._masks import weights_window_of
-from leanops._ops.front import ops
 from leanops._ops.scaled_dot_product_attention import attention_kernel, scaled_dot_product_attention
 from leanops._patches import originals
+from leanops._plans import AttentionOptions, Dropout, Plan
 from leanops._torch.modules import children_of, script_only_method, weight_and_bias
 
 
@@ -156,10 +156,9 @@ def run_sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bo
     size, offset = weights_window_of(q, k, v, drop.shard_index, drop.shard_count)
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only the body of this very test)
         if _runs_flash_kernel(q, v):
-            context: Tensor = ops._attention_for_convert.default(
-                q, k, v, mask, None, drop.p, is_causal, None, key, size, offset
-            )
-            return context
+            plan = Plan()
+            options = AttentionOptions(mask, None, Dropout(drop.p, key, size, offset), is_causal)
+            return plan.run(plan.attention(q, k, v, options))[0]
     if drop.p == 0:
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
     return scaled_dot_product_attention(

@@ -1,12 +1,13 @@
 """`torch.nn.TransformerEncoderLayer` and `TransformerDecoderLayer`, pre- and post-norm.
 
-A layer fuses either all of its parts or none. An eager call is one call to C++. That op is private, so scripts and
-graphs get `decomposed`, which draws the same masks.
+A layer fuses either all of its parts or none. An eager call is one plan, which C++ builds. Scripts and graphs may name
+only public ops, so they get `decomposed`, which draws the same masks.
 """
 
 # For torch.jit.is_tracing.
 # mypy: disable-error-code="attr-defined, no-untyped-call"
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ from leanops._convert.layers import attention, decomposed, dropout, fusible, scr
 from leanops._convert.layers.decomposed import AttentionCall, Sublayer
 from leanops._convert.layers.replacing import LayerReplacement
 from leanops._convert.state import replacement_of
-from leanops._ops.front import ops
+from leanops._torch.checkpoints import present_saving
 from leanops._torch.modules import children_of, keep_exported_path, script_only_method, weight_and_bias
 
 _REAL_TENSORS = {Tensor, nn.Parameter, type(None)}
@@ -152,25 +153,25 @@ def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: A
 def _run_in_one_call(
     x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], calls: list[AttentionCall], *form: Any
 ) -> Tensor | None:
-    """None for a tensor subclass, which must see public ops. `ops/transformer_layer/op.cpp` orders the lists."""
-    parameters = [tensor for each in sublayers for tensor in (*each.first, *each.last, *each.norm)]
-    masks = [mask for each in calls for mask in (each.mask, each.padding)]
-    if not _REAL_TENSORS.issuperset(map(type, (x, memory, *parameters, *masks))):
+    """None for a tensor subclass, which must see public ops."""
+    tensors: list[Tensor | None] = []
+    settings = []
+    for sublayer, call in zip(sublayers, (*calls, None)):  # noqa: B905
+        tensors += (*sublayer.first, *sublayer.last, *sublayer.norm, *((call.mask, call.padding) if call else ()))
+        heads, is_causal = (call.heads, bool(call.is_causal)) if call else (0, False)
+        settings.append((sublayer.eps, *sublayer.inner_drop, *sublayer.last_drop, heads, is_causal))
+    if not _REAL_TENSORS.issuperset(map(type, (x, memory, *tensors))):
         return None
-    drops = [drop for each in sublayers for drop in (each.inner_drop, each.last_drop)]
-    output: Tensor = ops._transformer_layer.default(
-        x,
-        memory,
-        parameters,
-        [each.eps for each in sublayers],
-        [drop.p for drop in drops],
-        [setting for drop in drops for setting in drop[1:]],
-        masks,
-        [each.heads for each in calls],
-        [bool(each.is_causal) for each in calls],
-        *form,
-    )
-    return output
+    return _layer_with(tuple(settings), *form)(x, memory, tensors, present_saving())
+
+
+@functools.lru_cache(maxsize=256)
+def _layer_with(
+    settings: tuple[Any, ...], activation: str, batch_first: bool, norm_first: bool
+) -> Callable[..., Tensor]:
+    """`ops/transformer_layer/op.cpp` reads the settings, and orders the tensors."""
+    run: Callable[..., Tensor] = torch.classes.leanops._Layer(settings, activation, batch_first, norm_first).run
+    return run
 
 
 def _is_attention(module: Any) -> bool:

@@ -20,6 +20,7 @@ from leanops._convert.patterns.lora import find_lora
 from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
 from leanops._convert.patterns.norms import find_norms
+from leanops._convert.patterns.planning import gather_plans
 from leanops._convert.patterns.rope import find_rope
 from leanops._convert.patterns.tidying import einsums_as_matmuls, remove_round_trips, tidy
 
@@ -64,6 +65,8 @@ def fuse(graph: Graph) -> Summary:
     escapes.restore_layouts(graph, stock_operands)
     escapes.copy_before_saving(graph)
     fused = lower(graph)
+    effects.remove_unused(graph)
+    gather_plans(graph)
     escapes.remove_fences(graph)
     effects.remove_unused(graph)
     graph.lint()

@@ -10,9 +10,10 @@ from torch.fx import Graph, Node
 from leanops._convert.patterns.epilogues import dropout_of
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, operand
-from leanops._convert.patterns.ir.steps import Masking, Sdpa
-from leanops._convert.patterns.ir.tensors import dtype_of, is_float, is_tensor, same, shape_of
+from leanops._convert.patterns.ir.steps import Sdpa
+from leanops._convert.patterns.ir.tensors import dtype_of, is_float, is_tensor, requires_grad, same, shape_of
 from leanops._ops.scaled_dot_product_attention import attention_kernel
+from leanops._plans import Masking
 from leanops._torch.graphs import example_of
 
 _ABSORBING = -1e30
@@ -33,8 +34,14 @@ def runs_own_kernel(sdpa: Sdpa, result: Node) -> bool:
     return kernel_for(sdpa, result) in ("cpu", "flash")
 
 
+def runs_in_a_plan(sdpa: Sdpa, result: Node) -> bool:
+    """Whether a plan's node can hold the step. It holds torch's fused kernel for the CPU too, which is as tolerant."""
+    is_torchs_fused = example_of(result).is_cpu and len(shape_of(result)) == 4 and not requires_grad(sdpa.mask)
+    return is_torchs_fused or runs_own_kernel(sdpa, result)
+
+
 def find_attention(graph: Graph) -> None:
-    """Without dropout, torch's own call stays unless our flash kernels take it."""
+    """Without dropout, torch's own call stays unless a plan can hold it."""
     for node in named(graph, "scaled_dot_product_attention", "leanops.scaled_dot_product_attention"):
         query, key, value = (operand(node, index, name) for index, name in enumerate(("query", "key", "value")))
         p, scale = operand(node, 4, "dropout_p", 0.0), operand(node, 6, "scale")
@@ -44,7 +51,7 @@ def find_attention(graph: Graph) -> None:
         mask, is_causal = operand(node, 3, "attn_mask"), operand(node, 5, "is_causal", False)
         enable_gqa = operand(node, 7, "enable_gqa", False)
         sdpa = Sdpa(query, key, value, mask, None, dropout if p else None, is_causal, scale, enable_gqa)
-        if name_of(node).startswith("leanops.") or (p == 0 and runs_own_kernel(sdpa, node)):
+        if name_of(node).startswith("leanops.") or (p == 0 and runs_in_a_plan(sdpa, node)):
             sdpa.replace(node)
 
 
@@ -55,7 +62,7 @@ def spare_copies(graph: Graph) -> None:
             _part_bias_from_padding(node, sdpa)
     for node, sdpa in Sdpa.all_in(graph):
         query, key, value = sdpa.query, sdpa.key, sdpa.value
-        if not runs_own_kernel(sdpa, node):
+        if not runs_in_a_plan(sdpa, node):
             continue
         keys, values = _before_repeating(key), _before_repeating(value)
         if not (keys and values and same(shape_of(keys)[:2], shape_of(values)[:2]) and _has_same_heads(query, key)):

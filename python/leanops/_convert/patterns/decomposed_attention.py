@@ -10,8 +10,9 @@ from torch.fx import Graph, Node
 from leanops._convert.patterns.attention import rounded, runs_own_kernel
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, only_user, operand, replace
-from leanops._convert.patterns.ir.steps import LinearEpilogue, Masking, Sdpa
+from leanops._convert.patterns.ir.steps import LinearEpilogue, Sdpa
 from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_float, is_tensor, same, shape_of
+from leanops._plans import Masking
 from leanops._torch.graphs import example_of
 
 _MASKS = ("bias", "hide")

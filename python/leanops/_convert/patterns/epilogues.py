@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import first, is_number, name_of, named, only_user, operand, replace
-from leanops._convert.patterns.ir.steps import STAGES, Dropout, LinearEpilogue, Norm
+from leanops._convert.patterns.ir.steps import STAGES, LinearEpilogue, Norm
 from leanops._convert.patterns.ir.tensors import (
     before_upcast,
     dtype_of,
@@ -18,6 +18,7 @@ from leanops._convert.patterns.ir.tensors import (
     same,
     shape_of,
 )
+from leanops._plans import Dropout
 from leanops._torch.graphs import example_of, set_example
 
 

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.attention import runs_own_kernel
+from leanops._convert.patterns.attention import runs_in_a_plan
 from leanops._convert.patterns.ir import effects, views
 from leanops._convert.patterns.ir.nodes import call, first, name_of, replace
-from leanops._convert.patterns.ir.steps import FusedQkvSdpa, HeadNorms, Rope, Sdpa
+from leanops._convert.patterns.ir.steps import FusedQkvSdpa, Rope, Sdpa
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, same, shape_of
 from leanops._convert.patterns.joined_gemms import is_projection
+from leanops._plans import HeadNorms
 from leanops._torch.graphs import example_of
 
 
@@ -18,7 +19,7 @@ def fuse_qkv(graph: Graph) -> None:
     """Spares the views' autograd nodes, and backward's joining of three gradients."""
     for node, sdpa in Sdpa.all_in(graph):
         operands = [sdpa.query, sdpa.key, sdpa.value]
-        if not runs_own_kernel(sdpa, node):
+        if not runs_in_a_plan(sdpa, node):
             continue
         origins = [views.origin_of(each) for each in operands]
         factor = origins[0].factor * origins[1].factor

@@ -7,9 +7,10 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects, views
 from leanops._convert.patterns.ir.nodes import first, name_of, only_user, replace
-from leanops._convert.patterns.ir.steps import HeadNorms, Norm, Rope, Sdpa
+from leanops._convert.patterns.ir.steps import Norm, Rope, Sdpa
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad, same, shape_of
 from leanops._ops.front import ops
+from leanops._plans import HeadNorms
 from leanops._torch.graphs import example_of, set_example
 
 

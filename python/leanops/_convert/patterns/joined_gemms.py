@@ -75,16 +75,19 @@ def _join(group: list[Node], feeds_a_cache: bool) -> None:
     split: Any = (torch.unsafe_split_with_sizes, whole, widths, -1)
     if feeds_a_cache:
         inputs = [(None, first(start)), *enumerate(weights), *enumerate(biases)]
-        split = (_split_keeping_none, whole, widths, tuple(index for index, each in inputs if requires_grad(each)))
+        owners = {each: tuple(i for i, other in inputs if other is each) for _, each in inputs if requires_grad(each)}
+        split = (split_keeping_none, whole, widths, tuple(owners.values()))
     parts = call(start, *split, like=[example_of(node) for node in group])
     for node, part in [(node, call(start, operator.getitem, parts, i, like=node)) for i, node in enumerate(group)]:
         replace(node, part)
 
 
-def _split_keeping_none(whole: Tensor, widths: list[int], owners: tuple[int | None, ...]) -> Sequence[Tensor]:
+def split_keeping_none(
+    whole: Tensor, widths: list[int], owners: tuple[tuple[int | None, ...], ...]
+) -> Sequence[Tensor]:
     """A loss on a cache's keys alone must give the other weights `None`, where their joined node gives zeros.
 
-    `owners` has an entry for each input of that node: the part that it is a parameter of, if any.
+    `owners` has an entry for each input of that node: the parts that it is a parameter of, or None for x.
     """
     unused: list[int | None] = []
 
@@ -94,7 +97,7 @@ def _split_keeping_none(whole: Tensor, widths: list[int], owners: tuple[int | No
     def withhold(of_inputs: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...] | None:
         if not unused or len(of_inputs) != len(owners):
             return None
-        return tuple(None if owner in unused else each for owner, each in zip(owners, of_inputs, strict=True))
+        return tuple(None if set(owner) <= set(unused) else each for owner, each in zip(owners, of_inputs, strict=True))
 
     parts = torch.unsafe_split_with_sizes(whole, widths, -1)
     if parts[0].grad_fn and whole.grad_fn:

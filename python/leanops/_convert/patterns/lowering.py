@@ -1,7 +1,8 @@
-"""Gives each step to an op, with the dtypes of the stock code. A norm joins the epilogue before it here."""
+"""Readies each step for a plan, with the dtypes of the stock code. A norm joins the epilogue before it here."""
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace as changed
 from typing import Any
 
 import torch
@@ -12,14 +13,13 @@ from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.gradients import StockGradients
 from leanops._convert.patterns.ir.nodes import call, first, name_of, only_user, replace, rewrite
 from leanops._convert.patterns.ir.steps import (
+    AddNorm,
     CrossEntropy,
-    Dropout,
     FusedQkvSdpa,
     GatedActivation,
     JoinedLinear,
     LinearEpilogue,
     Lora,
-    Masking,
     Norm,
     Rope,
     Sdpa,
@@ -27,18 +27,18 @@ from leanops._convert.patterns.ir.steps import (
 )
 from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, requires_grad
 from leanops._ops.front import ops
+from leanops._plans import NormOptions
 from leanops._torch.graphs import example_of, set_example
-
-_NO_DROPOUT = Dropout(0.0)
 
 
 def lower(graph: Graph) -> list[str]:
-    """Replaces every step by an op, and returns what each computes, in words."""
+    """Returns what each step computes, in words. One that no plan takes becomes a call."""
     for node, step in Step.all_in(graph):
         _keep_stock_precision(node, step)
     gradients = StockGradients(graph)
-    fused = [_lower_norm(node, norm, gradients) for node, norm in Norm.all_in(graph)]
-    fused += [_LOWERINGS[type(step)](node, step) for node, step in Step.all_in(graph)]
+    made = set[Node]()
+    fused = [_lower_norm(node, norm, gradients, made) for node, norm in Norm.all_in(graph)]
+    fused += [_LOWERINGS[type(step)](node, step) for node, step in Step.all_in(graph) if node not in made]
     return [words for words in fused if words]
 
 
@@ -61,11 +61,6 @@ def _words_for(step: LinearEpilogue) -> str:
     return " + ".join(words.get(stage) or stage for stage in step.stages)
 
 
-def _keywords(dropout: Dropout) -> dict[str, Any]:
-    """The dropout's optional arguments. Those that are None are left out, since each costs time to parse."""
-    return {name: value for name, value in zip(dropout._fields[1:], dropout[1:], strict=True) if value is not None}
-
-
 def _own_dtype(node: Node, step: LinearEpilogue) -> torch.dtype:
     """The dtype of the op's result. `+` gives the wider one, but the ops give the residual's, so that is cast."""
     return dtype_of(node) if step.residual else step.own_dtype
@@ -78,21 +73,13 @@ def _residual_of(node: Node, step: LinearEpilogue) -> Node | None:
 
 
 def _lower_linear_epilogue(node: Node, step: LinearEpilogue) -> str:
-    dropout, words = step.dropout or _NO_DROPOUT, _words_for(step)
-    keywords = _keywords(dropout) | ({"activation": step.activation} if step.activation else {})
-    operands = (step.bias, _residual_of(node, step), dropout.p)
-    if step.weight:
-        result = call(node, ops.linear.default, step.x, step.weight, *operands, like=node, **keywords)
-    elif words == "dropout":
-        result, words = call(node, ops.dropout.default, step.x, dropout.p, like=node, **keywords), ""
-    elif words == "residual":
-        result, words = call(node, operator.add, operands[1], step.x, like=node), ""
-    elif words == "relu":
-        result, words = call(node, torch.relu, step.x, like=node), ""
+    words = _words_for(step)
+    if words == "relu":
+        result = call(node, torch.relu, step.x, like=node)
     else:
-        result = call(node, ops.bias_dropout_add.default, step.x, *operands, like=node, **keywords)
+        result = changed(step, residual=_residual_of(node, step)).insert(node, like=node)
     _replace_in_stock_dtype(node, result, _own_dtype(node, step))
-    return words
+    return "" if words in ("relu", "dropout", "residual") else words
 
 
 def _replace_in_stock_dtype(node: Node, result: Node, dtype: torch.dtype) -> None:
@@ -116,29 +103,27 @@ def _downcasting_gemms(node: Node) -> dict[Node, torch.dtype]:
     }
 
 
-def _lower_norm(node: Node, norm: Norm, gradients: StockGradients) -> str:
+def _lower_norm(node: Node, norm: Norm, gradients: StockGradients, made: set[Node]) -> str:
+    """Adds the steps that it makes to `made`."""
     gemms = _downcasting_gemms(node) if dtype_of(node) == torch.float32 else {}
     wanted = set(gemms.values())
     # Under autocast the norm writes what the GEMMs want: alone, or beside its float32 result.
     dtype = next(iter(wanted)) if len(wanted) == 1 and len(gemms) == len(node.users) else dtype_of(node)
     total, step, words = norm.x, LinearEpilogue.at(norm.x), f"{norm.kind} norm"
+    options = NormOptions(norm.weight, norm.bias, norm.kind, norm.eps, norm.weight_offset, dtype)
     if not step or not _can_join(step, norm, node) or not _goes_with(total, node, gradients):
-        _lower_lone_norm(node, norm, dtype, gradients)
+        made.add(_lower_lone_norm(node, norm, options))
         return words
-    dropout = step.dropout or _NO_DROPOUT
-    operands = (step.bias, _residual_of(total, step), norm.weight, norm.bias)
-    wants_copy = dtype == torch.float32 and wanted == {step.dtype}
+    x, wants_copy = step.x, dtype == torch.float32 and wanted == {step.dtype}
     if step.weight:
-        rest = (norm.kind == "layer", norm.eps, dtype, wants_copy, *dropout)
-        results = call(total, ops._linear_then_norm.default, step.x, step.weight, *operands, *rest, like=())
-    else:
-        keywords = _keywords(dropout) | {"norm": norm.kind, "eps": norm.eps, "out_dtype": dtype}
-        results = call(total, ops.bias_dropout_add_norm.default, step.x, *operands, dropout.p, like=(), **keywords)
+        x = LinearEpilogue(x, step.weight, dtype=step.dtype).insert(total, like=example_of(total).to(step.dtype))
+    results = AddNorm(x, step.bias, _residual_of(total, step), step.dropout, options, wants_copy).insert(total, like=())
+    made.update([x, results] if step.weight else [results])
     if wants_copy:
-        copy = call(total, operator.getitem, results, 2, like=node)
+        copy = call(total, operator.getitem, results, 2, like=example_of(node).to(step.dtype))
         for gemm in gemms:
             gemm.replace_input_with(node, copy)
-    replace(node, call(total, operator.getitem, results, 0, like=node))
+    replace(node, call(total, operator.getitem, results, 0, like=_in_dtype(node, dtype)))
     replace(total, call(total, operator.getitem, results, 1, like=total))
     return f"{_words_for(step)} + {words}"
 
@@ -149,30 +134,20 @@ def _goes_with(total: Node, norm: Node, gradients: StockGradients) -> bool:
     return is_alike and gradients.reached_by(total) <= gradients.reached_by(norm)
 
 
-def _lower_lone_norm(node: Node, norm: Norm, dtype: torch.dtype, gradients: StockGradients) -> None:
-    """The norm's kernel writes any copy that it is to save, and its backward adds the gradient of later residuals."""
+def _in_dtype(node: Node, dtype: torch.dtype) -> Any:
+    return example_of(node).to(dtype)
+
+
+def _lower_lone_norm(node: Node, norm: Norm, options: NormOptions) -> Node:
+    """The norm's kernel writes any copy that it is to save. Returns the step's node."""
     is_copy = name_of(norm.x) == "clone" and only_user(norm.x) is node and effects.is_undisturbed(norm.x, node)
-    x = first(norm.x) if is_copy else norm.x
-    sums = {
-        user: step
-        for user in x.users
-        if (step := LinearEpilogue.at(user)) and step.residual is x and user > node and requires_grad(x)
-        if effects.is_undisturbed(node, user) and _goes_with(user, node, gradients)
-    }
-    keywords = {"norm": norm.kind, "eps": norm.eps, "out_dtype": dtype}
-    if not (sums or is_copy) or norm.weight is None or norm.weight_offset:
-        rewrite(node, ops.norm.default, norm.x, norm.weight, norm.bias, weight_offset=norm.weight_offset, **keywords)
-        return
-    if is_copy:
-        operands = (x, None, None, norm.weight, norm.bias, 0.0)
-        results = call(node, ops.bias_dropout_add_norm.default, *operands, like=(), **keywords)
-    else:
-        arguments = (x, norm.weight, norm.bias, norm.kind == "layer", norm.eps, dtype)
-        results = call(node, ops._norm_beside_residual.default, *arguments, like=())
-    residual = call(node, operator.getitem, results, 1, like=x)
-    for user, each in sums.items():
-        each.update(user, residual=residual)
-    replace(node, call(node, operator.getitem, results, 0, like=node))
+    like = _in_dtype(node, options.dtype)
+    if not is_copy or norm.weight is None or norm.weight_offset:
+        set_example(node, like)
+        return node
+    results = AddNorm(first(norm.x), None, None, None, options).insert(node, like=())
+    replace(node, call(node, operator.getitem, results, 0, like=like))
+    return results
 
 
 def _can_join(step: LinearEpilogue, norm: Norm, node: Node) -> bool:
@@ -185,51 +160,19 @@ def _can_join(step: LinearEpilogue, norm: Norm, node: Node) -> bool:
     return bool(step.dropout or step.residual) and effects.is_undisturbed(norm.x, node)
 
 
-def _attention_options(step: Sdpa | FusedQkvSdpa) -> tuple[Any, ...]:
-    p, *key_and_window = step.dropout or _NO_DROPOUT
-    return step.mask, step.padding, p, step.is_causal, step.scale, *key_and_window
-
-
-def _masking_keywords(step: Sdpa | FusedQkvSdpa) -> dict[str, Any]:
-    return step.masking._asdict() if step.masking != Masking() else {}
-
-
-def _lower_sdpa(node: Node, step: Sdpa) -> str:
-    operands = (step.query, step.key, step.value)
-    options = (*_attention_options(step), step.enable_gqa)
-    rewrite(node, ops._attention_for_convert.default, *operands, *options, **_masking_keywords(step))
-    return "attention"
-
-
 def _lower_fused_qkv_sdpa(node: Node, step: FusedQkvSdpa) -> str:
-    rope = (step.cos, step.sin, step.interleaved, *(step.norms or ())) if step.cos else ()
-    rest = (step.key_heads, *rope) if rope or step.key_heads != step.heads else ()
-    options = (*_attention_options(step), *rest)
-    rewrite(node, ops._packed_attention.default, step.qkv, step.heads, *options, **_masking_keywords(step))
-    return f"{_words_for_rope(step)} + attention" if rope else "attention"
-
-
-def _lower_joined_linear(node: Node, step: JoinedLinear) -> str:
-    rewrite(node, ops._projections.default, step.x, list(step.weights), list(step.biases))
-    return f"{len(step.weights)} GEMMs as one"
+    return f"{_words_for_rope(step)} + attention" if step.cos else "attention"
 
 
 def _lower_gate(node: Node, step: GatedActivation) -> str:
-    dropout = step.dropout or _NO_DROPOUT
-    op = ops._gated_halves if isinstance(step.up, bool) else ops.gated
-    result = call(node, op.default, step.gate, step.up, dropout.p, activation=step.activation, **_keywords(dropout))
-    _replace_in_stock_dtype(node, result, step.own_dtype)
-    return f"{step.activation} gate{' + dropout' if dropout.p else ''}"
+    _replace_in_stock_dtype(node, step.insert(node, like=node), step.own_dtype)
+    return f"{step.activation} gate{' + dropout' if step.dropout and step.dropout.p else ''}"
 
 
 def _lower_rope(node: Node, step: Rope) -> str:
-    operands = (step.query, step.key, step.cos, step.sin)
     if step.is_apart:
+        operands = (step.query, step.key, step.cos, step.sin)
         rewrite(node, _rotated_apart, *operands, step.interleaved, step.norms and tuple(step.norms))
-    elif step.norms:
-        rewrite(node, ops._normed_rotary.default, *operands, step.interleaved, *step.norms)
-    else:
-        rewrite(node, ops.rotary.default, *operands, **({"interleaved": True} if step.interleaved else {}))
     return _words_for_rope(step)
 
 
@@ -247,18 +190,14 @@ def _words_for_rope(step: Rope | FusedQkvSdpa) -> str:
 
 
 def _lower_lora(node: Node, step: Lora) -> str:
-    x, dropout = step.x, step.dropout or _NO_DROPOUT
+    x = step.x
     if dtype_of(x) != step.dtype:  # Adapters that share an input then save one copy of it.
         readers = [user for user, dtype in _downcasting_gemms(x).items() if dtype == step.dtype and user > node]
         x = call(node, "to", x, step.dtype, like=example_of(x).to(step.dtype))
         for reader in readers:
             reader.replace_input_with(step.x, x)
-    rest = (step.down, step.up, step.scale, dropout.p)
-    if step.base:
-        rewrite(node, ops._lora_added.default, step.base, x, *rest, **_keywords(dropout))
-    else:
-        rewrite(node, ops.lora_linear.default, x, step.weight, step.bias, *rest, **_keywords(dropout))
-    return f"{'' if step.base else 'GEMM + '}LoRA{' + dropout' if dropout.p else ''}"
+        step.update(node, x=x)
+    return f"{'' if step.base else 'GEMM + '}LoRA{' + dropout' if step.dropout and step.dropout.p else ''}"
 
 
 def _lower_cross_entropy(node: Node, step: CrossEntropy) -> str:
@@ -270,11 +209,11 @@ def _lower_cross_entropy(node: Node, step: CrossEntropy) -> str:
 
 _LOWERINGS: dict[type[Step], Callable[[Node, Any], str]] = {
     LinearEpilogue: _lower_linear_epilogue,
-    JoinedLinear: _lower_joined_linear,
+    JoinedLinear: lambda _, step: f"{len(step.weights)} GEMMs as one",
     Lora: _lower_lora,
     GatedActivation: _lower_gate,
     Rope: _lower_rope,
-    Sdpa: _lower_sdpa,
+    Sdpa: lambda _node, _step: "attention",
     FusedQkvSdpa: _lower_fused_qkv_sdpa,
     CrossEntropy: _lower_cross_entropy,
 }

@@ -46,7 +46,9 @@ def compare(case, convert=None):
             runs.loaded(case.source) as module,
             _with_gpu_graphs() if case.has_gpu_graphs else contextlib.nullcontext(),
         ):
-            ours = runs.run(case, module, (convert or own_convert)(runs.block_of(case, module)))
+            # On a GPU a plan's second pass is recorded, and its third replayed.
+            for _ in range(3 if case.device != "cpu" and case.seed % 2 else 1):
+                ours = runs.run(case, module, (convert or own_convert)(runs.block_of(case, module)))
         bounds, differences = _Bounds(case, baseline), []
         for index, records in enumerate(zip(stock, ours, strict=True)):
             differences += [f"call {index}: {each}" for each in _differences(case, index, *records, bounds)]

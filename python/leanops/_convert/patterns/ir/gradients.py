@@ -30,12 +30,12 @@ class StockGradients:
 
     def is_saved(self, storages: set[UntypedStorage], saver: Node | None = None) -> bool:
         """Whether some of this memory is saved for each backward pass through the saver, or without one, for any."""
-        starts = self._passes if saver is None else self._through(saver)
+        starts = self._passes if saver is None else self.passes_through(saver)
         saved = ({x.untyped_storage() for each in self._passes[start] for x in _saved_by(each)} for start in starts)
         return (any if saver is None else all)(storages & each for each in saved)
 
-    def _through(self, saver: Node) -> set[Node]:
-        """A node that a pattern made has no place in the stock autograd graph, but what reads it has."""
+    def passes_through(self, saver: Node) -> set[Node]:
+        """As `reached_by`, also for a node that a pattern made. Stock's autograd graph has only its readers."""
         found: set[Node] = set()
         waiting = {saver}
         for node in saver.graph.nodes:

@@ -1,4 +1,4 @@
-"""The typed steps that patterns put in a graph, and that `lowering` gives to ops.
+"""The typed steps that patterns put in a graph, and that `planning` gathers into plans.
 
 A step's node has the step's class as its target and its fields as arguments. It is never called.
 """
@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import nodes
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad
+from leanops._plans import Dropout, HeadNorms, Masking, NormOptions
 
 _Self = TypeVar("_Self", bound="Step")
 
@@ -60,33 +61,6 @@ class Step(ABC):
     def update(self: Any, node: Node, **fields: Any) -> None:
         """Changes some fields of the step, in its node."""
         node.args = tuple(vars(replace(self, **fields)).values())
-
-
-class Dropout(NamedTuple):
-    """The arguments of a dropout, in the order that the private ops take them."""
-
-    p: float
-    key: Any = None
-    global_size: Any = None
-    global_offset: Any = None
-
-
-class Masking(NamedTuple):
-    """How attention's masks act on its scores. By default they act as in torch's function."""
-
-    fill: float | None = None
-    """The finite score of a key that the bool mask hides, as by `masked_fill`."""
-    is_decomposed: bool = False
-    """Whether the stock code writes attention out, so that its bias is not cast, and a row of -inf gives NaN."""
-
-
-class HeadNorms(NamedTuple):
-    """The RMS norms of each head of query and key, in the order that the private ops take them."""
-
-    query_weight: Node
-    key_weight: Node
-    eps: float
-    weight_offset: float
 
 
 STAGES = ("weight", "bias", "activation", "dropout", "residual")
@@ -169,6 +143,21 @@ class Norm(Step):
 
     def effects(self) -> Effects:
         return Effects(draws=False, writes=(), saves=(self.x, self.weight))
+
+
+@dataclass(frozen=True)
+class AddNorm(Step):
+    """An epilogue and the norm after it. The node gives the norm, the sum and, if wanted, the norm for GEMMs."""
+
+    x: Node
+    bias: Node | None
+    residual: Node | None
+    dropout: Dropout | None
+    norm: NormOptions
+    wants_copy: bool = False
+
+    def effects(self) -> Effects:
+        return Effects(draws=bool(self.dropout), writes=(), saves=(self.norm.weight,), saves_result=True)
 
 
 @dataclass(frozen=True)
