@@ -115,7 +115,11 @@ def test_a_patch_of_the_caches_update_reaches_attention(owner):
         model(tokens, past_key_values=transformers.DynamicCache())
         target = cache if owner == "instance" else getattr(transformers.cache_utils, owner)
         update = target.update
-        with mock.patch.object(target, "update", lambda *args: tuple(each.round() for each in update(*args))):
+
+        def rounded(*args, **kwargs):
+            return tuple(each.round() for each in update(*args, **kwargs))
+
+        with mock.patch.object(target, "update", rounded):
             return model(tokens, past_key_values=cache).logits
 
     row = MODELS["gpt2"]

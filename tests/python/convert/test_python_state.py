@@ -404,6 +404,16 @@ local.scale = 2.0
 # The step, words of the reason, and how the block is prepared.
 REFUSED = {
     "environment": (lambda self, x: x * float(os.environ.get("LEANOPS_GAIN", "2")), "the module os"),
+    "held_environment": (
+        lambda self, x: x * float(self.variables.get("LEANOPS_GAIN", "2")),
+        "os._Environ",
+        lambda m: setattr(m, "variables", os.environ),
+    ),
+    "held_getenv": (
+        lambda self, x: x * float(self.read("LEANOPS_GAIN", "2")),
+        "calls getenv",
+        lambda m: setattr(m, "read", os.getenv),
+    ),
     "clock": (lambda self, x: x * (self.clock() > 0), "calls time", lambda m: setattr(m, "clock", time.time)),
     "import": (imports, "the module os"),
     "random": (lambda self, x: x * random.random(), "the module random"),

@@ -35,6 +35,17 @@ def loaded(content):
     return torch.load(io.BytesIO(content), weights_only=False)
 
 
+def with_kernel_wrappers(stored):
+    """With the package `kernels`, Llama's attention needs an attribute that its `__init__` sets. A stock pickle too."""
+    for module in stored.modules() if isinstance(stored, torch.nn.Module) else ():
+        if type(module).__name__ == "LlamaAttention":
+            with torch.device("meta"):
+                fresh = type(module)(module.config, module.layer_idx)
+            if hasattr(fresh, "_kernel_funcs"):
+                module._kernel_funcs = fresh._kernel_funcs
+    return stored
+
+
 class Stored:
     """One model's files."""
 
@@ -44,7 +55,7 @@ class Stored:
 
     def open(self, name):
         content = self.files[f"{self.row}/{name}"]
-        return pickle.loads(content) if name.endswith(".pkl") else loaded(content)
+        return with_kernel_wrappers(pickle.loads(content) if name.endswith(".pkl") else loaded(content))
 
     def assert_same_masks(self, model, variant):
         assert_close(seeded_output(model, self.inputs), self.outputs[variant], rtol=1e-4, atol=1e-4)

@@ -61,6 +61,7 @@ _TRACED_TORCH_MODULES = (
     *("torch.nn.", "torch.functional", "torch._tensor", "torch._ops", "torch._library.", "torch._jit_internal"),
     *("torch.amp.", "torch.cuda.amp.", "torch.cpu.amp.", "torch.autograd.grad_mode", "torch.autograd.function"),
     *("torch.utils._contextlib", "torch.utils._pytree", "torch.utils.checkpoint", "torch.torch_version"),
+    "torch.utils._device",
 )
 _TORCH_NAMES = _words("""
     Tensor TensorBase FloatTensor LongTensor Size device dtype finfo iinfo ScriptFunction _FunctionBase pybind11_object
@@ -68,7 +69,7 @@ _TORCH_NAMES = _words("""
     is_grad_enabled is_autocast_enabled get_autocast_dtype get_autocast_gpu_dtype get_default_dtype
     is_tracing is_fx_tracing is_in_onnx_export annotate is_available get_device_capability get_device_properties
     _assert _check _check_is_size _check_with _log_api_usage_once
-    record_function _ContextDecorator DeviceContext TorchFunctionMode
+    record_function _ContextDecorator TorchFunctionMode
 """)
 _TENSOR_MEMBERS = _words("""
     shape size dim ndim ndimension numel nelement stride is_contiguous dtype element_size itemsize is_floating_point
@@ -156,7 +157,8 @@ class Inspector:
         """Checks a value that comes from outside the trace. Returns False for one of trusted code's own."""
         self.reads.add_class(value if isinstance(value, type) else type(value))
         is_librarys_own = id(value) in self._read_by_trusted or home.partition(".")[0] in _TRUSTED_PACKAGES
-        if is_librarys_own and _is_trusted(frame):
+        # Only trusted code gets as far as the insides of `os.environ`.
+        if (is_librarys_own and _is_trusted(frame)) or frame.module == "os":
             return False
         self._check(frame, value)
         return True

@@ -6,6 +6,8 @@ Its other branches on that skip a check of the input, a warning or a cache, and 
 from leanops._convert.capture.integration import INTEGRATIONS, Integration
 
 _FEATURE_TESTS = "transformers.utils.import_utils"
+_GQA_CHOICE = ("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa")
+"""It may read the environment, to choose between two ways of computing the same attention."""
 """Its `is_` functions tell which packages and versions there are, and cache the answer."""
 _ASK = ("is_torchdynamo_compiling", "is_torchdynamo_exporting", "is_tracing", "is_fake_tensor")
 
@@ -15,6 +17,8 @@ class CompileChecks(Integration):
 
     def trusts(self, module: str, function: str) -> bool:
         """True for a test of a feature, and for the package `kernels`, which wraps attention if it is installed."""
+        if (module, function) == _GQA_CHOICE:
+            return True
         return (module == _FEATURE_TESTS and function.startswith("is_")) or module.startswith("kernels.")
 
     def asks_if_compiling(self, module: str, function: str) -> bool:
