@@ -88,8 +88,8 @@ class AttentionOptions(NamedTuple):
 class Plan:
     """Each method adds a step. An operand is a `Slot`, None, or what stands for one of the call's tensors.
 
-    That is a tensor for a plan that is `run` at once, and a graph's node for one that is built to be called later. A size
-    may be such a node too.
+    That is a tensor for a plan that is `run` at once, and a graph's node for one that is built to be called later. A
+    size may be such a node too.
     """
 
     def __init__(self) -> None:

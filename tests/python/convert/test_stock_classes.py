@@ -135,7 +135,7 @@ def test_a_module_that_was_cloned_by_its_dict_runs_its_own_attributes(build, out
 def test_a_method_that_may_be_a_clones_is_refused_rather_than_run_on_the_original():
     models = [pair(Block())[1]]
     models.append(cloned_by_hand(models[0]))
-    with pytest.raises(RuntimeError, match="Block was copied by its __dict__.*copy.copy"):
+    with pytest.raises(RuntimeError, match=r"Block was copied by its __dict__.*copy\.copy"):
         models[1].forward(batch())
 
 
