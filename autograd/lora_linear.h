@@ -5,7 +5,7 @@
 
 namespace leanops::autograd {
 
-struct LoraLinear : DirectFunction<LoraLinear, ops::lora_linear::Args, 4> {
+struct LoraLinear : DirectFunction<LoraLinear, ops::lora_linear::Args, 6> {
   using Saved = ops::lora_linear::Saved;
 
   static Saved saved(const Args& args, const Result& result) { return Saved::of(args, result); }
@@ -15,6 +15,7 @@ struct LoraLinear : DirectFunction<LoraLinear, ops::lora_linear::Args, 4> {
     return {saved,
             grads[0],
             grads[1],
+            grads[saved.ran_kernels ? 4 : 5],
             {grads[2], grads[3]},
             {wanted[0], wanted[1], wanted[2], wanted[3], wanted[4], wanted[5]}};
   }

@@ -19,14 +19,16 @@ using Several = c10::SmallVector<Each, kMostTogether>;
 
 struct Outputs {
   at::Tensor y;
-  at::Tensor low;       // dropout(x) down^T, perhaps with further columns of zeros
-  at::Tensor adapters;  // down and up as the GPU's kernels rounded them, if those ran
+  at::Tensor low;  // dropout(x) down^T, perhaps with further columns of zeros
+  /// down and up^T side by side, in the GEMM's dtype. The GPU's kernels make the first, perhaps with further rows of
+  /// zeros. GEMMs make the second, if they have to round.
+  at::Tensor adapters, adapters_by_gemms;
 };
 
 /// base + scale dropout(x) down^T up^T. The base is given, or else is x weight^T + bias.
 struct Args {
-  /// y; then low and the downcast copies of x and the weight, which second derivatives go through; then the adapters.
-  using Result = std::array<at::Tensor, 5>;
+  /// y, and what second derivatives go through: low, the downcast copies of x and the weight, and those of `Outputs`.
+  using Result = std::array<at::Tensor, 6>;
 
   at::Tensor x;
   OptionalTensor weight, bias, base;
@@ -42,6 +44,9 @@ struct Args {
 
   /// What every factor is rounded to, which is autocast's choice if that is on.
   at::ScalarType dtype() const;
+  bool rounds_adapters_to(at::ScalarType dtype) const {
+    return down.scalar_type() != dtype || up.scalar_type() != dtype;
+  }
 };
 
 /// Holds a value for each operand, in the order of the fields of `Args`.
@@ -56,15 +61,17 @@ using WantedGradients = ForOperands<GradDtype>;
 /// What backward needs. A tensor is there only if some gradient needs it.
 struct Saved {
   OptionalTensor x, weight;  // in the GEMM's dtype
-  OptionalTensor down, up, low, adapters;
+  OptionalTensor down, up;   // unless they were rounded: as under autocast, an optimiser may then step before backward
+  OptionalTensor low, adapters;
   Mask mask;
   double scale;
   int64_t in, rank, dtype_id;
   bool is_column_major;  // the weight, and so its gradient
+  bool ran_kernels;
 
   auto fields() {
     return std::tie(x, weight, down, up, low, adapters, mask.key, mask.p, mask.index_map, scale, in, rank, dtype_id,
-                    is_column_major);
+                    is_column_major, ran_kernels);
   }
 
   static Saved of(const Args& args, const Args::Result& result);
@@ -76,7 +83,7 @@ struct Saved {
 /// `grad` may be undefined.
 struct BackwardArgs {
   const Saved& saved;
-  at::Tensor grad, grad_low;
+  at::Tensor grad, grad_low, grad_adapters;
   gemm::Copies grad_copies;
   WantedGradients wanted;
 };

@@ -95,7 +95,8 @@ Outputs add_forward(const Args& args, Launches<kernels::Forward>& launches) {
   const kernels::Sizes sizes = sizes_of(x, x.size(-1), up.size(0), down.size(0));
   Outputs out{at::empty(with_width(x.sizes(), sizes.out), x.options()),
               at::empty(with_width(x.sizes(), sizes.padded_rank()), x.options()),
-              at::empty({sizes.padded_rank(), sizes.in + sizes.out}, x.options())};
+              at::empty({sizes.padded_rank(), sizes.in + sizes.out}, x.options()),
+              {}};
   launches.add({sizes, adapter_of(call, down, 0), adapter_of(call, up, 1), call.input(x).data, call.input(addend).data,
                 adds_base(args) ? sizes.out : 0, call.output(out.adapters).data, call.output(out.low).data,
                 args.is_unread ? nullptr : call.output(out.y).data, static_cast<float>(args.scale), args.mask.drops(),
@@ -104,7 +105,7 @@ Outputs add_forward(const Args& args, Launches<kernels::Forward>& launches) {
 }
 
 Gradients add_backward(const BackwardArgs& args, Launches<kernels::Backward>& launches) {
-  const auto& [saved, grad, grad_low, grad_copies, wanted] = args;
+  const auto& [saved, grad, grad_low, grad_adapters, grad_copies, wanted] = args;
   if (!wanted.x && !wanted.down && !wanted.up) return {};
   cuda::Call& call = launches.call;
   const kernels::Sizes sizes = sizes_of(grad, saved.in, grad.size(-1), saved.rank);
@@ -164,7 +165,7 @@ Several<Gradients> gradients_on_cuda(c10::ArrayRef<BackwardArgs> adapters) {
   for (const BackwardArgs& args : adapters) all.push_back(add_backward(args, launches));
   launches.launch();
   for (size_t i = 0; i < all.size(); ++i) {
-    const auto& [saved, grad, grad_low, grad_copies, wanted] = adapters[i];
+    const auto& [saved, grad, grad_low, grad_adapters, grad_copies, wanted] = adapters[i];
     if (wanted.x && saved.weight) {
       all[i].x = gemm::multiply_onto(all[i].x, gemm::Matrix::of(grad), gemm::Matrix::of(*saved.weight));
     }

@@ -18,6 +18,18 @@ void check_saved(const Saved& saved, const at::Tensor& grad) {
   check_unchanged("weight", saved.weight, {out, saved.in});
   check_unchanged("down", saved.down, {saved.rank, saved.in});
   check_unchanged("up", saved.up, {out, saved.rank});
+  if (!saved.adapters) return;
+  const int64_t rows = saved.ran_kernels ? saved.adapters->size(0) : saved.rank;
+  check_unchanged("the copy of the adapters", saved.adapters, {rows, saved.in + out});
+}
+
+/// The parts of the adapters' copy, or of its gradient.
+at::Tensor down_in(const at::Tensor& adapters, const Saved& saved) {
+  return adapters.narrow(0, 0, saved.rank).narrow(1, 0, saved.in);
+}
+
+at::Tensor up_in(const at::Tensor& adapters, const Saved& saved) {
+  return adapters.narrow(0, 0, saved.rank).narrow(1, saved.in, adapters.size(1) - saved.in).t();
 }
 
 gemm::SavedGemm saved_base_gemm(const Saved& saved) {
@@ -46,25 +58,28 @@ void add_by_gemms(const Saved& saved, const at::Tensor& grad, const at::Tensor& 
     const at::Tensor upstream = rows_of(grad);
     if (wanted.up) results.up = matmul(upstream.t(), scaled(unpadded(*saved.low), saved.scale), *wanted.up);
     if (wanted.x || wanted.down) {
-      grad_low = gemm::sum_of(scaled(matmul(upstream, saved.up->to(gemm_dtype), gemm_dtype), saved.scale), grad_low);
+      const at::Tensor up = saved.up ? saved.up->to(gemm_dtype) : up_in(*saved.adapters, saved).contiguous();
+      grad_low = gemm::sum_of(scaled(matmul(upstream, up, gemm_dtype), saved.scale), grad_low);
     }
   }
   if (!grad_low.defined()) return;
   if (wanted.down) results.down = matmul(grad_low.t(), rows_of(dropped(*saved.x, saved.mask)), *wanted.down);
   if (wanted.x) {
-    const at::Tensor share = matmul(grad_low, saved.down->to(gemm_dtype), gemm_dtype)
-                                 .view(with_width((grad.defined() ? grad : grad_saved_low).sizes(), saved.in));
+    const at::Tensor down = saved.down ? saved.down->to(gemm_dtype) : down_in(*saved.adapters, saved).contiguous();
+    const at::Tensor share =
+        matmul(grad_low, down, gemm_dtype).view(with_width((grad.defined() ? grad : grad_saved_low).sizes(), saved.in));
     results.x = call(bias_dropout_add::Args{share, std::nullopt, if_defined(results.x), saved.mask,
                                             static_cast<int64_t>(Activation::kNone)});
   }
 }
 
 bool needs_recording(const BackwardArgs& args) {
-  return c10::GradMode::is_enabled() || !args.grad.defined() || !is_direct(args.grad) || args.grad_low.defined();
+  return c10::GradMode::is_enabled() || !args.grad.defined() || !is_direct(args.grad) || args.grad_low.defined() ||
+         args.grad_adapters.defined();
 }
 
 bool runs_kernels(const BackwardArgs& args) {
-  return kWithCuda && args.saved.adapters && !needs_recording(args);
+  return kWithCuda && args.saved.ran_kernels && !needs_recording(args);
 }
 
 /// The same arguments, with the gradient as the GEMMs read it.
@@ -79,7 +94,7 @@ BackwardArgs downcast(BackwardArgs args) {
 
 /// Adds all that the GPU's kernels have not given.
 void complete(const BackwardArgs& args, const at::Tensor& exact_grad, Gradients& results) {
-  const auto& [saved, grad, grad_low, grad_copies, wanted] = args;
+  const auto& [saved, grad, grad_low, grad_adapters, grad_copies, wanted] = args;
   const std::array of_base{saved.weight && !runs_kernels(args) ? wanted.x : std::nullopt, wanted.weight};
   const std::vector<at::Tensor> from_base = saved_base_gemm(saved).gradients(grad, {{}, grad_copies.weight}, of_base);
   results.weight = from_base[1];
@@ -88,6 +103,10 @@ void complete(const BackwardArgs& args, const at::Tensor& exact_grad, Gradients&
     add_by_gemms(saved, grad, grad_low, wanted, needs_recording(args), results);
   }
   results.x = gemm::sum_of(results.x, grad_copies.x);
+  if (grad_adapters.defined()) {
+    if (wanted.down) results.down = gemm::sum_of(results.down, down_in(grad_adapters, saved).to(*wanted.down));
+    if (wanted.up) results.up = gemm::sum_of(results.up, up_in(grad_adapters, saved).to(*wanted.up));
+  }
   if (wanted.bias && grad.defined()) {
     results.bias = call(bias_add::BackwardArgs{exact_grad, grad.dim() - 1, *wanted.bias, /*cublas=*/false});
   }
@@ -104,16 +123,19 @@ void check_unchanged(const char* name, const OptionalTensor& tensor, at::IntArra
 }
 
 Saved Saved::of(const Args& args, const Args::Result& result) {
-  const auto& [y, low, x_copy, weight_copy, adapters] = result;
+  const auto& [y, low, x_copy, weight_copy, adapters, adapters_by_gemms] = result;
   const bool for_x = args.x.requires_grad(), for_down = args.down.requires_grad();
   Saved saved{};
   if (for_down || (args.weight && args.weight->requires_grad())) saved.x = x_copy.defined() ? x_copy : args.x;
   if (for_x) saved.weight = weight_copy.defined() ? weight_copy : args.weight;
-  if (for_x) saved.down = args.down;
-  if (for_x || for_down) saved.up = args.up;
+  const bool are_rounded = args.rounds_adapters_to(low.scalar_type());
+  if (for_x && !are_rounded) saved.down = args.down;
+  if ((for_x || for_down) && !are_rounded) saved.up = args.up;
   if (for_x || for_down) saved.mask = args.mask;
   if (args.up.requires_grad()) saved.low = low;
-  saved.adapters = if_defined(adapters);
+  saved.ran_kernels = adapters.defined();
+  if (saved.ran_kernels || for_x || for_down)
+    saved.adapters = if_defined(saved.ran_kernels ? adapters : adapters_by_gemms);
   saved.scale = args.scale;
   saved.in = args.x.size(-1);
   saved.rank = args.down.size(0);

@@ -1,3 +1,4 @@
+#include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 #include <leanops/lora_linear.h>
 
@@ -30,14 +31,17 @@ at::Tensor as_factor(const at::Tensor& adapter, at::ScalarType dtype) {
 
 /// The steps of the definition, below autograd, on x, a weight and a bias of the GEMM's dtype.
 Outputs run_by_gemms(const Args& args) {
-  const auto times_transpose = [dtype = args.x.scalar_type()](const at::Tensor& rows, const at::Tensor& adapter) {
-    return gemm::multiply(Matrix::of(rows), Matrix::of(as_factor(adapter, dtype)).t(), {}, dtype,
+  const at::ScalarType dtype = args.x.scalar_type();
+  const auto times_transpose = [&](const at::Tensor& rows, const at::Tensor& adapter) {
+    return gemm::multiply(Matrix::of(rows), Matrix::of(adapter).t(), {}, dtype,
                           with_width(rows.sizes(), adapter.size(0)));
   };
-  const at::Tensor low = times_transpose(dropped(args.x, args.mask), args.down);
-  if (args.is_unread && args.weight) return {low.new_empty(with_width(low.sizes(), args.up.size(0))), low, {}};
+  const at::Tensor down = as_factor(args.down, dtype), up = as_factor(args.up, dtype);
+  const at::Tensor adapters = args.rounds_adapters_to(dtype) ? at::cat({down, up.t()}, 1) : at::Tensor();
+  const at::Tensor low = times_transpose(dropped(args.x, args.mask), down);
+  if (args.is_unread && args.weight) return {low.new_empty(with_width(low.sizes(), up.size(0))), low, {}, adapters};
   const at::Tensor base = args.base ? *args.base : base_gemm(args).run()[0];
-  return {added_to(base, times_transpose(scaled(low, args.scale), args.up)), low, {}};
+  return {added_to(base, times_transpose(scaled(low, args.scale), up)), low, {}, adapters};
 }
 
 Several<Outputs> run_downcast(c10::ArrayRef<Args> adapters) {
@@ -138,7 +142,8 @@ Several<Args::Result> run_together(c10::ArrayRef<Args> adapters) {
   for (Outputs& outputs : run_downcast(cast)) {
     const Args &given = adapters[results.size()], &own = cast[results.size()];
     results.push_back({std::move(outputs.y), std::move(outputs.low), if_copied(own.x, given.x),
-                       if_copied(own.weight, given.weight), std::move(outputs.adapters)});
+                       if_copied(own.weight, given.weight), std::move(outputs.adapters),
+                       std::move(outputs.adapters_by_gemms)});
   }
   return results;
 }

@@ -28,25 +28,22 @@ struct AdaptersRule {
   using Args = ForAdapters<lora_linear::Args>;
   using Saved = ForAdapters<lora_linear::Saved>;
   static constexpr size_t kDifferentiable = kMostTogether * kResults;
-  /// Each adapter's results that have gradients, and then the last result of each.
-  using Result = std::array<at::Tensor, kDifferentiable + kMostTogether>;
+  using Result = std::array<at::Tensor, kDifferentiable>;
 
   static Result run(const Args& args) {
     const internals::BelowAutograd guard;
     Several<LoraLinear::Result> all = lora_linear::run_together({args.each.data(), args.count});
     Result result;
-    for (size_t i = 0; i < args.count; ++i) {
-      std::move(all[i].begin(), all[i].begin() + kResults, result.begin() + i * kResults);
-      result[kDifferentiable + i] = std::move(all[i].back());
-    }
+    for (size_t i = 0; i < args.count; ++i) std::move(all[i].begin(), all[i].end(), &result[i * kResults]);
     return result;
   }
 
   static Saved saved(const Args& args, const Result& result) {
     Saved saved{{}, args.count};
     for (size_t i = 0; i < args.count; ++i) {
-      const at::Tensor* own = &result[i * kResults];
-      saved.each[i] = LoraLinear::saved(args.each[i], {own[0], own[1], own[2], own[3], result[kDifferentiable + i]});
+      LoraLinear::Result own;
+      std::copy_n(&result[i * kResults], kResults, own.begin());
+      saved.each[i] = LoraLinear::saved(args.each[i], own);
     }
     return saved;
   }

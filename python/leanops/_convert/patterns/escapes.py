@@ -121,10 +121,6 @@ def _needs_copy(saver: Node, base: Node, gradients: StockGradients) -> bool:
     """Whether an edit of the base would break a backward pass through the saver that works in the stock code."""
     if not any(map(requires_grad, (saver, *saver.all_input_nodes))):
         return False
-    # What edits one parameter, as an optimiser does, edits them all.
-    parameters = _parameters_in(base.graph)
-    if base in parameters and gradients.is_saved({each for node in parameters for each in memory.storages_of(node)}):
-        return False
     return not gradients.is_saved(memory.storages_of(base), saver)
 
 

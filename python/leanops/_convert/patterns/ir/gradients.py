@@ -28,11 +28,11 @@ class StockGradients:
         """The same without the keys and values that go to a cache, which attention's result depends on anyway."""
         return frozenset(start for start in self.reached_by(node) if not _is_cached(memory.base_of(start)))
 
-    def is_saved(self, storages: set[UntypedStorage], saver: Node | None = None) -> bool:
-        """Whether some of this memory is saved for each backward pass through the saver, or without one, for any."""
-        starts = self._passes if saver is None else self.passes_through(saver)
+    def is_saved(self, storages: set[UntypedStorage], saver: Node) -> bool:
+        """Whether some of this memory is saved for each backward pass through the saver."""
+        starts = self.passes_through(saver)
         saved = ({x.untyped_storage() for each in self._passes[start] for x in _saved_by(each)} for start in starts)
-        return (any if saver is None else all)(storages & each for each in saved)
+        return all(storages & each for each in saved)
 
     def passes_through(self, saver: Node) -> set[Node]:
         """As `reached_by`, also for a node that a pattern made. Stock's autograd graph has only its readers."""

@@ -92,7 +92,8 @@ class LinearEpilogue(Step):
     def effects(self) -> Effects:
         ends_in_relu = self.activation == "relu" and self.stages[-1] == "activation"
         needs_input = self.activation and not (ends_in_relu and (self.weight or not self.bias))
-        of_epilogue = (None if self.weight else self.x, self.bias) if needs_input else ()
+        is_in_gemm = self.weight and self.bias and dtype_of(self.bias) in (self.dtype, dtype_of(self.weight))
+        of_epilogue = (None if self.weight else self.x, None if is_in_gemm else self.bias) if needs_input else ()
         of_gemm = _saved_by_gemm(self.x, (self.weight,), self.dtype) if self.weight else ()
         return Effects(draws=bool(self.dropout), writes=(), saves=of_gemm + of_epilogue, saves_result=ends_in_relu)
 
@@ -126,7 +127,9 @@ class Lora(Step):
 
     def effects(self) -> Effects:
         weights = (self.down,) if self.weight is None else (self.down, self.weight)
-        saves = (*_saved_by_gemm(self.x, weights, self.dtype), self.down, self.up)
+        are_rounded = any(dtype_of(each) != self.dtype for each in (self.down, self.up))
+        needs_up = not are_rounded and (requires_grad(self.x) or requires_grad(self.down))
+        saves = (*_saved_by_gemm(self.x, weights, self.dtype), self.up if needs_up else None)
         return Effects(draws=bool(self.dropout), writes=(), saves=saves)
 
 
