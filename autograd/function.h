@@ -9,6 +9,7 @@
 // A Function has no forward AD and torch.func refuses it, so those take an op's definition, as do derivatives of a
 // backward op.
 
+#include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "autograd/saving.h"
@@ -125,9 +126,10 @@ struct Function : torch::autograd::Function<Self> {
   static constexpr size_t kPointers = 3;  // among forward's arguments
 };
 
+/// Inference mode keeps torch's ops from autograd even where grad mode has been turned on again.
 template <class Args>
 bool needs_gradient(const Args& args) {
-  return c10::GradMode::is_enabled() &&
+  return c10::GradMode::is_enabled() && !c10::InferenceMode::is_enabled() &&
          any_tensor(args, [](const at::Tensor& tensor) { return tensor.requires_grad(); });
 }
 

@@ -234,6 +234,7 @@ def lora_linear(setting: Setting, in_width: int) -> Workload:
     input_bytes = setting.rows * in_width * setting.torch_dtype.itemsize
     weight_bytes = setting.width * in_width * setting.torch_dtype.itemsize
     adapter_bytes = (in_width + setting.width) * LORA_RANK * wide.torch_dtype.itemsize
+    rounded_bytes = (in_width + setting.width) * LORA_RANK * setting.torch_dtype.itemsize
     low_bytes = setting.rows * LORA_RANK * setting.torch_dtype.itemsize
 
     @cache
@@ -255,8 +256,8 @@ def lora_linear(setting: Setting, in_width: int) -> Workload:
         ours=autocast(ours),
         stock=autocast(stock),
         forward_bytes=input_bytes + weight_bytes + adapter_bytes + setting.x_bytes,
-        backward_bytes=2 * (input_bytes + adapter_bytes) + weight_bytes + setting.x_bytes,
-        saved_limit=input_bytes + weight_bytes + 2 * adapter_bytes + low_bytes + KEY_BYTES,
+        backward_bytes=2 * input_bytes + rounded_bytes + adapter_bytes + weight_bytes + setting.x_bytes,
+        saved_limit=input_bytes + weight_bytes + 2 * rounded_bytes + low_bytes + KEY_BYTES,
         others={"base_gemms": autocast(lambda x, _down, _up: F.linear(x, weight()))},
     )
 

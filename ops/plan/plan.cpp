@@ -95,7 +95,7 @@ std::vector<at::Tensor> run_and_record(const Plan& plan, const Signature& signat
                 segment.inputs.size(),
                 segment.outputs.size()};
   }
-  forward_passes().store(signature, std::move(forward));
+  forward_passes().store(signature, forward);
   autograd::attach(segment, saving);
   return results;
 }
@@ -202,6 +202,7 @@ std::vector<at::Tensor> Run::run_steps() {
     }
   }
   std::vector<at::Tensor> results;
+  results.reserve(plan_.outputs_.size());
   for (const int64_t slot : plan_.outputs_) results.push_back(slots_[slot]);
   return results;
 }

@@ -33,12 +33,12 @@ class SignatureCache {
     return std::nullopt;
   }
 
-  void store(const Signature& signature, std::shared_ptr<const Value> value) {
+  void store(const Signature& signature, const std::shared_ptr<const Value>& value) {
     const std::lock_guard lock(mutex_);
     const size_t hash = hash_of(signature);
     entries_.erase(hash);
     if (entries_.size() >= kMost) entries_.clear();
-    entries_.emplace(hash, Entry{{signature.words.begin(), signature.words.end()}, std::move(value)});
+    entries_.emplace(hash, Entry{{signature.words.begin(), signature.words.end()}, value});
   }
 
  private:

@@ -37,6 +37,7 @@ std::vector<Backward::Source> Backward::sources() const {
     return found == values.end() ? kNoValue : static_cast<int>(found - values.begin());
   };
   std::vector<Source> sources;
+  sources.reserve(saved_.size());
   for (const int value : saved_) sources.push_back({place_in(inputs_, value), place_in(outputs_, value)});
   return sources;
 }

@@ -38,6 +38,12 @@ def example_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def was_view_of_matrix(node: Node) -> bool:
+    """Whether the node's tensor was a view of a matrix when Dynamo traced it, as a batched GEMM's result may be."""
+    base = example_of(node)._base
+    return base is not None and base.dim() == 2
+
+
 def set_example(node: Node, value: object) -> None:
     """For a node that Dynamo has not seen."""
     node.meta["example_value"] = value

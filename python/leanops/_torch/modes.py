@@ -25,6 +25,12 @@ def present_modes() -> tuple[object, ...]:
     )
 
 
+def may_record_gradients(graph: Graph) -> bool:
+    """Whether gradients are on, or the graph turns them on."""
+    switches = (node for node in graph.nodes if getattr(node.target, "__name__", "") == "_set_grad_enabled")
+    return torch.is_grad_enabled() or any(node.args[0] for node in switches)
+
+
 def restoring_modes(forward: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     """Wraps the graph's `forward`, so that an error leaves each mode as `with` would.
 

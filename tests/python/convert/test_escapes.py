@@ -174,6 +174,24 @@ def test_an_output_is_no_view_unless_stocks_is(function, device):
     assert_same(Formula(function), lambda model, x: [model(x).clone(), attempt(model(x).detach_)], device)
 
 
+def test_an_edited_output_is_no_ancestor_of_its_views_where_stocks_is_none(device):
+    def use(model, x):
+        y, transposed = model(x)
+        y.mul_(0.5).retain_grad()
+        loss_of(transposed).backward()
+        return [y.grad is None]
+
+    assert_same(Formula(lambda m, x: (y := m.b(F.gelu(m.a(x))), y.transpose(0, 1))), use, device)
+
+
+def test_a_block_may_turn_gradients_on_under_inference_mode(device):
+    def block(m, x):
+        with torch.enable_grad():
+            return F.rms_norm(F.relu(m.a(x)) + x, [WIDTH], m.w)
+
+    assert_same(Formula(block), lambda model, x: [torch.inference_mode()(model)(x.detach())], device)
+
+
 def test_gradients_that_a_block_turns_on_stay_on(device):
     def use(model, x):
         with torch.no_grad():

@@ -100,7 +100,7 @@ def test_byte_counts_are_those_of_the_tensors_that_go_in_and_out(name):
     if name.startswith("rotary"):
         saved.clear()  # Only beside this job's single head are its tables large.
     if name.startswith("lora_linear"):
-        inputs = (*inputs, *saved)  # The frozen weight is no input of the job.
+        inputs += tuple(each for each in saved if not each.requires_grad)  # The frozen weight is no input of the job.
 
     def large_bytes(*tensors):
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor.numel() >= 16 * 24}.values())

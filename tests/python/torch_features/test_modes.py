@@ -114,6 +114,15 @@ def test_inference_mode_changes_no_bit(row, device):
     assert_identical(seeded(row, *inference_inputs), expected)
 
 
+@each(CALLS)
+def test_enable_grad_does_not_overrule_inference_mode(row, device):
+    x, *others = leaves(row.sample(device=device))
+    with torch.inference_mode(), torch.enable_grad():
+        outputs = seeded(row, x.clone(), *others)
+    assert not any(output.requires_grad for output in outputs)
+    assert_identical(outputs, seeded(row, x.clone(), *others))
+
+
 def test_a_write_in_inference_mode_is_noticed_by_an_op_that_saved_x(device):
     x = batch(device)
     loss = (x * torch.ones_like(x, requires_grad=True)).sum()

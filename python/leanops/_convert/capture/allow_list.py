@@ -28,7 +28,7 @@ from leanops._convert.capture.guards import Reads, is_constant, is_pinned
 from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._patches import home_of, package_of
 from leanops._torch.graphs import example_of, has_subgraph
-from leanops._torch.modes import MODE_SWITCHES
+from leanops._torch.modes import MODE_SWITCHES, may_record_gradients
 from leanops._torch.modules import ORDINARY_TENSORS
 from leanops._torch.observer import Frame, Owner, asks_if_compiling, is_taken_as_constant, is_tensor_op
 
@@ -185,7 +185,7 @@ class Inspector:
         if any(map(has_subgraph, graph.nodes)):
             self._refuse(None, "it calls a checkpoint or an autograd Function")
         # Our ops may save an operand that torch's do not.
-        if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.is_inference() for x in inputs):
+        if may_record_gradients(graph) and any(isinstance(x, Tensor) and x.is_inference() for x in inputs):
             self._refuse(None, "it reads a tensor that was made under inference_mode, which backward cannot save")
         # Dynamo reaches a cached method without using it as a value.
         for cls in self.reads.classes:

@@ -18,7 +18,7 @@ from leanops._convert.patterns.ir.steps import FusedQkvSdpa, Sdpa, Step
 from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_contiguous, is_tensor, requires_grad
 from leanops._convert.patterns.ir.views import is_view
 from leanops._convert.patterns.mask_copies import shared_copy
-from leanops._torch.graphs import example_of, sample_of
+from leanops._torch.graphs import example_of, sample_of, was_view_of_matrix
 
 _MAY_BE_VIEWS = ("reshape_as", "ravel", "to")
 """Like `reshape` and `contiguous`, these copy or not as their operand's strides allow."""
@@ -62,7 +62,9 @@ def restore_layouts(graph: Graph, stock_operands: dict[Node, list[Node]]) -> Non
     for fence in surviving(graph, memory.is_fence):
         if fence in changed and fence.args[1]:
             x = first(fence) if _is_private(fence, gradients) else _copy(first(fence), fence)
-            fence.update_arg(0, _in_stock_strides(x, fence))
+            x = _in_stock_strides(x, fence)
+            # `F.linear` may give a view of a tensor that nobody sees. Once edited, that is no ancestor of its own views.
+            fence.update_arg(0, call(fence, "view_as", x, x, like=fence) if was_view_of_matrix(fence) else x)
 
 
 def _allow_any_strides(view: Node) -> None:

@@ -147,12 +147,12 @@ def _permutation(node: Node) -> list[int] | None:
         return dims[::-1]
     if name == "permute":
         given = operand(node, 1, "dims")
-        order = list(given if isinstance(given, tuple | list) else node.args[1:])
+        order: list[Any] = list(given if isinstance(given, tuple | list) else node.args[1:])
         return order if all(isinstance(each, int) for each in order) else None
-    swapped = (operand(node, 1, "dim0"), operand(node, 2, "dim1")) if name == "transpose" and dims else (None,)
-    if not all(isinstance(each, int) for each in swapped):
+    one, other = operand(node, 1, "dim0"), operand(node, 2, "dim1")
+    if not (name == "transpose" and dims and isinstance(one, int) and isinstance(other, int)):
         return None
-    dims[swapped[0]], dims[swapped[1]] = dims[swapped[1]], dims[swapped[0]]
+    dims[one], dims[other] = dims[other], dims[one]
     return dims
 
 
