@@ -63,7 +63,7 @@ def restore_layouts(graph: Graph, stock_operands: dict[Node, list[Node]]) -> Non
         if fence in changed and fence.args[1]:
             x = first(fence) if _is_private(fence, gradients) else _copy(first(fence), fence)
             x = _in_stock_strides(x, fence)
-            # `F.linear` may give a view of a tensor that nobody sees. Once edited, that is no ancestor of its own views.
+            # `F.linear` may give a view of a hidden matrix. Once edited, that is no ancestor of its own views.
             fence.update_arg(0, call(fence, "view_as", x, x, like=fence) if was_view_of_matrix(fence) else x)
 
 
