@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.backends import cuda
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from leanops._torch import capturing
 
@@ -25,10 +25,19 @@ def present_modes() -> tuple[object, ...]:
     )
 
 
+def switches_mode(node: Node) -> bool:
+    """Whether it enters or leaves autocast or a grad mode."""
+    return getattr(node.target, "__name__", "") in MODE_SWITCHES
+
+
+def switches_gradients(node: Node) -> bool:
+    """Whether it turns gradients on or off. Dynamo records only a change."""
+    return getattr(node.target, "__name__", "") == "_set_grad_enabled"
+
+
 def may_record_gradients(graph: Graph) -> bool:
     """Whether gradients are on, or the graph turns them on."""
-    switches = (node for node in graph.nodes if getattr(node.target, "__name__", "") == "_set_grad_enabled")
-    return torch.is_grad_enabled() or any(node.args[0] for node in switches)
+    return torch.is_grad_enabled() or any(node.args[0] for node in graph.nodes if switches_gradients(node))
 
 
 def restoring_modes(forward: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
@@ -36,7 +45,7 @@ def restoring_modes(forward: Callable[..., Any], graph: Graph) -> Callable[..., 
 
     Dynamo records a `with` as two calls, and an error skips the second.
     """
-    switches = [node for node in graph.nodes if getattr(node.target, "__name__", "") in MODE_SWITCHES]
+    switches = [node for node in graph.nodes if switches_mode(node)]
     if not switches:
         return forward
     devices = {node.args[0] for node in switches if node.target.__name__ == "_enter_autocast"}

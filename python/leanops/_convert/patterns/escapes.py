@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from leanops._convert.patterns.ir import effects, memory
+from leanops._convert.patterns.ir import memory
 from leanops._convert.patterns.ir.gradients import StockGradients
 from leanops._convert.patterns.ir.nodes import call, first, is_helper, name_of, named, replace, surviving
 from leanops._convert.patterns.ir.steps import FusedQkvSdpa, Sdpa, Step
@@ -19,6 +19,7 @@ from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_contiguou
 from leanops._convert.patterns.ir.views import is_view
 from leanops._convert.patterns.mask_copies import shared_copy
 from leanops._torch.graphs import example_of, sample_of, was_view_of_matrix
+from leanops._torch.modes import switches_gradients
 
 _MAY_BE_VIEWS = ("reshape_as", "ravel", "to")
 """Like `reshape` and `contiguous`, these copy or not as their operand's strides allow."""
@@ -26,7 +27,7 @@ _MAY_BE_VIEWS = ("reshape_as", "ravel", "to")
 
 def fence_grad_modes(graph: Graph) -> None:
     """Even a cast or a view stops the gradient under `no_grad`, so no pattern may reach in or out."""
-    regions = dict(zip(graph.nodes, accumulate(map(effects.switches_gradients, graph.nodes)), strict=True))
+    regions = dict(zip(graph.nodes, accumulate(map(switches_gradients, graph.nodes)), strict=True))
     for node, region in regions.items():
         readers = [user for user in node.users if user.op != "output" and regions.get(user, region) % 2 != region % 2]
         if readers and node.op != "placeholder" and is_tensor(node):
@@ -108,7 +109,7 @@ def _dense_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
 def copy_before_saving(graph: Graph) -> None:
     """Has a step save a copy of a tensor that leaves, unless the stock code saves that tensor too."""
     gradients = StockGradients(graph)
-    layer = next(iter(_parameters_in(graph)), None)
+    layer = _first_parameter_in(graph)
     for node, step in Step.all_in(graph):
         for x in filter(None, dict.fromkeys(step.effects().saves)):
             if not (memory.is_seen(base := memory.base_of(x)) and _needs_copy(node, base, gradients)):
@@ -126,8 +127,9 @@ def _needs_copy(saver: Node, base: Node, gradients: StockGradients) -> bool:
     return not gradients.is_saved(memory.storages_of(base), saver)
 
 
-def _parameters_in(graph: Graph) -> list[Node]:
-    return [node for node in graph.find_nodes(op="placeholder") if isinstance(example_of(node), nn.Parameter)]
+def _first_parameter_in(graph: Graph) -> Node | None:
+    inputs = graph.find_nodes(op="placeholder")
+    return next((node for node in inputs if isinstance(example_of(node), nn.Parameter)), None)
 
 
 def remove_fences(graph: Graph) -> None:

@@ -10,6 +10,7 @@ from leanops._convert.patterns.ir.nodes import first, is_helper, name_of, operan
 from leanops._convert.patterns.ir.steps import Step
 from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, is_float, is_tensor
 from leanops._torch.graphs import example_of
+from leanops._torch.modes import switches_mode
 
 
 def writes(node: Node) -> bool:
@@ -88,7 +89,7 @@ def between(start: Node, end: Node) -> Iterator[Node]:
 
 def is_functional(graph: Graph) -> bool:
     """Whether the graph writes no tensor."""
-    return all(_only_switches(node) for node in filter(writes, graph.nodes))
+    return all(switches_mode(node) for node in filter(writes, graph.nodes))
 
 
 def last_write_before(node: Node) -> Node | None:
@@ -103,12 +104,3 @@ def remove_unused(graph: Graph) -> None:
             continue
         if not (writes(node) or draws(node) or name_of(node) in known_calls.CHECKS):
             graph.erase_node(node)
-
-
-def switches_gradients(node: Node) -> bool:
-    """Whether it turns gradients on or off. Dynamo records only a change."""
-    return getattr(node.target, "__name__", "") == "_set_grad_enabled"
-
-
-def _only_switches(node: Node) -> bool:
-    return switches_gradients(node) or getattr(node.target, "__name__", "") in ("_enter_autocast", "_exit_autocast")
