@@ -109,7 +109,8 @@ struct PackedRule {
              split.given_scale,
              args.layout,
              {},
-             split.masking},
+             split.masking,
+             split.sequences},
             args.rotation};
   }
 
@@ -154,11 +155,24 @@ at::Tensor autocast(const at::Tensor& x, Run& run) {
   return x.defined() ? run.cast(x, internals::autocast_dtype(x)) : x;
 }
 
+attention::Sequences sequences_of(const Sequences& given, const Run& run) {
+  attention::Sequences sequences{{run.optional(given.query_offsets), run.optional(given.query_starts)},
+                                 {run.optional(given.key_offsets), run.optional(given.key_starts)},
+                                 {}};
+  if (sequences.are_given()) sequences.padded_lengths = std::vector<c10::SymInt>{run[given.max_q], run[given.max_k]};
+  return sequences;
+}
+
 /// One that has no query, key or value yet. Attention that is written out by hand adds its bias in whatever dtype that
 /// has.
 Request request_of(const AttentionOptions& options, const Draw& draw, Run& run) {
   const at::Tensor& mask = run[options.mask];
-  return {{{}, {}, {}, if_defined(options.is_decomposed ? mask : autocast(mask, run)), run.optional(options.padding)},
+  return {{{},
+           {},
+           {},
+           if_defined(options.is_decomposed ? mask : autocast(mask, run)),
+           run.optional(options.padding),
+           sequences_of(options.sequences, run)},
           draw.p,
           run[options.is_causal] != 0,
           options.scale,
@@ -183,8 +197,10 @@ void raise_ranks(Operands& operands, size_t rank, Run& run) {
 bool needs_no_broadcast(const Request& request, c10::SymIntArrayRef weights_shape) {
   const Operands& operands = request.operands;
   const size_t rank = weights_shape.size();
+  const at::SymDimVector sizes = attention::with_operands_batch(operands, weights_shape);
   const auto has_its_leading = [&](const at::Tensor& x, size_t own) {
-    return x.sym_sizes().size() == rank && x.sym_sizes().slice(0, rank - own) == weights_shape.slice(0, rank - own);
+    return x.sym_sizes().size() == rank &&
+           x.sym_sizes().slice(0, rank - own) == c10::SymIntArrayRef(sizes).slice(0, rank - own);
   };
   return rank > 2 && has_its_leading(operands.query, 2) && has_its_leading(operands.key, 3) &&
          has_its_leading(operands.value, 3);
@@ -192,8 +208,9 @@ bool needs_no_broadcast(const Request& request, c10::SymIntArrayRef weights_shap
 
 /// Null unless torch's function would run its fused kernel for the CPU.
 std::optional<TorchsArgs> for_torchs_cpu_kernel(const Request& request) {
-  const auto& [query, key, value, given_mask, padding] = request.operands;
-  if (!query.is_cpu() || request.dropout_p > 0 || (given_mask && given_mask->requires_grad())) return std::nullopt;
+  const auto& [query, key, value, given_mask, padding, sequences] = request.operands;
+  if (!query.is_cpu() || request.dropout_p > 0 || sequences.are_given() || (given_mask && given_mask->requires_grad()))
+    return std::nullopt;
   OptionalTensor mask = attention::mask_for_torch(request);
   if (!internals::runs_cpu_attention(query, key, value, mask, request.is_causal, request.enable_gqa))
     return std::nullopt;

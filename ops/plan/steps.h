@@ -143,15 +143,25 @@ struct Rope {
   auto fields() { return std::tuple_cat(std::tie(query, key), rope.fields(), std::tie(rotated_query, rotated_key)); }
 };
 
+/// With offsets, attention's operands are one row of packed sequences: see scaled_dot_product_attention/sequences.h.
+struct Sequences {
+  In query_offsets, key_offsets, query_starts, key_starts;
+  Number max_q, max_k;
+
+  auto fields() { return std::tie(query_offsets, key_offsets, query_starts, key_starts, max_q, max_k); }
+};
+
 struct AttentionOptions {
   In mask, padding;
   Dropout dropout;
   Number is_causal;
   std::optional<double> scale, fill;
   bool is_decomposed = false;
+  Sequences sequences{};
 
   auto fields() {
-    return std::tuple_cat(std::tie(mask, padding), dropout.fields(), std::tie(is_causal, scale, fill, is_decomposed));
+    return std::tuple_cat(std::tie(mask, padding), dropout.fields(), std::tie(is_causal, scale, fill, is_decomposed),
+                          sequences.fields());
   }
 };
 

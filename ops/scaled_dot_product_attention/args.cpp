@@ -11,6 +11,10 @@ void Args::check() const {
   mask.check(kOp, weights_shape(), query.device());
   LEANOPS_CHECK_VALUE(!masking.fill || (std::isfinite(*masking.fill) && *masking.fill <= 0), kOp,
                       "fill must be finite and at most 0, but got ", masking.fill.value_or(0));
+  for (const std::optional<int64_t>& reach : {masking.sliding.left, masking.sliding.right}) {
+    LEANOPS_CHECK_VALUE(!reach || (*reach >= 0 && *reach <= INT32_MAX), kOp,
+                        "each side of the window must be from 0 to 2^31 - 1, but got ", reach.value_or(0));
+  }
 }
 
 Args::Result Args::allocate() const {
@@ -49,6 +53,19 @@ void BackwardArgs::check() const {
 Gradients BackwardArgs::allocate() const {
   return {gradient_like(query, query_dtype), gradient_like(key, key_dtype), gradient_like(value, value_dtype),
           gradient_like(or_undefined(attn_mask), mask_dtype)};
+}
+
+Args padded_call(Args args, const PaddedBatch& batch) {
+  batch.pad(args);
+  args.real_keys = batch.keys.real_positions();
+  return args;
+}
+
+BackwardArgs padded_call(BackwardArgs args, const PaddedBatch& batch) {
+  Args& forward = args;
+  forward = padded_call(forward, batch);
+  args.grad = batch.queries.padded(args.grad);
+  return args;
 }
 
 std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad, c10::ArrayRef<GradDtype> wanted) {

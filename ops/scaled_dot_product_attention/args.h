@@ -14,7 +14,9 @@ struct Args : Operands {
   static constexpr const char* kSchema =
       "_scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? dropout_key, "
       "float p, SymInt[] index_map, bool is_causal, float? scale, Tensor? padding=None, float? fill=None, "
-      "bool is_decomposed=False) -> (Tensor, Tensor)";
+      "bool is_decomposed=False, int? window_left=None, int? window_right=None, "
+      "Tensor? query_offsets=None, Tensor? key_offsets=None, Tensor? query_starts=None, Tensor? key_starts=None, "
+      "SymInt[]? padded_lengths=None) -> (Tensor, Tensor)";
   /// The results are (output, logsumexp). The logsumexp, one number a query, means something only to the same kernel's
   /// backward.
   using Result = std::tuple<at::Tensor, at::Tensor>;
@@ -23,10 +25,13 @@ struct Args : Operands {
   bool is_causal;
   std::optional<double> given_scale;
   Masking masking{};
+  OptionalTensor real_keys{};  // only from `padded_call`: whatever the fill, no other key is seen
 
   auto fields() {
-    return std::tie(query, key, value, attn_mask, mask.key, mask.p, mask.index_map, is_causal, given_scale, padding,
-                    masking.fill, masking.is_decomposed);
+    return std::tuple_cat(
+        std::tie(query, key, value, attn_mask, mask.key, mask.p, mask.index_map, is_causal, given_scale, padding,
+                 masking.fill, masking.is_decomposed, masking.sliding.left, masking.sliding.right),
+        sequences.fields());
   }
   void check() const;
   Result allocate() const;
@@ -38,7 +43,10 @@ struct Args : Operands {
     const int64_t width = query.sym_size(-1).guard_int(__FILE__, __LINE__);
     return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(width, 1)));
   }
-  at::SymDimVector weights_shape() const { return with_width(query, key.sym_size(-2)); }
+  at::SymDimVector weights_shape() const {
+    if (!sequences.are_given()) return with_width(query, key.sym_size(-2));
+    return {sequences.count(), query.sym_size(1), sequences.max_q(), sequences.max_k()};
+  }
   c10::SymIntArrayRef logsumexp_shape() const { return query.sym_sizes().slice(0, query.dim() - 1); }
 };
 
@@ -54,7 +62,10 @@ struct BackwardArgs : Args {
       "_scaled_dot_product_attention_backward(Tensor grad, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
       "Tensor logsumexp, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, "
       "ScalarType? query_dtype, ScalarType? key_dtype, ScalarType? value_dtype, ScalarType? mask_dtype, "
-      "Tensor? padding=None, Tensor? output=None, float? fill=None, bool is_decomposed=False) -> Tensor[]";
+      "Tensor? padding=None, Tensor? output=None, float? fill=None, bool is_decomposed=False, "
+      "int? window_left=None, int? window_right=None, "
+      "Tensor? query_offsets=None, Tensor? key_offsets=None, Tensor? query_starts=None, Tensor? key_starts=None, "
+      "SymInt[]? padded_lengths=None) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad, logsumexp;
@@ -62,14 +73,20 @@ struct BackwardArgs : Args {
   OptionalTensor output;  // A kernel that needs it, and does not get it, computes it again.
 
   auto fields() {
-    return std::tie(grad, query, key, value, attn_mask, logsumexp, mask.key, mask.p, mask.index_map, is_causal,
-                    given_scale, query_dtype, key_dtype, value_dtype, mask_dtype, padding, output, masking.fill,
-                    masking.is_decomposed);
+    return std::tuple_cat(
+        std::tie(grad, query, key, value, attn_mask, logsumexp, mask.key, mask.p, mask.index_map, is_causal,
+                 given_scale, query_dtype, key_dtype, value_dtype, mask_dtype, padding, output, masking.fill,
+                 masking.is_decomposed, masking.sliding.left, masking.sliding.right),
+        sequences.fields());
   }
   void check() const;
   Gradients allocate() const;
   Result definition() const;
 };
+
+/// The same call on the padded batch.
+Args padded_call(Args args, const PaddedBatch& batch);
+BackwardArgs padded_call(BackwardArgs args, const PaddedBatch& batch);
 
 /// The gradients of query, key, value and the mask, undefined where they are not `wanted`.
 std::vector<at::Tensor> gradients(BackwardArgs saved, const at::Tensor& grad, c10::ArrayRef<GradDtype> wanted);

@@ -51,6 +51,7 @@ class Block {
     part.value = keys_of(args_.value);
     if (args_.attn_mask) part.attn_mask = weights_of(*args_.attn_mask);
     if (args_.padding) part.padding = weights_of(*args_.padding);
+    if (args_.real_keys) part.real_keys = weights_of(*args_.real_keys);
     part.mask.index_map = explicit_index_map(args_.mask.index_map, args_.weights_shape());
     for (size_t dim = 0; dim < start_.size(); ++dim)
       part.mask.index_map.back() += part.mask.index_map[dim] * start_[dim];
@@ -114,18 +115,15 @@ class Sums {
   at::Tensor gradient_, sums_;
 };
 
-}  // namespace
-
-void blockwise_forward(const Args& args, const Args::Result& out) {
-  std::get<1>(out).zero_();  // A block holds whole rows of weights, so backward needs no logsumexp.
+void forward_by_blocks(const Args& args, const at::Tensor& output) {
   Block(args).cut(0, [&](const Block& block) {
     Args part = args;
     block.narrow(part);
-    block.queries_of(std::get<0>(out)).copy_(attend(part, block.first_query()));
+    block.queries_of(output).copy_(attend(part, block.first_query()));
   });
 }
 
-void blockwise_backward(const BackwardArgs& args, const Gradients& out) {
+void backward_by_blocks(const BackwardArgs& args, const Gradients& out) {
   const at::ScalarType dtype = compute_dtype(args.query);
   const Sums key(out.key, dtype), value(out.value, dtype), attn_mask(out.attn_mask, dtype);
   Block(args).cut(0, [&](const Block& block) {
@@ -139,6 +137,31 @@ void blockwise_backward(const BackwardArgs& args, const Gradients& out) {
     if (own.attn_mask.defined()) block.weights_of(*attn_mask).add_(own.attn_mask);
   });
   for (const Sums* sums : {&key, &value, &attn_mask}) sums->finish();
+}
+
+}  // namespace
+
+void blockwise_forward(const Args& args, const Args::Result& out) {
+  const auto& [output, logsumexp] = out;
+  logsumexp.zero_();  // A block holds whole rows of weights, so backward needs no logsumexp.
+  if (!args.sequences.are_given()) return forward_by_blocks(args, output);
+  const PaddedBatch batch(args);
+  const Args padded = padded_call(args, batch);
+  const at::Tensor padded_output = std::get<0>(padded.allocate());
+  forward_by_blocks(padded, padded_output);
+  output.copy_(batch.queries.packed(padded_output));
+}
+
+void blockwise_backward(const BackwardArgs& args, const Gradients& out) {
+  if (!args.sequences.are_given()) return backward_by_blocks(args, out);
+  const PaddedBatch batch(args);
+  const BackwardArgs padded = padded_call(args, batch);
+  const Gradients all{gradient_like(padded.query, args.query_dtype), gradient_like(padded.key, args.key_dtype),
+                      gradient_like(padded.value, args.value_dtype), out.attn_mask};
+  backward_by_blocks(padded, all);
+  if (out.query.defined()) out.query.copy_(batch.queries.packed(all.query));
+  if (out.key.defined()) out.key.copy_(batch.keys.packed(all.key));
+  if (out.value.defined()) out.value.copy_(batch.keys.packed(all.value));
 }
 
 }  // namespace leanops::ops::attention

@@ -13,6 +13,7 @@ using cuda::divide_up;
 /// Besides `has_flash_kernel`, the few layouts and sizes that are left to the blockwise path. It has the same mask.
 bool runs_flash(const Args& args) {
   const at::Tensor &query = args.query, &key = args.key;
+  if (args.sequences.are_given() || args.masking.sliding.is_given()) return false;
   if (!has_flash_kernel(args) || query.numel() == 0 || args.value.numel() == 0) return false;
   const int64_t queries = query.size(-2), keys = key.size(-2), heads = query.numel() / (queries * query.size(-1));
   constexpr int64_t kMost = int64_t{1} << 30;

@@ -60,7 +60,12 @@ Softmax softmax_of(const Args& args, const at::Tensor& query, const at::Tensor& 
     scores =
         scores.masked_fill(later_keys(scores.sym_size(-2), scores.sym_size(-1), scores.device(), first_query), kHidden);
   }
-  if (!args.attn_mask) return {scores.softmax(-1), {}};
+  const auto [left, right] = args.masking.sliding;
+  const c10::SymInt queries = scores.sym_size(-2), keys = scores.sym_size(-1);
+  if (right) scores = scores.masked_fill(later_keys(queries, keys, scores.device(), first_query + *right), kHidden);
+  if (left) scores = scores.where(later_keys(queries, keys, scores.device(), first_query - *left - 1), kHidden);
+  if (args.real_keys) scores = scores.where(*args.real_keys, kHidden);
+  if (!args.attn_mask && !left && !args.real_keys) return {scores.softmax(-1), {}};
   // A query that sees no key gets zeros. Filling before the softmax too keeps NaN out of its derivatives.
   const at::Tensor blind = scores.eq(kHidden).all(-1, /*keepdim=*/true);
   return {scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0), blind};
@@ -68,6 +73,17 @@ Softmax softmax_of(const Args& args, const at::Tensor& query, const at::Tensor& 
 
 at::Tensor dropped(const at::Tensor& weights, const Mask& mask) {
   return mask.drops() ? call(dropout::Args{weights, mask}) : weights;
+}
+
+at::Tensor output_by_padding(const Args& args) {
+  const PaddedBatch batch(args);
+  return batch.queries.packed(attend(padded_call(args, batch)));
+}
+
+Gradients gradients_by_padding(const BackwardArgs& args) {
+  const PaddedBatch batch(args);
+  const auto [query, key, value, attn_mask] = attend_backward(padded_call(args, batch));
+  return {batch.queries.packed(query), batch.keys.packed(key), batch.keys.packed(value), attn_mask};
 }
 
 }  // namespace
@@ -103,12 +119,12 @@ Gradients attend_backward(const BackwardArgs& args, int64_t first_query) {
 }
 
 Args::Result Args::definition() const {
-  const at::Tensor output = attend(*this);
+  const at::Tensor output = sequences.are_given() ? output_by_padding(*this) : attend(*this);
   return {output.to(query.scalar_type()), output.new_zeros_symint(logsumexp_shape())};
 }
 
 BackwardArgs::Result BackwardArgs::definition() const {
-  const Gradients all = attend_backward(*this);
+  const Gradients all = sequences.are_given() ? gradients_by_padding(*this) : attend_backward(*this);
   return only_defined({converted(all.query, query_dtype), converted(all.key, key_dtype),
                        converted(all.value, value_dtype), converted(all.attn_mask, mask_dtype)});
 }

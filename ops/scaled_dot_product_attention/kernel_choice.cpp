@@ -10,6 +10,7 @@ bool rules_out_torch(const DeviceFacts& device, const CallFacts& call) {
   // Where an operand is empty it may divide by zero, fail to broadcast, or give the mask no gradient. Its fused kernels
   // have no second derivative, and mistake a row that a huge finite bias hides. Its CPU kernel takes no DTensors.
   if (call.is_empty || call.is_decomposed || (device.is_cpu && call.is_distributed)) return true;
+  if (call.has_sliding_window) return true;  // It would need a mask of the weights' size.
   // On the CPU it would store the mask. On a GPU it divides by 1 - p, and would give every shard the same mask.
   return call.dropout_p > 0 && (call.asks_for_our_mask || device.is_cpu || call.dropout_p == 1 || call.is_distributed);
 }
@@ -54,6 +55,7 @@ Kernel choose_kernel(const DeviceFacts& device, const CallFacts& call) {
     return own == Kernel::kFlash && call.backends.wants_math && !call.is_decomposed ? Kernel::kMath : own;
   }
   if (!call.backends.allows_ours) return Kernel::kTorch;
+  if (call.has_sequences) return own == Kernel::kBlockwise ? Kernel::kTorch : own;
   // Torch's function would need the masks merged into one of the weights' size.
   if (call.has_mask_and_causal && (own != Kernel::kBlockwise || call.is_distributed)) return own;
   return own == Kernel::kFlash && (call.dropout_p > 0 || call.prefers_flash || call.has_two_masks) ? own

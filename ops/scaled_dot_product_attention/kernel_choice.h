@@ -41,6 +41,8 @@ struct CallFacts {
   bool has_mask_and_causal = false;  // and torch's function would refuse the pair
   bool is_distributed = false;
   bool is_empty = false;
+  bool has_sequences = false;  // which torch's function needs padded
+  bool has_sliding_window = false;
   internals::AttentionBackends backends = internals::attention_backends();
 };
 

@@ -58,7 +58,7 @@ CallFacts facts_of(const Request& request, const DeviceFacts& device, c10::SymIn
   facts.is_empty = std::any_of(weights_shape.begin(), weights_shape.end(), is_zero) || is_zero(facts.heads.width) ||
                    is_zero(facts.heads.value_width);
   // Asking torch takes time, and matters only if it would otherwise run the call.
-  facts.has_mask_and_causal = operands.attn_mask && request.is_causal &&
+  facts.has_mask_and_causal = operands.attn_mask && request.is_causal && !facts.has_sequences &&
                               choose_kernel(device, facts) == Kernel::kTorch && !torch_takes_mask_and_causal(request);
   return facts;
 }
@@ -69,6 +69,22 @@ at::Tensor by_torch(const Request& request, bool merges_causal) {
   if (merges_causal) attn_mask = with_later_keys_hidden(or_undefined(attn_mask), in.query, in.key);
   return at::scaled_dot_product_attention(in.query, in.key, in.value, attn_mask, request.dropout_p,
                                           request.is_causal && !merges_causal, request.scale, request.enable_gqa);
+}
+
+/// On the padded batch, so that torch draws the mask that it would for that.
+at::Tensor by_torch_with_padding(Request request) {
+  const PaddedBatch batch(request.operands);
+  Operands& in = request.operands;
+  const at::Tensor real_keys = batch.keys.real_positions();
+  const OptionalTensor given = mask_for_torch(request);
+  if (!given) {
+    in.attn_mask = real_keys;
+  } else {
+    in.attn_mask = given->is_floating_point() ? given->where(real_keys, -INFINITY) : given->logical_and(real_keys);
+  }
+  in.padding.reset();
+  batch.pad(in);
+  return batch.queries.packed(by_torch(request, request.is_causal && !torch_takes_mask_and_causal(request)));
 }
 
 at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -107,7 +123,9 @@ at::Tensor answer(const Request& request) {
                   ? Mask{}
                   : mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true,
                              request.dropout_key, request.generator, request.window);
-  if (kernel == Kernel::kTorch) return by_torch(request, facts.has_mask_and_causal);
+  if (kernel == Kernel::kTorch) {
+    return facts.has_sequences ? by_torch_with_padding(request) : by_torch(request, facts.has_mask_and_causal);
+  }
   Args args{aligned(request.operands, shape), std::move(mask), request.is_causal, request.scale, request.masking};
   const bool gained_heads = shape.size() == 2;
   if (gained_heads && !args.mask.index_map.empty()) args.mask.index_map.insert(args.mask.index_map.begin(), 0);

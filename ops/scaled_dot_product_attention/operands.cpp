@@ -41,7 +41,7 @@ void check_grouped_heads(const char* name, const at::Tensor& tensor, const at::T
 }
 
 c10::SymInt broadcast_size(const Operands& operands, int64_t dim) {
-  const auto& [query, key, value, attn_mask, padding] = operands;
+  const auto& [query, key, value, attn_mask, padding, sequences] = operands;
   c10::SymInt size = size_or_one(query, dim);
   for (const c10::SymInt& other : {size_or_one(key, dim), size_or_one(value, dim)}) {
     if (is_one(size)) size = other;
@@ -88,7 +88,7 @@ at::Tensor expanded(const at::Tensor& tensor, c10::SymIntArrayRef shape, int64_t
 }  // namespace
 
 at::SymDimVector checked_weights_shape(const Operands& operands, bool enable_gqa) {
-  const auto& [query, key, value, attn_mask, padding] = operands;
+  const auto& [query, key, value, attn_mask, padding, sequences] = operands;
   check_matrices("query", query, query);
   check_matrices("key", key, query);
   check_matrices("value", value, query);
@@ -105,21 +105,34 @@ at::SymDimVector checked_weights_shape(const Operands& operands, bool enable_gqa
     shape.push_back(enable_gqa && dim == kHeads ? query.sym_size(dim) : broadcast_size(operands, dim));
   }
   shape.append({query.sym_size(-2), key.sym_size(-2)});
+  if (sequences.are_given()) {
+    LEANOPS_CHECK_VALUE(query.dim() == 4 && key.dim() == 4 && value.dim() == 4 && shape[0] == 1, kOp,
+                        "packed sequences must be [1, heads, tokens, E], but got query ", query.sym_sizes(), ", key ",
+                        key.sym_sizes(), " and value ", value.sym_sizes());
+    sequences.check(query, key);
+    shape = at::SymDimVector{sequences.count(), shape[1], sequences.max_q(), sequences.max_k()};
+  }
   if (attn_mask) check_attn_mask(*attn_mask, query, shape);
   if (padding) check_padding(operands, shape);
   return shape;
 }
 
-Operands aligned(const Operands& operands, c10::SymIntArrayRef weights_shape) {
+at::SymDimVector with_operands_batch(const Operands& operands, c10::SymIntArrayRef weights_shape) {
   at::SymDimVector shape(weights_shape);
+  if (operands.sequences.are_given()) shape[0] = 1;
+  return shape;
+}
+
+Operands aligned(const Operands& operands, c10::SymIntArrayRef weights_shape) {
+  at::SymDimVector shape = with_operands_batch(operands, weights_shape);
   if (shape.size() == 2) shape.insert(shape.begin(), 1);
   const auto rank = static_cast<int64_t>(shape.size());
-  return {expanded(operands.query, shape, 2), expanded(operands.key, shape, 3), expanded(operands.value, shape, 3),
-          with_rank(operands.attn_mask, rank), with_rank(operands.padding, rank)};
+  return {expanded(operands.query, shape, 2),  expanded(operands.key, shape, 3),  expanded(operands.value, shape, 3),
+          with_rank(operands.attn_mask, rank), with_rank(operands.padding, rank), operands.sequences};
 }
 
 void check_aligned(const Operands& operands) {
-  const auto& [query, key, value, attn_mask, padding] = operands;
+  const auto& [query, key, value, attn_mask, padding, sequences] = operands;
   const auto rank = static_cast<int64_t>(checked_weights_shape(operands, /*enable_gqa=*/true).size());
   const auto batch_of = [](const at::Tensor& tensor) { return tensor.sym_sizes().slice(0, tensor.dim() - 3); };
   LEANOPS_CHECK_VALUE(batch_of(key) == batch_of(query) && batch_of(value) == batch_of(query), kOp, "query ",
@@ -129,6 +142,17 @@ void check_aligned(const Operands& operands) {
     LEANOPS_CHECK_VALUE(!*mask || (*mask)->dim() == rank, kOp, "a mask must have query's ", rank,
                         " dimensions, but its shape is ", (*mask)->sym_sizes());
   }
+}
+
+PaddedBatch::PaddedBatch(const Operands& packed)
+    : queries(packed.sequences.queries, packed.query.sym_size(-2), packed.sequences.max_q()),
+      keys(packed.sequences.keys, packed.key.sym_size(-2), packed.sequences.max_k()) {}
+
+void PaddedBatch::pad(Operands& operands) const {
+  operands.query = queries.padded(operands.query);
+  operands.key = keys.padded(operands.key);
+  operands.value = keys.padded(operands.value);
+  operands.sequences = {};
 }
 
 OptionalTensor with_rank(OptionalTensor tensor, int64_t rank) {

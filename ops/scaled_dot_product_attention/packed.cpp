@@ -89,7 +89,7 @@ void PackedBackwardArgs::check() const {
 
 BackwardArgs PackedBackwardArgs::split_args() const {
   const at::ScalarType dtype = packed.scalar_type();
-  BackwardArgs args{Args{{{}, {}, {}, attn_mask, padding}, mask, is_causal, scale, masking},
+  BackwardArgs args{Args{{{}, {}, {}, attn_mask, padding, sequences}, mask, is_causal, scale, masking},
                     layout.split(grad, 1)[0],
                     logsumexp,
                     dtype,

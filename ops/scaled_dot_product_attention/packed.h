@@ -80,8 +80,9 @@ struct PackedBackwardArgs {
   static constexpr const char* kSchema =
       "_packed_attention_backward(Tensor grad, Tensor packed, Tensor? attn_mask, Tensor? padding, Tensor logsumexp, "
       "Tensor? output, Tensor? dropout_key, float p, SymInt[] index_map, bool is_causal, float? scale, int heads, "
-      "bool batch_first, int key_heads, ScalarType? mask_dtype, float? fill=None, bool is_decomposed=False) -> "
-      "Tensor[]";
+      "bool batch_first, int key_heads, ScalarType? mask_dtype, float? fill=None, bool is_decomposed=False, "
+      "Tensor? query_offsets=None, Tensor? key_offsets=None, Tensor? query_starts=None, Tensor? key_starts=None, "
+      "SymInt[]? padded_lengths=None) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad, packed;
@@ -94,11 +95,13 @@ struct PackedBackwardArgs {
   HeadLayout layout;
   GradDtype mask_dtype;
   Masking masking{};
+  Sequences sequences{};
 
   auto fields() {
-    return std::tie(grad, packed, attn_mask, padding, logsumexp, output, mask.key, mask.p, mask.index_map, is_causal,
-                    scale, layout.heads, layout.batch_first, layout.key_heads, mask_dtype, masking.fill,
-                    masking.is_decomposed);
+    return std::tuple_cat(std::tie(grad, packed, attn_mask, padding, logsumexp, output, mask.key, mask.p,
+                                   mask.index_map, is_causal, scale, layout.heads, layout.batch_first, layout.key_heads,
+                                   mask_dtype, masking.fill, masking.is_decomposed),
+                          sequences.fields());
   }
   /// Only that the rows can be split. `split_args` checks the rest, so that the views are made once.
   void check() const;

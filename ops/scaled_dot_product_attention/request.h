@@ -25,6 +25,8 @@ struct Request {
   CallFacts facts(const HeadFacts& heads) const {
     CallFacts facts{heads, dropout_p, asks_for_our_mask(), masking.is_decomposed, prefers_flash};
     facts.has_two_masks = operands.padding.has_value();
+    facts.has_sequences = operands.sequences.are_given();
+    facts.has_sliding_window = masking.sliding.is_given();
     return facts;
   }
 };

@@ -74,6 +74,21 @@ class NormOptions(NamedTuple):
     dtype: torch.dtype
 
 
+class Sequences(NamedTuple):
+    """Where the sequences lie in operands that are one packed row. Offsets and starts are int32.
+
+    Sequence b has the rows from `offsets[b]` to `offsets[b + 1]`, which stand at the positions from `starts[b]` on in
+    a padded batch. Masks, `is_causal` and dropout keep that batch's coordinates: `[sequences, heads, max_q, max_k]`.
+    """
+
+    query_offsets: Any = None
+    key_offsets: Any = None
+    query_starts: Any = None
+    key_starts: Any = None
+    max_q: Any = 0
+    max_k: Any = 0
+
+
 class AttentionOptions(NamedTuple):
     """The arguments of attention, after its operands. `padding` is a bool mask beside an additive `mask`."""
 
@@ -83,6 +98,7 @@ class AttentionOptions(NamedTuple):
     is_causal: Any = False
     scale: float | None = None
     masking: Masking = Masking()
+    sequences: Sequences | None = None
 
 
 class Plan:
@@ -237,8 +253,10 @@ class Plan:
         return *self._in(rotation.cos, rotation.sin), rotation.interleaved, *self._in(*norms[:2]), *norms[2:]
 
     def _attention(self, options: AttentionOptions) -> tuple[Any, ...]:
-        mask, padding, dropout, is_causal, scale, masking = options
-        return *self._in(mask, padding), *self._dropout(dropout), *self._sizes([is_causal]), scale, *masking
+        mask, padding, dropout, is_causal, scale, masking, sequences = options
+        fields = *self._in(mask, padding), *self._dropout(dropout), *self._sizes([is_causal]), scale, *masking
+        *tensors, max_q, max_k = sequences or Sequences()
+        return *fields, *self._in(*tensors), *self._sizes([max_q, max_k])
 
 
 @functools.lru_cache(maxsize=1024)

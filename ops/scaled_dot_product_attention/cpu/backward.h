@@ -14,6 +14,7 @@ template <class T>
 struct BackwardTensors {
   Heads grad;
   const T* logsumexp;
+  int64_t rows;  // of the logsumexp
   Heads grad_query, grad_key, grad_value;
 };
 
@@ -83,21 +84,21 @@ class AttentionBackward {
 
   /// Needs all tiles kept. Adds to `grad_mask`, if that is defined.
   void run_head(int64_t head, const Heads& grad_mask) {
-    grad_key_.zero();
-    grad_value_.zero();
-    std::array<SoftmaxGradient<T>, kTileQueries> softmax;
+    const Extent keys = tiling_.keys_of(head);
+    for (int64_t first_key = keys.begin; first_key < keys.end; first_key += kTileKeys) zero_keys(head, first_key);
     for (int64_t block = 0; block < tiling_.query_blocks(); ++block) {
-      run_queries(tiling_.block(head, block), softmax.data(), [&](const Tile& tile) { add_to_keys(tile, grad_mask); });
+      run_queries(tiling_.block(head, block), softmax_.data(), [&](const Tile& tile) { add_to_keys(tile, grad_mask); });
     }
-    for (int64_t first_key = 0; first_key < tiling_.keys; first_key += kTileKeys) write_keys(head, first_key);
+    for (int64_t first_key = keys.begin; first_key < keys.end; first_key += kTileKeys) write_keys(head, first_key);
   }
 
   /// Writes a block of query's gradient, and leaves the sums of each of its queries in `softmax`. Calls `also(tile)`
   /// while each tile's weights and their gradient are at hand.
   template <class Also>
   void run_queries(const Tile& block, SoftmaxGradient<T>* softmax, const Also& also) {
+    if (block.queries == 0) return;
     start_block(block);
-    const T* logsumexp = tensors_.logsumexp + block.head * tiling_.queries + block.first_query;
+    const T* logsumexp = tensors_.logsumexp + tiling_.first_row(block);
     for (int64_t row = 0; row < block.queries; ++row) softmax[row] = {logsumexp[row], T(tiling_.dropout.scale)};
     tiling_.for_each_tile(block, [&](const Tile& tile) { absorb(tile, softmax); });
 
@@ -113,15 +114,14 @@ class AttentionBackward {
     tensors_.grad_query.write(block.head, block.first_query, grad_query);
   }
 
-  /// Writes a tile of the gradients of key and value, given what `run_queries` left for every query of the head.
+  /// Writes a tile of the gradients of key and value, given what `run_queries` left for every query.
   void run_keys(int64_t head, int64_t first_key, const SoftmaxGradient<T>* softmax, const Heads& grad_mask) {
-    grad_key_.zero();
-    grad_value_.zero();
+    zero_keys(head, first_key);
     for (int64_t block = 0; block < tiling_.query_blocks(); ++block) {
       const Tile tile = tiling_.tile(tiling_.block(head, block), first_key);
       if (tile.keys == 0) continue;
       start_block(tile);
-      finish(tile, softmax + tile.first_query, /*is_absorbed=*/false);
+      finish(tile, softmax + tiling_.first_row(tile), /*is_absorbed=*/false);
       add_to_keys(tile, grad_mask);
     }
     write_keys(head, first_key);
@@ -178,10 +178,21 @@ class AttentionBackward {
     });
   }
 
+  /// The sums for all of a tile's keys.
+  Matrix<T> sums_in(const PerTile<T>& sums, int64_t head, int64_t first_key) const {
+    const Tile tile = tiling_.whole_keys(head, first_key);
+    return sums[tile].part(sums[tile].rows, tile.columns());
+  }
+
+  void zero_keys(int64_t head, int64_t first_key) const {
+    sums_in(grad_key_, head, first_key).zero_from(0);
+    sums_in(grad_value_, head, first_key).zero_from(0);
+  }
+
   void write_keys(int64_t head, int64_t first_key) const {
     const auto write = [&](const Heads& to, const PerTile<T>& sums) {
       if (!to.defined()) return;
-      const Matrix<T> columns = sums[{head, 0, 0, first_key}], rows = key_rows_.part(columns.columns, columns.rows);
+      const Matrix<T> columns = sums_in(sums, head, first_key), rows = key_rows_.part(columns.columns, columns.rows);
       transpose(rows, columns);
       to.write(head, first_key, rows);
     };
@@ -197,12 +208,13 @@ class AttentionBackward {
   KeyTiles<T, KeysAs::kColumns> value_;
   PerTile<T> grad_key_, grad_value_, weights_, grad_weights_;
   Scratch<T> key_rows_, grad_, grad_query_, grad_columns_, query_columns_;
+  std::array<SoftmaxGradient<T>, kTileQueries> softmax_;
 };
 
 template <class T>
 void run_by_heads(const Tiling& tiling, const BackwardTensors<T>& tensors,
                   const std::vector<MaskGradient::Task>& tasks) {
-  share_out(static_cast<int64_t>(tasks.size()), [&](int64_t begin, int64_t end) {
+  tiling.share(static_cast<int64_t>(tasks.size()), [&](int64_t begin, int64_t end) {
     AttentionBackward<T> backward(tiling, tensors, Keep::kAllTiles, Keep::kAllTiles);
     for (int64_t task = begin; task < end; ++task) {
       for (const int64_t head : tasks[task].heads) backward.run_head(head, tasks[task].sums);
@@ -214,25 +226,27 @@ void run_by_heads(const Tiling& tiling, const BackwardTensors<T>& tensors,
 template <class T>
 void run_split(const Tiling& tiling, const BackwardTensors<T>& tensors, const std::vector<MaskGradient::Task>& tasks,
                int64_t tiles_together) {
-  std::vector<SoftmaxGradient<T>> softmax(tiling.heads * tiling.queries);
+  std::vector<SoftmaxGradient<T>> softmax(tensors.rows);
   const int64_t blocks = tiling.query_blocks();
   const Keep keep_weights = tiling.has_room_for(2 * tiling.most_rows()) ? Keep::kAllTiles : Keep::kOneTile;
-  share_out(tiling.heads * blocks, [&](int64_t begin, int64_t end) {
+  tiling.share(tiling.heads * blocks, [&](int64_t begin, int64_t end) {
     AttentionBackward<T> backward(tiling, tensors, Keep::kOneTile, keep_weights);
     for (int64_t task = begin; task < end; ++task) {
       const Tile block = tiling.block(task / blocks, from_both_ends(task % blocks, blocks));
-      backward.run_queries(block, &softmax[block.head * tiling.queries + block.first_query], [](const Tile&) {});
+      if (block.queries > 0) backward.run_queries(block, &softmax[tiling.first_row(block)], [](const Tile&) {});
     }
   });
   const int64_t parts = tiling.key_blocks() / tiles_together, keys = tiles_together * kTileKeys;
-  share_out(static_cast<int64_t>(tasks.size()) * parts, [&](int64_t begin, int64_t end) {
+  tiling.share(static_cast<int64_t>(tasks.size()) * parts, [&](int64_t begin, int64_t end) {
     AttentionBackward<T> backward(tiling, tensors, Keep::kOneTile, Keep::kOneTile);
     for (int64_t number = begin; number < end; ++number) {
       const MaskGradient::Task& task = tasks[number / parts];
       const int64_t start = from_both_ends(number % parts, parts) * keys;
       for (const int64_t head : task.heads) {
-        for (int64_t first_key = start; first_key < start + keys; first_key += kTileKeys) {
-          backward.run_keys(head, first_key, &softmax[head * tiling.queries], task.sums);
+        const Extent extent = tiling.keys_of(head);
+        const int64_t last = std::min(extent.begin + start + keys, extent.end);
+        for (int64_t first_key = extent.begin + start; first_key < last; first_key += kTileKeys) {
+          backward.run_keys(head, first_key, softmax.data(), task.sums);
         }
       }
     }
@@ -257,14 +271,14 @@ void run_attention_backward(const ops::attention::BackwardArgs& args, const ops:
   const at::Tensor &query = args.query, logsumexp = args.logsumexp.contiguous();
   const at::ScalarType dtype = logsumexp.scalar_type();
   const GroupedGradient grad_key(gradients.key, query, dtype), grad_value(gradients.value, query, dtype);
-  const MaskGradient grad_mask(gradients.attn_mask, query, tiling.heads, dtype);
-  const BackwardTensors<T> tensors{{args.grad, query},
-                                   logsumexp.const_data_ptr<T>(),
-                                   {gradients.query, query},
-                                   {grad_key.parts(), query},
-                                   {grad_value.parts(), query}};
+  const MaskGradient grad_mask(gradients.attn_mask, tiling.shape, tiling.heads, dtype);
+  const BackwardTensors<T> tensors{
+      tiling.like_query(args.grad),       logsumexp.const_data_ptr<T>(),     logsumexp.numel(),
+      tiling.like_query(gradients.query), tiling.like_key(grad_key.parts()), tiling.like_key(grad_value.parts())};
   // Tiles that add to one column of the mask's gradient must take turns, and in one order whatever the threads.
-  const bool tiles_share_sums = gradients.attn_mask.defined() && gradients.attn_mask.size(-1) == 1;
+  // Sequences that start at different keys cut the columns differently.
+  const bool tiles_share_sums =
+      gradients.attn_mask.defined() && (gradients.attn_mask.size(-1) == 1 || args.sequences.keys.starts);
   const bool heads_fit = tiling.has_room_for(2 * (tiling.width + tiling.value_width + tiling.most_rows()) +
                                              round_up(tiling.width, kKeyPadding));
   if (heads_fit && (tiles_share_sums || !splitting_pays(tiling, static_cast<int64_t>(grad_mask.tasks().size())))) {

@@ -57,23 +57,25 @@ class AttentionForward {
         sums_(tiling.most_rows(), tiling.value_width) {}
 
   void run(const Heads& output, T* logsumexp, const Tile& block) {
+    if (block.queries == 0) return;
     scorer_.start_block(block);
     const Matrix<T> sums = sums_.part(block.rows(), tiling_.value_width);
     sums.zero_from(0);
-    std::array<RunningSoftmax<T>, kTileQueries> softmax;
+    std::fill_n(softmax_.begin(), block.queries, RunningSoftmax<T>());
     tiling_.for_each_tile(block, [&](const Tile& tile) {
       const Matrix<T> weights = weights_.part(tile.rows(), tile.columns());
       scorer_.score(weights, tile);
       for (int64_t row = 0; row < tile.queries; ++row) {
-        const T correction = softmax[row].absorb(weights[row], weights.columns, scorer_.kept_in(tile, row));
+        const T correction = softmax_[row].absorb(weights[row], weights.columns, scorer_.kept_in(tile, row));
         scale_row(sums[row], sums.columns, correction);
       }
       multiply(Into::kAdd, sums, weights, value_(tile));
     });
+    logsumexp += tiling_.first_row(block);
     const T blind = tiling_.masking.is_decomposed ? std::numeric_limits<T>::quiet_NaN() : 0;
     for (int64_t row = 0; row < block.queries; ++row) {
-      scale_row(sums[row], sums.columns, static_cast<T>(softmax[row].normaliser(blind) * tiling_.dropout.scale));
-      logsumexp[block.head * tiling_.queries + block.first_query + row] = softmax[row].logsumexp();
+      scale_row(sums[row], sums.columns, static_cast<T>(softmax_[row].normaliser(blind) * tiling_.dropout.scale));
+      logsumexp[row] = softmax_[row].logsumexp();
     }
     output.write(block.head, block.first_query, sums);
   }
@@ -83,16 +85,17 @@ class AttentionForward {
   Scorer<T> scorer_;
   KeyTiles<T, KeysAs::kRows> value_;
   Scratch<T> weights_, sums_;
+  std::array<RunningSoftmax<T>, kTileQueries> softmax_;
 };
 
 template <class T>
 void run_attention(const at::Tensor& output, const at::Tensor& logsumexp, const ops::attention::Args& attention) {
   const Tiling tiling(attention);
-  const Heads output_heads(output, attention.query);
+  const Heads output_heads = tiling.like_query(output);
   T* const logsumexp_data = logsumexp.mutable_data_ptr<T>();
   const int64_t blocks = tiling.query_blocks();
   const bool keeps = blocks > 1 && tiling.has_room_for(tiling.width + round_up(tiling.value_width, kKeyPadding));
-  share_out(tiling.heads * blocks, [&](int64_t begin, int64_t end) {
+  tiling.share(tiling.heads * blocks, [&](int64_t begin, int64_t end) {
     AttentionForward<T> forward(tiling, keeps ? Keep::kAllTiles : Keep::kOneTile);
     for (int64_t task = begin; task < end; ++task) {
       forward.run(output_heads, logsumexp_data, tiling.block(task / blocks, from_both_ends(task % blocks, blocks)));

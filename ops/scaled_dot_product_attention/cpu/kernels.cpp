@@ -12,6 +12,7 @@ namespace {
 
 bool cpu_kernel_supports(const attention::Args& args) {
   if (args.query.numel() == 0 || args.value.numel() == 0) return false;
+  if (args.sequences.are_given() && args.sequences.count() == 0) return false;
   // Each thread holds some thousand rows of a head, which if those are very wide would outweigh short operands.
   const int64_t width = std::max(args.query.size(-1), args.value.size(-1));
   return width <= std::max<int64_t>(512, 16 * std::min(args.query.size(-2), args.key.size(-2)));

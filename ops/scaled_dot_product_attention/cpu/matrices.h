@@ -7,12 +7,15 @@
 #include "ops/common/torch_internals.h"
 #include "ops/cpu/lanes.h"
 #include "ops/cpu/spans.h"
+#include "ops/scaled_dot_product_attention/sequences.h"
 
 namespace leanops::cpu::CPU_CAPABILITY {
 
 constexpr int64_t round_up(int64_t a, int64_t b) {
   return divide_up(a, b) * b;
 }
+
+using ops::attention::Extent;
 
 /// A view.
 template <class T>
@@ -73,10 +76,12 @@ void scale_row(T* row, int64_t count, T factor) {
 }
 
 /// The matrices of a tensor [..., heads, rows, columns], found by the number of a query head among all the batch's.
-/// The tensor may broadcast along any dimension, and may have one head for each group of query's.
+/// The tensor may broadcast along any dimension, and may have one head for each group of query's. Rows are named
+/// by their positions, even if they are `packed`.
 class Heads {
  public:
-  Heads(const at::Tensor& tensor, const at::Tensor& query) : tensor_(tensor), query_sizes_(query.sizes()) {
+  Heads(const at::Tensor& tensor, at::IntArrayRef weights_shape, c10::ArrayRef<Extent> packed = {})
+      : tensor_(tensor), weights_shape_(weights_shape), packed_(packed) {
     if (!tensor.defined()) return;
     row_stride_ = tensor.size(-2) == 1 ? 0 : tensor.stride(-2);
     column_stride_ = tensor.size(-1) == 1 ? 0 : tensor.stride(-1);
@@ -88,10 +93,10 @@ class Heads {
 
   /// Returns the offset of a position, in elements.
   int64_t offset_of(int64_t head, int64_t row = 0, int64_t column = 0) const {
-    int64_t offset = row * row_stride_ + column * column_stride_;
+    int64_t offset = (packed_.empty() ? row : extent_of(head).row_at(row)) * row_stride_ + column * column_stride_;
     for (int64_t d = tensor_.dim() - 3; d >= 0; --d) {
-      offset += head % query_sizes_[d] / (query_sizes_[d] / tensor_.size(d)) * tensor_.stride(d);
-      head /= query_sizes_[d];
+      offset += head % weights_shape_[d] / (weights_shape_[d] / tensor_.size(d)) * tensor_.stride(d);
+      head /= weights_shape_[d];
     }
     return offset;
   }
@@ -109,10 +114,10 @@ class Heads {
     for (int64_t row = 0; row < count; ++row) body(row, corner + row * row_stride_);
   }
 
-  /// Rows past the tensor's last are zero.
+  /// Rows past the head's last are zero.
   template <class T>
   void read(const Matrix<T>& to, int64_t head, int64_t first_row) const {
-    const int64_t count = rows_from(first_row, to.rows);
+    const int64_t count = rows_from(head, first_row, to.rows);
     with_dtype(dtype(), [&](auto type) {
       for_each_row<const decltype(type)>(head, first_row, 0, count, [&](int64_t row, const auto* from) {
         convert(to[row], from, column_stride_, to.columns);
@@ -121,12 +126,12 @@ class Heads {
     to.zero_from(count);
   }
 
-  /// Rows past the tensor's last are left out.
+  /// Rows past the head's last are left out.
   template <class T>
   void write(int64_t head, int64_t first_row, const Matrix<T>& from) const {
     with_dtype(dtype(), [&](auto type) {
       using Element = decltype(type);
-      for_each_row<Element>(head, first_row, 0, rows_from(first_row, from.rows), [&](int64_t row, Element* to) {
+      for_each_row<Element>(head, first_row, 0, rows_from(head, first_row, from.rows), [&](int64_t row, Element* to) {
         if (column_stride_ == 1) return convert(to, from[row], 1, from.columns);
         for (int64_t i = 0; i < from.columns; ++i) to[i * column_stride_] = static_cast<Element>(from[row][i]);
       });
@@ -134,10 +139,15 @@ class Heads {
   }
 
  private:
-  int64_t rows_from(int64_t first_row, int64_t most) const { return std::min(most, tensor_.size(-2) - first_row); }
+  const Extent& extent_of(int64_t head) const { return packed_[head / weights_shape_[1]]; }
+
+  int64_t rows_from(int64_t head, int64_t first_row, int64_t most) const {
+    return std::min(most, (packed_.empty() ? tensor_.size(-2) : extent_of(head).end) - first_row);
+  }
 
   at::Tensor tensor_;
-  at::IntArrayRef query_sizes_;
+  at::IntArrayRef weights_shape_;
+  c10::ArrayRef<Extent> packed_;
   int64_t row_stride_ = 0, column_stride_ = 0;
 };
 

@@ -48,10 +48,10 @@ class MaskGradient {
     Heads sums;
   };
 
-  MaskGradient(const at::Tensor& gradient, const at::Tensor& query, int64_t heads, at::ScalarType dtype)
+  MaskGradient(const at::Tensor& gradient, at::IntArrayRef weights_shape, int64_t heads, at::ScalarType dtype)
       : gradient_(gradient) {
     if (!gradient.defined()) {
-      for (int64_t head = 0; head < heads; ++head) tasks_.push_back({{head}, Heads(gradient, query)});
+      for (int64_t head = 0; head < heads; ++head) tasks_.push_back({{head}, Heads(gradient, weights_shape)});
       return;
     }
     const int64_t matrices = gradient.numel() / (gradient.size(-2) * gradient.size(-1));
@@ -59,7 +59,7 @@ class MaskGradient {
     at::DimVector shape(gradient.sizes());
     shape.insert(shape.begin(), parts);
     parts_ = at::zeros(shape, gradient.options().dtype(dtype));
-    const Heads first_part(parts_[0], query);
+    const Heads first_part(parts_[0], weights_shape);
     std::map<int64_t, std::vector<int64_t>> heads_at;
     for (int64_t head = 0; head < heads; ++head) heads_at[first_part.offset_of(head)].push_back(head);
     for (const auto& [offset, sharers] : heads_at) {
@@ -67,7 +67,7 @@ class MaskGradient {
         const auto start_of = [&, &all = sharers](int64_t number) {
           return all.begin() + heads / matrices * number / parts;
         };
-        tasks_.push_back({{start_of(part), start_of(part + 1)}, Heads(parts_[part], query)});
+        tasks_.push_back({{start_of(part), start_of(part + 1)}, Heads(parts_[part], weights_shape)});
       }
     }
   }

@@ -5,6 +5,7 @@
 #include <ATen/Parallel.h>
 
 #include <array>
+#include <atomic>
 #include <limits>
 
 #include "ops/cpu/mask.h"
@@ -30,48 +31,106 @@ struct Tile {
   int64_t columns() const { return round_up(keys, kKeyPadding); }
 };
 
-/// The sizes of a call, and its operands. Threads share it.
+/// Calls `body(begin, end)` on each thread's share of the tasks. Even one task runs in a parallel region: outside one,
+/// BLAS would split its matmuls by the number of threads, and their bits would follow.
+template <class Body>
+void share_out(int64_t tasks, const Body& body) {
+  at::parallel_for(0, std::max<int64_t>(tasks, 2), 1, [&](int64_t begin, int64_t end) {
+    if (begin < tasks) body(begin, std::min(end, tasks));
+  });
+}
+
+/// The sizes of a call, and its operands. Threads share it. A head's tiles start at its sequence's first positions.
 struct Tiling {
   explicit Tiling(const ops::attention::Args& attention)
-      : query(attention.query, attention.query),
-        key(attention.key, attention.query),
-        value(attention.value, attention.query),
+      : shape(C10_AS_INTARRAYREF_SLOW(attention.weights_shape())),
+        extents(attention.sequences.are_given()
+                    ? std::make_optional<ops::attention::Extents>(attention.sequences, attention.query, attention.key)
+                    : std::nullopt),
+        query(like_query(attention.query)),
+        key(like_key(attention.key)),
+        value(like_key(attention.value)),
         bias(attention.attn_mask && attention.attn_mask->is_floating_point() ? *attention.attn_mask : at::Tensor(),
-             attention.query),
-        seen(or_undefined(bool_mask_of(attention)), attention.query),
-        queries(attention.query.size(-2)),
-        keys(attention.key.size(-2)),
+             shape),
+        seen(or_undefined(bool_mask_of(attention)), shape),
+        queries(extents ? longest(extents->queries) : shape.end()[-2]),
+        keys(extents ? longest(extents->keys) : shape.back()),
         width(attention.query.size(-1)),
         value_width(attention.value.size(-1)),
-        heads(attention.query.numel() / (queries * width)),
-        is_causal(attention.is_causal),
+        heads(c10::multiply_integers(shape.begin(), shape.end() - 2)),
+        query_rows(attention.query.size(-2)),
+        reach_back(attention.masking.sliding.left.value_or(shape.end()[-2])),
+        reach_ahead(attention.is_causal ? 0 : attention.masking.sliding.right.value_or(shape.back())),
         scale(attention.scale()),
         masking(attention.masking),
         rounds_sum(masking.rounds_sum_with(attention.attn_mask)),
-        dropout(attention.mask, MemoryOrder(C10_AS_INTARRAYREF_SLOW(attention.weights_shape()))) {}
+        dropout(attention.mask, MemoryOrder(at::IntArrayRef(shape))) {}
+
+  Tiling(const Tiling&) = delete;
+  Tiling& operator=(const Tiling&) = delete;
+
+  static int64_t longest(const std::vector<Extent>& all) {
+    const auto is_shorter = [](const Extent& a, const Extent& b) { return a.length() < b.length(); };
+    return std::max_element(all.begin(), all.end(), is_shorter)->length();
+  }
+
+  Heads like_query(const at::Tensor& x) const { return extents ? Heads(x, shape, extents->queries) : Heads(x, shape); }
+  Heads like_key(const at::Tensor& x) const { return extents ? Heads(x, shape, extents->keys) : Heads(x, shape); }
+
+  Extent queries_of(int64_t head) const { return extents ? extents->queries[head / shape[1]] : Extent{0, queries, 0}; }
+  Extent keys_of(int64_t head) const { return extents ? extents->keys[head / shape[1]] : Extent{0, keys, 0}; }
+
+  /// The place of the tile's first query among the rows of all heads, as in the logsumexp.
+  int64_t first_row(const Tile& tile) const {
+    return (extents ? tile.head % shape[1] : tile.head) * query_rows + queries_of(tile.head).row_at(tile.first_query);
+  }
 
   int64_t query_blocks() const { return divide_up(queries, kTileQueries); }
   int64_t key_blocks() const { return divide_up(keys, kTileKeys); }
-  int64_t most_rows() const { return block(0, 0).rows(); }
-  int64_t most_columns() const { return std::min(kTileKeys, padded_keys()); }
-  int64_t padded_keys() const { return round_up(keys, kKeyPadding); }
+  int64_t most_rows() const { return std::min(kTileQueries, round_up(queries, kQueryPadding)); }
+  int64_t most_columns() const { return std::min(kTileKeys, round_up(keys, kKeyPadding)); }
 
-  /// A tile that has its queries, and no keys yet.
+  /// A tile that has its queries, which may be none, and no keys yet.
   Tile block(int64_t head, int64_t number) const {
-    return {head, number * kTileQueries, std::min(kTileQueries, queries - number * kTileQueries)};
+    const Extent extent = queries_of(head);
+    const int64_t first = extent.begin + number * kTileQueries;
+    return {head, first, std::clamp<int64_t>(extent.end - first, 0, kTileQueries)};
   }
 
-  /// Leaves out the keys that a causal mask hides from the whole block, and so may have none.
+  /// A tile that has all of its keys, which may be none, and no queries.
+  Tile whole_keys(int64_t head, int64_t first_key) const {
+    return {head, 0, 0, first_key, std::clamp<int64_t>(keys_of(head).end - first_key, 0, kTileKeys)};
+  }
+
+  /// Leaves out the keys that lie too far ahead for the whole block. It has none if they all lie too far back.
   Tile tile(Tile block, int64_t first_key) const {
-    const int64_t end = is_causal ? std::min(keys, block.first_query + block.queries) : keys;
+    const int64_t end = std::min(keys_of(block.head).end, block.first_query + block.queries + reach_ahead);
+    const bool is_seen = block.queries > 0 && first_key + kTileKeys > block.first_query - reach_back;
     block.first_key = first_key;
-    block.keys = std::clamp<int64_t>(end - first_key, 0, kTileKeys);
+    block.keys = is_seen ? std::clamp<int64_t>(end - first_key, 0, kTileKeys) : 0;
     return block;
   }
 
   template <class Body>
   void for_each_tile(const Tile& block, const Body& body) const {
-    for (Tile next = tile(block, 0); next.keys > 0; next = tile(block, next.first_key + kTileKeys)) body(next);
+    const int64_t begin = keys_of(block.head).begin;
+    const int64_t skipped = std::max<int64_t>(block.first_query - reach_back - begin, 0) / kTileKeys * kTileKeys;
+    for (Tile next = tile(block, begin + skipped); next.keys > 0; next = tile(block, next.first_key + kTileKeys))
+      body(next);
+  }
+
+  /// As `share_out`. Sequences differ in length, so there each thread takes a few tasks whenever it is free.
+  template <class Body>
+  void share(int64_t tasks, const Body& body) const {
+    const int64_t threads = at::get_num_threads();
+    if (!extents || threads == 1) return share_out(tasks, body);
+    constexpr int64_t kTurns = 16;
+    const int64_t step = divide_up(tasks, kTurns * threads);
+    std::atomic<int64_t> next = 0;
+    share_out(threads, [&](int64_t, int64_t) {
+      for (int64_t begin = next.fetch_add(step); begin < tasks; begin = next.fetch_add(step))
+        body(begin, std::min(begin + step, tasks));
+    });
   }
 
   /// Whether a thread may keep `numbers` for each key of a head: they are few, or fewer than torch's weights take.
@@ -80,9 +139,12 @@ struct Tiling {
     return numbers * keys <= kFew || numbers <= 2 * queries;
   }
 
+  at::DimVector shape;  // of the weights
+  std::optional<ops::attention::Extents> extents;
   Heads query, key, value, bias, seen;
-  int64_t queries, keys, width, value_width, heads;
-  bool is_causal;
+  int64_t queries, keys;  // the most that a head has
+  int64_t width, value_width, heads, query_rows;
+  int64_t reach_back, reach_ahead;  // by the sliding window and the causal mask
   double scale;
   ops::attention::Masking masking;
   bool rounds_sum;
@@ -101,7 +163,6 @@ class PerTile {
   int64_t slots() const { return slots_; }
   int64_t slot_of(const Tile& tile) const { return tile.first_key / kTileKeys % slots_; }
   Matrix<T> operator[](const Tile& tile) const { return memory_.part(slot_of(tile) * rows_, rows_, memory_.columns); }
-  void zero() const { memory_.zero_from(0); }
 
  private:
   int64_t slots_, rows_;
@@ -124,10 +185,12 @@ class KeyTiles {
 
   Matrix<T> operator()(const Tile& tile) {
     const Matrix<T> slot = tiles_[tile];
-    const int64_t position = tile.head * tiling_.keys + tile.first_key;
+    const int64_t position = tile.head * tiling_.shape.back() + tile.first_key;
     if (std::exchange(loaded_[tiles_.slot_of(tile)], position) != position) {
-      source_.read(kAsRows ? slot : rows_, tile.head, tile.first_key);
-      if (!kAsRows) transpose<T>(slot, rows_);
+      const int64_t count = tiling_.whole_keys(tile.head, tile.first_key).columns();
+      const Matrix<T> rows = (kAsRows ? slot : rows_).part(count, width_);
+      source_.read(rows, tile.head, tile.first_key);
+      if (!kAsRows) transpose<T>(slot, rows);
     }
     return kAsRows ? slot.part(tile.columns(), width_) : slot.part(width_, tile.columns());
   }
@@ -167,8 +230,11 @@ class Scorer {
     if (tiling_.bias.defined()) add_bias(scores, tile);
     if (tiling_.seen.defined()) fill_hidden(scores, tile, tiling_.masking.fill.value_or(kHidden<T>));
     for (int64_t row = 0; row < tile.queries; ++row) {
-      const int64_t seen = tiling_.is_causal ? tile.first_query + row + 1 - tile.first_key : tile.keys;
-      std::fill(scores[row] + std::clamp<int64_t>(seen, 0, tile.keys), scores[row] + scores.columns, kHidden<T>);
+      const auto column = [&](int64_t ahead) {
+        return scores[row] + std::clamp<int64_t>(tile.first_query + row + ahead - tile.first_key, 0, tile.keys);
+      };
+      std::fill(scores[row], column(-tiling_.reach_back), kHidden<T>);
+      std::fill(column(tiling_.reach_ahead + 1), scores[row] + scores.columns, kHidden<T>);
     }
     scores.zero_from(tile.queries);
   }
@@ -191,8 +257,8 @@ class Scorer {
   /// The dropout mask of a row of the tile, as MaskReader gives it.
   const uint8_t* kept_in(const Tile& tile, int64_t row) {
     if (!tiling_.dropout.drops) return kAllKept.data();
-    const int64_t query = tile.head * tiling_.queries + tile.first_query + row;
-    return mask_reader_.read(query * tiling_.keys + tile.first_key, tile.keys);
+    const int64_t query = tile.head * tiling_.shape.end()[-2] + tile.first_query + row;
+    return mask_reader_.read(query * tiling_.shape.back() + tile.first_key, tile.keys);
   }
 
  private:
@@ -245,15 +311,6 @@ LEANOPS_INLINE T add_lanes(const Vec<T>& lanes) {
 /// Under a causal mask one end costs most, so taking from the two ends in turn evens out the threads' shares.
 constexpr int64_t from_both_ends(int64_t task, int64_t count) {
   return task % 2 == 0 ? task / 2 : count - 1 - task / 2;
-}
-
-/// Calls `body(begin, end)` on each thread's share of the tasks. Even one task runs in a parallel region: outside one,
-/// BLAS would split its matmuls by the number of threads, and their bits would follow.
-template <class Body>
-void share_out(int64_t tasks, const Body& body) {
-  at::parallel_for(0, std::max<int64_t>(tasks, 2), 1, [&](int64_t begin, int64_t end) {
-    if (begin < tasks) body(begin, std::min(end, tasks));
-  });
 }
 
 }  // namespace leanops::cpu::CPU_CAPABILITY

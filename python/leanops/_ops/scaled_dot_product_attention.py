@@ -109,6 +109,7 @@ OP = Op(
         "grad": Elements(),
         "output": Elements(),
         "logsumexp": Local(),
+        **dict.fromkeys(["query_offsets", "key_offsets", "query_starts", "key_starts"], Local()),
     },
     references=["query"],
     whole=[-2, -1],
