@@ -11,6 +11,7 @@
 #include <leanops/dropout_mask.h>
 #include <leanops/gated.h>
 #include <leanops/linear.h>
+#include <leanops/linear_cross_entropy.h>
 #include <leanops/lora_linear.h>
 #include <leanops/new_key.h>
 #include <leanops/nn/bias.h>

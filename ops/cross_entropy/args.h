@@ -8,10 +8,36 @@ namespace leanops::ops::cross_entropy {
 
 enum Reduction : uint8_t { kNone, kMean, kSum };
 
+/// What this loss and `linear_cross_entropy` share.
 struct Options {
   int64_t ignore_index, reduction;
   double label_smoothing;
+  double scale = 1, softcap = 0;  // those of a math::LogitTransform
+
+  /// From the arguments of a public op.
+  static Options of(const char* op, int64_t ignore_index, std::string_view reduction, double label_smoothing,
+                    double scale = 1, std::optional<double> softcap = std::nullopt);
+
+  auto fields() { return std::tie(ignore_index, reduction, label_smoothing, scale, softcap); }
+  void check(const char* op) const;
+  bool transforms() const { return scale != 1 || softcap != 0; }
+
+  Options unreduced() const { return {ignore_index, kNone, label_smoothing, scale, softcap}; }
+  c10::SymIntArrayRef loss_size(const at::Tensor& target) const;
+  at::Tensor reduced(const at::Tensor& losses, const at::Tensor& target) const;
+  /// The upstream gradient of each row's loss, from that of the reduced loss. It may need broadcasting.
+  at::Tensor grad_of_rows(const at::Tensor& grad, const at::Tensor& target) const;
 };
+
+/// Checks that there is an int64 target for each row of the operand `name`.
+void check_target(const char* op, const char* name, const at::Tensor& rows, const at::Tensor& target);
+
+/// Checks a tensor that must be in the compute type of the operand `name`.
+void check_wide(const char* op, const char* name, const at::Tensor& operand, const char* wide_name,
+                const at::Tensor& wide, c10::SymIntArrayRef size);
+
+/// Checks that each target on the CPU is a class or is ignored.
+void check_classes(const char* op, const at::Tensor& target, int64_t classes, int64_t ignore_index);
 
 /// Where forward writes. `copy` is undefined, or gets the logits, with zeros in ignored rows.
 struct Outputs {
@@ -24,14 +50,14 @@ struct Outputs {
 struct Args {
   static constexpr const char* kOp = "cross_entropy";
   static constexpr const char* kSchema =
-      "_cross_entropy(Tensor logits, Tensor target, int ignore_index, int reduction, float label_smoothing) "
-      "-> (Tensor, Tensor)";
+      "_cross_entropy(Tensor logits, Tensor target, int ignore_index, int reduction, float label_smoothing, "
+      "float scale, float softcap) -> (Tensor, Tensor)";
   using Result = std::tuple<at::Tensor, at::Tensor>;
 
   at::Tensor logits, target;
   Options options;
 
-  auto fields() { return std::tie(logits, target, options.ignore_index, options.reduction, options.label_smoothing); }
+  auto fields() { return std::tuple_cat(std::tie(logits, target), options.fields()); }
   void check() const;
   Outputs allocate() const;
   bool is_empty() const { return target.numel() == 0; }
@@ -43,6 +69,9 @@ struct Args {
   /// Whether a kernel may be called directly: the call is not empty, and nothing looks on or stands for its tensors.
   bool bypasses_dispatcher() const;
 };
+
+/// The differentiable loss of any tensors, DTensors among them.
+at::Tensor loss_of(const Args& args);
 
 /// The loss of a call that needs a gradient.
 struct CopyingArgs : Args {
@@ -58,7 +87,7 @@ struct BackwardArgs {
   static constexpr const char* kOp = Args::kOp;
   static constexpr const char* kSchema =
       "_cross_entropy_backward(Tensor grad, Tensor logits, Tensor target, Tensor softmax_stats, int ignore_index, "
-      "int reduction, float label_smoothing) -> Tensor";
+      "int reduction, float label_smoothing, float scale, float softcap) -> Tensor";
   using Result = at::Tensor;
 
   at::Tensor grad;
@@ -66,9 +95,7 @@ struct BackwardArgs {
   at::Tensor softmax_stats;
 
   auto fields() {
-    Options& options = forward.options;
-    return std::tie(grad, forward.logits, forward.target, softmax_stats, options.ignore_index, options.reduction,
-                    options.label_smoothing);
+    return std::tuple_cat(std::tie(grad, forward.logits, forward.target, softmax_stats), forward.options.fields());
   }
   void check() const;
   at::Tensor allocate() const { return at::empty_symint(forward.logits.sym_sizes(), forward.logits.options()); }
@@ -79,8 +106,12 @@ struct BackwardArgs {
   BackwardArgs as_rows() const;
 };
 
-/// Runs below the dispatcher. `out` is contiguous, and may be the logits themselves.
+/// Runs below the dispatcher. `out` is contiguous or a matrix with row padding, and may be the logits themselves.
 void write_gradient(const BackwardArgs& args, const at::Tensor& out);
+
+inline int64_t row_stride_of(const at::Tensor& out) {
+  return out.dim() == 2 ? out.stride(0) : out.size(-1);
+}
 
 /// Only a build with CUDA defines those for it.
 void forward_on_cpu(const Args& args, const Outputs& out);

@@ -12,6 +12,7 @@ cuda::RowStrides strides_of(const at::Tensor& tensor, int64_t inner_dim) {
 }
 
 cuda::LossArgs loss_args(cuda::Call& call, const Args& rows, const at::Tensor& softmax_stats) {
+  const Options& options = rows.options;
   return {call.elements(rows.logits),
           rows.target.const_data_ptr<int64_t>(),
           call.elements(softmax_stats).data,
@@ -20,9 +21,12 @@ cuda::LossArgs loss_args(cuda::Call& call, const Args& rows, const at::Tensor& s
           cuda::Divisor(size_at(rows.target, -1)),
           rows.target.numel(),
           rows.logits.size(-1),
-          rows.options.ignore_index,
-          rows.options.label_smoothing,
-          static_cast<float>(rows.options.label_smoothing)};
+          options.ignore_index,
+          options.label_smoothing,
+          static_cast<float>(options.label_smoothing),
+          options.transforms(),
+          math::LogitTransform<double>::of(options.scale, options.softcap),
+          math::LogitTransform<float>::of(options.scale, options.softcap)};
 }
 
 }  // namespace
@@ -42,7 +46,8 @@ void backward_on_cuda(const BackwardArgs& args, const at::Tensor& grad_logits) {
   cuda::Call call(grad_logits);
   const BackwardArgs rows = args.as_rows();
   const cuda::LossGradientArgs gradient{loss_args(call, rows.forward, rows.softmax_stats), rows.grad.const_data_ptr(),
-                                        strides_of(rows.grad, -1), call.output(grad_logits)};
+                                        strides_of(rows.grad, -1), call.output(grad_logits),
+                                        row_stride_of(grad_logits)};
   call.launch([&](const cuda::Launch& launch) { cuda::launch_loss_gradient(gradient, launch); });
 }
 

@@ -4,6 +4,7 @@
 #include <ATen/ops/ones.h>
 #include <leanops/cross_entropy.h>
 
+#include <cmath>
 #include <limits>
 
 #include "ops/common/checks.h"
@@ -18,10 +19,6 @@ namespace {
 
 constexpr std::string_view kReductions[] = {"none", "mean", "sum"};
 
-c10::SymIntArrayRef loss_size(const Args& args) {
-  return args.options.reduction == kNone ? args.target.sym_sizes() : c10::SymIntArrayRef();
-}
-
 c10::SymInt softmax_stats_size(const Args& args) {
   return 2 * args.target.sym_numel() + 1;
 }
@@ -30,18 +27,22 @@ at::Tensor is_ignored(const Args& args) {
   return args.target.eq(args.options.ignore_index);
 }
 
-at::Tensor counted_rows(const Args& args) {
-  return args.target.ne(args.options.ignore_index).sum().to(compute_dtype(args.logits));
-}
-
-at::Tensor reduced(const at::Tensor& losses, const Args& args) {
-  if (args.options.reduction == kNone) return losses;
-  return args.options.reduction == kSum ? losses.sum() : losses.sum().div(counted_rows(args));
+at::Tensor counted_rows(const at::Tensor& target, const Options& options, at::ScalarType dtype) {
+  return target.ne(options.ignore_index).sum().to(dtype);
 }
 
 /// Returns the logits in the compute type. Nothing in an ignored row has any effect.
 at::Tensor counted_logits(const Args& args) {
-  return args.logits.to(compute_dtype(args.logits)).masked_fill(is_ignored(args).unsqueeze(-1), 0);
+  const Options& options = args.options;
+  const at::Tensor x = args.logits.to(compute_dtype(args.logits)).masked_fill(is_ignored(args).unsqueeze(-1), 0);
+  if (options.softcap != 0) return x.mul(options.scale / options.softcap).tanh().mul(options.softcap);
+  return options.scale == 1 ? x : x.mul(options.scale);
+}
+
+/// From the gradient of `counted_logits` to that of the stored ones.
+at::Tensor before_transform(const at::Tensor& gradient, const at::Tensor& logits, const Options& options) {
+  const at::Tensor scaled = options.scale == 1 ? gradient : gradient.mul(options.scale);
+  return options.softcap == 0 ? scaled : scaled.mul(logits.div(options.softcap).square().neg().add(1));
 }
 
 at::Tensor row_softmax_stats(const at::Tensor& x) {
@@ -52,12 +53,7 @@ at::Tensor row_softmax_stats(const at::Tensor& x) {
 
 at::Tensor public_op(const at::Tensor& logits, const at::Tensor& target, int64_t ignore_index,
                      std::string_view reduction, double label_smoothing) {
-  const Options options{ignore_index, checked_choice(Args::kOp, "reduction", reduction, kReductions), label_smoothing};
-  const Args args{logits, target, options};
-  args.check();
-  if (!python::is_distributed(logits)) return std::get<0>(call(args));
-  // A rank has only some of the rows, so the sum and the count are left to DTensor.
-  return reduced(std::get<0>(call(Args{logits, target.contiguous(), {ignore_index, kNone, label_smoothing}})), args);
+  return loss_of({logits, target, Options::of(Args::kOp, ignore_index, reduction, label_smoothing)});
 }
 
 /// The public op, but that bad input gets torch's own error, as it did in the stock model.
@@ -76,26 +72,76 @@ at::Tensor for_converted_models(const at::Tensor& logits, const at::Tensor& targ
 
 }  // namespace
 
-void Args::check() const {
-  const ReferenceOperand reference(kOp, "logits", logits);
-  check_supported(kOp, "target", target);
-  LEANOPS_CHECK_TYPE(target.scalar_type() == at::kLong, kOp, "target must be int64, but got ",
+Options Options::of(const char* op, int64_t ignore_index, std::string_view reduction, double label_smoothing,
+                    double scale, std::optional<double> softcap) {
+  LEANOPS_CHECK_VALUE(softcap != 0, op, "softcap must be positive and finite, but got 0");
+  return {ignore_index, checked_choice(op, "reduction", reduction, kReductions), label_smoothing, scale,
+          softcap.value_or(0)};
+}
+
+void Options::check(const char* op) const {
+  LEANOPS_CHECK_VALUE(reduction >= kNone && reduction <= kSum, op, "reduction must be a number below ",
+                      std::size(kReductions), ", but got ", reduction);
+  check_probability(op, label_smoothing, "label_smoothing");
+  LEANOPS_CHECK_VALUE(std::isfinite(scale), op, "scale must be finite, but got ", scale);
+  LEANOPS_CHECK_VALUE(std::isfinite(softcap) && softcap >= 0, op, "softcap must be positive and finite, but got ",
+                      softcap);
+}
+
+c10::SymIntArrayRef Options::loss_size(const at::Tensor& target) const {
+  return reduction == kNone ? target.sym_sizes() : c10::SymIntArrayRef();
+}
+
+at::Tensor Options::reduced(const at::Tensor& losses, const at::Tensor& target) const {
+  if (reduction == kNone) return losses;
+  return reduction == kSum ? losses.sum() : losses.sum().div(counted_rows(target, *this, losses.scalar_type()));
+}
+
+at::Tensor Options::grad_of_rows(const at::Tensor& grad, const at::Tensor& target) const {
+  // With no row to count, no gradient is left to divide.
+  return reduction == kMean ? grad.div(counted_rows(target, *this, grad.scalar_type()).clamp_min(1)) : grad;
+}
+
+void check_target(const char* op, const char* name, const at::Tensor& rows, const at::Tensor& target) {
+  check_supported(op, "target", target);
+  LEANOPS_CHECK_TYPE(target.scalar_type() == at::kLong, op, "target must be int64, but got ",
                      dtype_name(target.scalar_type()));
-  reference.check_same_device("target", target);
-  LEANOPS_CHECK_VALUE(logits.dim() > 0, kOp, "logits must have a dimension of classes, but it is 0-dim");
-  LEANOPS_CHECK_VALUE(target.sym_sizes() == logits.sym_sizes().slice(0, logits.dim() - 1), kOp,
-                      "target must have the shape of logits ", logits.sym_sizes(),
+  ReferenceOperand(op, name, rows).check_same_device("target", target);
+  LEANOPS_CHECK_VALUE(target.sym_sizes() == rows.sym_sizes().slice(0, rows.dim() - 1), op,
+                      "target must have the shape of ", name, " ", rows.sym_sizes(),
                       " without the last dimension, but got ", target.sym_sizes());
+}
+
+void check_wide(const char* op, const char* name, const at::Tensor& operand, const char* wide_name,
+                const at::Tensor& wide, c10::SymIntArrayRef size) {
+  const at::ScalarType dtype = compute_dtype(operand);
+  check_supported(op, wide_name, wide);
+  ReferenceOperand(op, name, operand).check_same_device(wide_name, wide);
+  LEANOPS_CHECK_TYPE(wide.scalar_type() == dtype, op, wide_name, " must be ", dtype_name(dtype), ", but got ",
+                     dtype_name(wide.scalar_type()));
+  LEANOPS_CHECK_VALUE(wide.sym_sizes() == size, op, wide_name, " must be ", size, ", but got ", wide.sym_sizes());
+}
+
+at::Tensor loss_of(const Args& args) {
+  args.check();
+  if (!python::is_distributed(args.logits)) return std::get<0>(call(args));
+  // A rank has only some of the rows, so the sum and the count are left to DTensor.
+  const Args unreduced{args.logits, args.target.contiguous(), args.options.unreduced()};
+  return args.options.reduced(std::get<0>(call(unreduced)), args.target);
+}
+
+void Args::check() const {
+  check_floating(kOp, "logits", logits);
+  LEANOPS_CHECK_VALUE(logits.dim() > 0, kOp, "logits must have a dimension of classes, but it is 0-dim");
+  check_target(kOp, "logits", logits, target);
   LEANOPS_CHECK_VALUE(logits.sym_size(-1) > 0 || target.sym_numel() == 0, kOp,
                       "logits must have at least one class, but got ", logits.sym_sizes());
-  LEANOPS_CHECK_VALUE(options.reduction >= kNone && options.reduction <= kSum, kOp, "reduction must be a number below ",
-                      std::size(kReductions), ", but got ", options.reduction);
-  check_probability(kOp, options.label_smoothing, "label_smoothing");
+  options.check(kOp);
 }
 
 Outputs Args::allocate() const {
   const at::TensorOptions wide = logits.options().dtype(compute_dtype(logits));
-  const at::Tensor loss = at::empty_symint(loss_size(*this), wide);
+  const at::Tensor loss = at::empty_symint(options.loss_size(target), wide);
   const at::Tensor softmax_stats = at::empty_symint({softmax_stats_size(*this)}, wide);
   if (!logits.is_meta() && is_empty()) {
     // No kernel runs. As in torch, the mean of no rows is NaN.
@@ -111,9 +157,10 @@ Args::Result Args::definition() const {
   if (const double smoothing = options.label_smoothing; smoothing != 0) {
     losses = losses.mul(1 - smoothing).add(log_softmax.mean(-1).mul(smoothing));
   }
-  const at::Tensor divisor = options.reduction == kMean ? counted_rows(*this) : at::ones({}, x.options());
+  const at::Tensor divisor =
+      options.reduction == kMean ? counted_rows(target, options, x.scalar_type()) : at::ones({}, x.options());
   return {
-      reduced(losses.neg().masked_fill(ignored, 0), *this),
+      options.reduced(losses.neg().masked_fill(ignored, 0), target),
       at::cat({row_softmax_stats(x.detach()).masked_fill(ignored.unsqueeze(-1), 0).flatten(), divisor.unsqueeze(0)})};
 }
 
@@ -143,17 +190,8 @@ CopyingArgs::Result CopyingArgs::run() const {
 
 void BackwardArgs::check() const {
   forward.check();
-  const ReferenceOperand reference(kOp, "logits", forward.logits);
-  const at::ScalarType dtype = compute_dtype(forward.logits);
-  const auto check_wide = [&](const char* name, const at::Tensor& tensor, c10::SymIntArrayRef size) {
-    check_supported(kOp, name, tensor);
-    reference.check_same_device(name, tensor);
-    LEANOPS_CHECK_TYPE(tensor.scalar_type() == dtype, kOp, name, " must be ", dtype_name(dtype), ", but got ",
-                       dtype_name(tensor.scalar_type()));
-    LEANOPS_CHECK_VALUE(tensor.sym_sizes() == size, kOp, name, " must be ", size, ", but got ", tensor.sym_sizes());
-  };
-  check_wide("the gradient", grad, loss_size(forward));
-  check_wide("softmax_stats", softmax_stats, {softmax_stats_size(forward)});
+  check_wide(kOp, "logits", forward.logits, "the gradient", grad, forward.options.loss_size(forward.target));
+  check_wide(kOp, "logits", forward.logits, "softmax_stats", softmax_stats, {softmax_stats_size(forward)});
 }
 
 // A second derivative must flow through the softmax, so this works it out again.
@@ -163,9 +201,8 @@ at::Tensor BackwardArgs::definition() const {
   const at::Tensor classes = at::arange(x.sym_size(-1), forward.target.options());
   const at::Tensor one_hot = forward.target.unsqueeze(-1).eq(classes).to(x.scalar_type());
   const at::Tensor labels = one_hot.mul(1 - smoothing).add(one_hot.mean(-1, /*keepdim=*/true).mul(smoothing));
-  // With no row to count, no gradient is left to divide.
-  const at::Tensor upstream = forward.options.reduction == kMean ? grad.div(counted_rows(forward).clamp_min(1)) : grad;
-  const at::Tensor gradient = x.softmax(-1).sub(labels).mul(upstream.unsqueeze(-1));
+  const at::Tensor upstream = forward.options.grad_of_rows(grad, forward.target).unsqueeze(-1);
+  const at::Tensor gradient = before_transform(x.softmax(-1).sub(labels).mul(upstream), x, forward.options);
   return gradient.masked_fill(is_ignored(forward).unsqueeze(-1), 0).to(forward.logits.scalar_type());
 }
 

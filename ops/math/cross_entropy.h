@@ -15,6 +15,30 @@ LEANOPS_INLINE V exp_below(const V& x, const V& shift) {
   return M::exp2((x - shift) * V(kLog2E));
 }
 
+/// From what is stored to the logits: scale * x, or with a soft cap, softcap * tanh(scale * x / softcap). M also needs
+/// tanh.
+template <class T>
+struct LogitTransform {
+  template <class V>
+  struct Logits {
+    V value, slope;
+  };
+
+  /// A `softcap` of 0 means none.
+  static LogitTransform of(double scale, double softcap) {
+    return {static_cast<T>(scale), static_cast<T>(softcap), static_cast<T>(softcap == 0 ? 0 : scale / softcap)};
+  }
+
+  template <class M, class V>
+  LEANOPS_INLINE Logits<V> at(const V& x) const {
+    if (softcap == 0) return {x * V(scale), V(scale)};
+    const V bounded = M::tanh(x * V(scale_over_softcap));
+    return {bounded * V(softcap), (V(1) - bounded * bounded) * V(scale)};
+  }
+
+  T scale, softcap, scale_over_softcap;
+};
+
 /// What backward keeps, in 2 * rows + 1 numbers. A row's softmax is exp(logit - largest) * reciprocal: the log-sum-exp
 /// alone would lose the sum beside a large offset.
 template <class T>

@@ -16,6 +16,7 @@ from leanops._ops.dropout import dropout, dropout_
 from leanops._ops.dropout_mask import dropout_mask
 from leanops._ops.gated import gated
 from leanops._ops.linear import linear
+from leanops._ops.linear_cross_entropy import linear_cross_entropy
 from leanops._ops.lora_linear import lora_linear
 from leanops._ops.new_key import new_key
 from leanops._ops.norm import norm
@@ -40,6 +41,7 @@ __all__ = [
     "explain",
     "gated",
     "linear",
+    "linear_cross_entropy",
     "lora_linear",
     "new_key",
     "nn",

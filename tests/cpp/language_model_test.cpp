@@ -11,6 +11,7 @@
 #include <leanops/cross_entropy.h>
 #include <leanops/dropout_mask.h>
 #include <leanops/linear.h>
+#include <leanops/linear_cross_entropy.h>
 #include <leanops/lora_linear.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/custom_class.h>
@@ -123,9 +124,23 @@ Step odd_head() {
           [=](const Tensors& t) { return at::cross_entropy_loss(t[0].mm(t[1].t()), target(t[0])); }};
 }
 
+Step capped_head() {
+  constexpr int64_t kRows = 2200, kClasses = 131;
+  constexpr double kScale = 2, kCap = 3;
+  const auto target = [=](const at::Tensor& like) { return at::arange(kRows).remainder(kClasses).to(like.device()); };
+  const auto options = LinearCrossEntropyOptions().ignore_index(0).scale(kScale).softcap(kCap);
+  const Shapes shapes{{kRows, 8}, {kClasses, 8}, {kClasses}};
+  return {Named{"capped_head"}, shapes,
+          [=](const Tensors& t) { return linear_cross_entropy(t[0], t[1], target(t[0]), t[2], options); },
+          [=](const Tensors& t) {
+            const at::Tensor logits = t[0].mm(t[1].t()).add(t[2]).mul(kScale / kCap).tanh().mul(kCap);
+            return at::cross_entropy_loss(logits, target(t[0]), {}, at::Reduction::Mean, /*ignore_index=*/0);
+          }};
+}
+
 std::vector<Step> steps() {
-  return {adapter(4, 24, 40), adapter(16, 264, 72), adapter(40, 72, 136), normed_rotary(16),
-          normed_rotary(128), normed_rotary(512),   normed_attention(),   odd_head()};
+  return {adapter(4, 24, 40), adapter(16, 264, 72), adapter(40, 72, 136), normed_rotary(16), normed_rotary(128),
+          normed_rotary(512), normed_attention(),   odd_head(),           capped_head()};
 }
 
 /// The result, and then the gradient of each input.

@@ -123,8 +123,20 @@ Arguments loss(at::Device device) {
           {"ignore_index", -100},
           {"reduction", 0},
           {"label_smoothing", 0.1},
+          {"scale", 0.5},
+          {"softcap", 4.0},
           {"grad", normal(device, {3, 5})},
           {"softmax_stats", normal(device, {31})}};
+}
+
+Arguments linear_loss(at::Device device) {
+  return with(loss(device), {{"x", normal(device, {3, 5, 21})},
+                             {"weight", normal(device, {7, 21})},
+                             {"bias", normal(device, {7})},
+                             {"counted_rows", at::arange(15).to(device)},
+                             {"for_x", true},
+                             {"for_weight", true},
+                             {"for_bias", true}});
 }
 
 Arguments value(at::Device device) {
@@ -206,6 +218,8 @@ std::vector<Sample> samples() {
   const std::vector<std::string> backward{"output missing", "padding missing"};
   const std::vector<std::string> any_heads{"query shape dim 1", "key shape dim 1", "query precision",
                                            "key precision",     "cos precision",   "sin precision"};
+  const std::vector<std::string> any_rows{"bias missing", "counted_rows missing", "counted_rows shape emptied",
+                                          "counted_rows shape dim 0 shorter"};
   const char *attend = "_scaled_dot_product_attention", *attend_backward = "_scaled_dot_product_attention_backward";
   return {
       {{"dropout"}, "_dropout", rows, dropout},
@@ -253,6 +267,8 @@ std::vector<Sample> samples() {
       {{"rotary_odd"}, "_rotary", rotary<22>, any_heads},
       {{"cross_entropy"}, "_cross_entropy", loss, {"logits precision", "logits shape dim 2"}},
       {{"cross_entropy_backward"}, "_cross_entropy_backward", loss, {"logits precision half", "logits shape dim 2"}},
+      {{"linear_cross_entropy"}, "_linear_cross_entropy", linear_loss, any_rows},
+      {{"linear_cross_entropy_with_gradients"}, "_linear_cross_entropy_with_gradients", linear_loss, any_rows},
       {{"value"}, "_value", value, {"data shape", "data precision", "data device"}},
       {{"attention"}, attend, attention<at::kFloat, false>, forward},
       {{"attention_padded"}, attend, attention<at::kBFloat16, true>, forward},
@@ -333,7 +349,7 @@ Values bad_values(const c10::Argument& argument, const c10::IValue& good) {
   const std::string& name = argument.name();
   if (good.isBool() || name == "scale" || name == "state" || name == "ignore_index") return {};
   if (name == "p" || name == "label_smoothing") return {-0.1, 1.5, std::nan("")};
-  if (name == "eps") return {-1.0, HUGE_VAL, std::nan("")};
+  if (name == "eps" || name == "softcap") return {-1.0, HUGE_VAL, std::nan("")};
   if (name == "weight_offset") return {HUGE_VAL, std::nan("")};
   if (name == "heads" || name == "key_heads") return {-1, 0, 5, kHuge};
   if (name == "dim") return {-1, 3, kHuge};

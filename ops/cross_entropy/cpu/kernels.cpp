@@ -13,6 +13,28 @@ namespace loss = ops::cross_entropy;
 /// A row is read from memory once, in pieces that stay in the L1 cache for a second look.
 constexpr int64_t kPiece = 4 * kSpan;
 
+struct LossMath : VecMath {
+  template <class V>
+  static LEANOPS_INLINE V tanh(const V& a) {
+    return a.tanh();
+  }
+};
+
+template <class T>
+math::LogitTransform<T> transform_of(const loss::Options& options) {
+  return math::LogitTransform<T>::of(options.scale, options.softcap);
+}
+
+/// Turns stored values into logits, in place.
+template <class T>
+void transform(const loss::Options& options, T* values, int64_t length) {
+  if (!options.transforms()) return;
+  const auto to_logits = [logits = transform_of<T>(options)](const Vec<T>& x) {
+    return logits.template at<LossMath>(x).value;
+  };
+  at::vec::map(to_logits, values, values, length);
+}
+
 /// Where each row's entry lies, in a tensor whose rows run along `inner_dim` and the dimension before it.
 class RowOffsets {
  public:
@@ -55,7 +77,7 @@ class LogitRows {
 /// The pieces are joined in double, so that the error does not grow with the number of classes. Each goes to
 /// `keep(column, piece, length)` too.
 template <class T, class Keep>
-math::RowSummary<double> summarise(const LogitRows& rows, int64_t row, bool smooths, const Keep& keep) {
+math::RowSummary<double> summarise(const LogitRows& rows, int64_t row, const loss::Options& options, const Keep& keep) {
   using V = Vec<T>;
   math::RowSummary<double> summary{std::numeric_limits<T>::lowest()};
   alignas(64) T piece[kPiece];
@@ -63,7 +85,8 @@ math::RowSummary<double> summarise(const LogitRows& rows, int64_t row, bool smoo
     const int64_t length = std::min(kPiece, rows.classes - column), padded = divide_up(length, V::size()) * V::size();
     rows.read(row, column, piece, length);
     keep(column, piece, length);
-    if (smooths) {
+    transform(options, piece, length);
+    if (options.label_smoothing != 0) {
       std::fill(piece + length, piece + padded, 0);
       V total(0);
       for (int64_t i = 0; i < padded; i += V::size()) total = total + V::loadu(piece + i);
@@ -105,9 +128,10 @@ void run_loss(const loss::Args& args, const loss::Outputs& out) {
         }
         continue;
       }
-      const math::RowSummary<double> summary = summarise<T>(rows, row, options.label_smoothing != 0, keep);
+      const math::RowSummary<double> summary = summarise<T>(rows, row, options, keep);
       T picked = 0;
       rows.read(row, rows.target(row), &picked, 1);
+      transform(options, &picked, 1);
       summary.save(softmax_stats, row);
       losses[row] = summary.loss(picked, rows.classes, options.label_smoothing);
     }
@@ -134,12 +158,20 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
   const T* grad = args.grad.const_data_ptr<T>();
   const RowOffsets grad_at(args.grad, -1);
   const Target out(grad_logits);
+  const int64_t out_stride = loss::row_stride_of(grad_logits);
+  const math::LogitTransform<T> logits = transform_of<T>(options);
+  const bool transforms = options.transforms();
   at::parallel_for(0, rows.count, divide_up(kGrain, rows.classes), [&](int64_t begin, int64_t end) {
     alignas(64) T piece[kPiece]{};
     for (int64_t row = begin; row < end; ++row) {
       const int64_t target = rows.target(row);
       const math::RowGradient<T> gradient(softmax_stats, row, grad[grad_at[row]], rows.classes,
                                           static_cast<T>(options.label_smoothing));
+      const auto gradient_of = [&](const V& x, const V& labels) LEANOPS_INLINE_LAMBDA {
+        if (!transforms) return gradient.template of<VecMath>(x, labels);
+        const auto [value, slope] = logits.template at<LossMath>(x);
+        return gradient.template of<VecMath>(value, labels) * slope;
+      };
       for (int64_t column = 0; column < rows.classes; column += kPiece) {
         const int64_t length = std::min(kPiece, rows.classes - column);
         if (target == options.ignore_index) {
@@ -149,12 +181,11 @@ void run_loss_gradient(const loss::BackwardArgs& args, const at::Tensor& grad_lo
           const bool has_target = target >= column && target < column + length;
           const V picked(has_target ? piece[target - column] : 0), labels(gradient.other_label);
           for (int64_t i = 0; i < length; i += V::size()) {
-            gradient.template of<VecMath>(V::loadu(piece + i), labels).store(piece + i);
+            gradient_of(V::loadu(piece + i), labels).store(piece + i);
           }
-          if (has_target)
-            gradient.template of<VecMath>(picked, V(gradient.target_label)).store(piece + target - column, 1);
+          if (has_target) gradient_of(picked, V(gradient.target_label)).store(piece + target - column, 1);
         }
-        out.write(row * rows.classes + column, piece, length);
+        out.write(row * out_stride + column, piece, length);
       }
     }
   });

@@ -3,7 +3,6 @@
 #include <cassert>
 
 #include "ops/cross_entropy/cuda/rows.cuh"
-#include "ops/math/cross_entropy.h"
 
 namespace leanops::cuda {
 namespace {
@@ -28,13 +27,46 @@ constexpr int kVectorizedLossBlocks = 4;  // Turing has room for only 1024 threa
 constexpr int kVectorizedLossBlocks = 5;
 #endif
 
-/// These leave a thread 48 registers, or 80 if it copies, and 72.
+/// These leave a thread 48 registers, or 80 if it copies or transforms; and 72, or 96 if it transforms.
 template <class A, bool kCopies>
-constexpr int kLossBlocks = !A::kVectorized ? 1
-                            : kCopies       ? 3
-                                            : kVectorizedLossBlocks;
+constexpr int kLossBlocks = !A::kVectorized             ? 1
+                            : kCopies || A::kTransforms ? 3
+                                                        : kVectorizedLossBlocks;
 template <class A>
-constexpr int kLossGradientBlocks = A::kVectorized ? 7 : 1;
+constexpr int kLossGradientBlocks = !A::kVectorized  ? 1
+                                    : A::kTransforms ? 5
+                                                     : 7;
+
+/// A way to move vectors, and whether they are scaled or capped. Those that are not pay nothing for it.
+template <class Base, bool kTransformed>
+struct LogitAccess : Base {
+  static constexpr bool kTransforms = kTransformed;
+
+  struct Math : Base::Math {
+    template <class P>
+    static LEANOPS_INLINE P tanh(const P& a) {
+      return P::from([&](int j) { return ::tanh(a[j]); });
+    }
+  };
+};
+
+template <class A, class T = typename A::Compute>
+LEANOPS_INLINE auto transformed(const LossArgs& args, const Vec<T>& x) {
+  if constexpr (std::is_same_v<T, float>) {
+    return args.float_transform.template at<typename A::Math>(x);
+  } else {
+    return args.transform.template at<typename A::Math>(x);
+  }
+}
+
+template <class A, class T = typename A::Compute>
+LEANOPS_INLINE Vec<T> logits_of(const LossArgs& args, const Vec<T>& x) {
+  if constexpr (A::kTransforms) {
+    return transformed<A>(args, x).value;
+  } else {
+    return x;
+  }
+}
 
 template <class T>
 LEANOPS_INLINE T smoothing_of(const LossArgs& args) {
@@ -67,18 +99,19 @@ LEANOPS_INLINE math::RowSummary<T> joined_over_warp(math::RowSummary<T> summary)
 
 /// Summarises this thread's share of a row, which the threads along the block's x share. The copy's stores are aligned.
 template <class A, bool kCopies, class T = typename A::Compute>
-LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, const Buffer& copy, int64_t classes, bool smooths) {
+LEANOPS_INLINE math::RowSummary<T> summarise(const LossArgs& args, const Buffer& row, const Buffer& copy,
+                                             bool smooths) {
   constexpr int kVecs = kLossVecs<A>;
   const int skew = kCopies ? skew_between(row, copy) : 0;
-  const RowCut cut(kCopies ? copy : row, classes, skew != 0 ? kVecSize : 0);
+  const RowCut cut(kCopies ? copy : row, args.classes, skew != 0 ? kVecSize : 0);
   math::RowSummary<T> summary;
   const auto add_exponentials = [&](const Vec<T>& x) {
     summary.exponentials += math::exp_below<typename A::Math>(x, Vec<T>(summary.largest)).sum();
   };
 
   if (const RowCut::Edge edge = cut.edge_of(threadIdx.x); threadIdx.x < kWarp && edge.count > 0) {
-    const Vec<T> given = read<Scattered<T>>(row, edge.column, edge.count);
-    if (kCopies) write<Scattered<T>>(copy, edge.column, edge.count, given);
+    const Vec<T> stored = read<Scattered<T>>(row, edge.column, edge.count), given = logits_of<A>(args, stored);
+    if (kCopies) write<Scattered<T>>(copy, edge.column, edge.count, stored);
     const auto x = Vec<T>::from([&](int j) { return j < edge.count ? given[j] : -std::numeric_limits<T>::infinity(); });
     summary.raise_to(largest_of(x, summary.largest));
     add_exponentials(x);
@@ -100,13 +133,16 @@ LEANOPS_INLINE math::RowSummary<T> summarise(const Buffer& row, const Buffer& co
       if (kCopies) A::store(copy, cut.column_of(first + k * blockDim.x), kVecSize, raw[k]);
     });
     T top = summary.largest;
+    // An upcast is cheaper to repeat than to keep, and a tanh is not.
+    Vec<T> kept[kVecs]{};
     for_each_vec([&](int k) {
-      top = largest_of(A::upcast(row, raw[k]), top);
-      A::forget(raw[k]);
+      kept[k] = logits_of<A>(args, A::upcast(row, raw[k]));
+      top = largest_of(kept[k], top);
+      if (!A::kTransforms) A::forget(raw[k]);
     });
     summary.raise_to(top);
     for_each_vec([&](int k) {
-      const Vec<T> x = A::upcast(row, raw[k]);
+      const Vec<T> x = A::kTransforms ? kept[k] : A::upcast(row, raw[k]);
       add_exponentials(x);
       if (smooths) summary.total += x.sum();
     });
@@ -148,8 +184,8 @@ __global__ void __launch_bounds__(kLossThreads, kLossBlocks<A, kCopies>)
   }
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
-  const T picked = read<Scattered<T>>(logits, target, 1)[0], smoothing = smoothing_of<T>(args);
-  math::RowSummary<T> summary = joined_over_warp(summarise<A, kCopies>(logits, copy, args.classes, smoothing != 0));
+  const T picked = logits_of<A>(args, read<Scattered<T>>(logits, target, 1))[0], smoothing = smoothing_of<T>(args);
+  math::RowSummary<T> summary = joined_over_warp(summarise<A, kCopies>(args, logits, copy, smoothing != 0));
   if (blockDim.x > kWarp) {
     __shared__ T of_warps[3][kLossThreads / kWarp];
     if (const unsigned warp = threadIdx.x / kWarp; threadIdx.x % kWarp == 0) {
@@ -216,15 +252,23 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
   const bool counts = target != args.ignore_index;
 
   const Buffer logits = from_element(args.logits, index.offset(args.logits_strides));
-  const Buffer out = from_element(args.out, row * args.classes);
+  const Buffer out = from_element(args.out, row * args.out_stride);
   const int skew = skew_between(logits, out);
   // The margin keeps the 16-byte loads that cover a skewed vector inside the row.
   const RowCut cut(out, args.classes, skew != 0 ? kVecSize : 0);
-  const auto gradient_of = [&](const Vec<T>& x, int target_lane) {
+  const auto gradient_of_logits = [&](const Vec<T>& x, int target_lane) {
     // One vector of a row holds the target, and the others need not pay for that.
     if (target_lane < 0 || target_lane >= kVecSize) return gradient.template of<Math>(x, Vec<T>(gradient.other_label));
     return gradient.template of<Math>(
         x, Vec<T>::from([&](int j) { return j == target_lane ? gradient.target_label : gradient.other_label; }));
+  };
+  const auto gradient_of = [&](const Vec<T>& x, int target_lane) {
+    if constexpr (A::kTransforms) {
+      const auto z = transformed<A>(args, x);
+      return gradient_of_logits(z.value, target_lane) * z.slope;
+    } else {
+      return gradient_of_logits(x, target_lane);
+    }
   };
   const auto columns_to_target = [&](int64_t column) {
     return static_cast<int>(max(min(target - column, int64_t{kStretch * kVecSize}), int64_t{-1}));
@@ -262,10 +306,14 @@ __global__ void __launch_bounds__(kLossGradientThreads, kLossGradientBlocks<A>)
   }
 }
 
-/// Calls `body` with a value of the type that moves the whole vectors of these logits.
-template <class Body>
-void with_access_to(const Buffer& logits, const Body& body) {
-  switch (logits.dtype) {
+/// Calls `launch` with a value of the LogitAccess for the whole vectors of these logits.
+template <class Launcher>
+void with_access_to(const LossArgs& args, const Launcher& launch) {
+  const auto body = [&](auto base) {
+    using Base = decltype(base);
+    args.transforms ? launch(LogitAccess<Base, true>{}) : launch(LogitAccess<Base, false>{});
+  };
+  switch (args.logits.dtype) {
     case DType::kFloat16:
       return body(Vectorized<Access::kFloat16>{});
     case DType::kBFloat16:
@@ -281,7 +329,7 @@ void with_access_to(const Buffer& logits, const Body& body) {
 
 void launch_loss(const LossArgs& args, const Buffer& copy, void* loss, bool reduces, bool averages,
                  const Launch& launch) {
-  with_access_to(args.logits, [&](auto access) {
+  with_access_to(args, [&](auto access) {
     using A = decltype(access);
     using T = typename A::Compute;
     T* losses = static_cast<T*>(reduces ? launch.scratch(args.rows * sizeof(T)) : loss);
@@ -295,7 +343,7 @@ void launch_loss(const LossArgs& args, const Buffer& copy, void* loss, bool redu
 }
 
 void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch) {
-  with_access_to(args.logits, [&](auto access) {
+  with_access_to(args, [&](auto access) {
     using A = decltype(access);
     const int64_t warps = divide_up(args.classes, kStretch * kVecSize);
     const int64_t blocks = divide_up(args.rows * warps, kLossGradientThreads / kWarp);

@@ -3,6 +3,7 @@
 // Rows may start at any element. Losses, softmax stats and the upstream gradient are in the compute type.
 
 #include "ops/cuda/launch.h"
+#include "ops/math/cross_entropy.h"
 
 namespace leanops::cuda {
 
@@ -20,6 +21,9 @@ struct LossArgs {
   int64_t rows, classes, ignore_index;
   double smoothing;
   float float_smoothing;
+  bool transforms;
+  math::LogitTransform<double> transform;
+  math::LogitTransform<float> float_transform;
 };
 
 /// Writes the softmax stats, and to `loss` that of each row, or else one number. If `copy` has data, it gets the
@@ -31,6 +35,7 @@ struct LossGradientArgs : LossArgs {
   const void* grad;
   RowStrides grad_strides;
   Buffer out;  // [rows, classes], of the logits' dtype
+  int64_t out_stride;
 };
 
 void launch_loss_gradient(const LossGradientArgs& args, const Launch& launch);

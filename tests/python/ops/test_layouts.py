@@ -1,5 +1,7 @@
 """Strides and alignment, of every argument and of the upstream gradient."""
 
+import re
+
 import pytest
 import torch
 
@@ -84,7 +86,7 @@ def test_the_gradient_of_a_sum_equals_that_of_a_tensor_of_ones(row, device):
     torch.testing.assert_close(torch.autograd.grad(sum(output.sum() for output in outputs), inputs), expected)
 
 
-@each([row for row in ROWS if row.op not in ("value", "linear", "lora_linear", "rotary", "cross_entropy")])
+@each([row for row in ROWS if row.op not in ("value", "rotary") and not re.search("linear|cross_entropy", row.op)])
 def test_outputs_keep_the_memory_format_of_x(row, device):
     x, *others = row.sample(device=device)
     for name, layout in (DENSE | GAPPED).items():

@@ -35,7 +35,8 @@ def test_a_half_input_takes_float32_parameters(row, half, residual_is_half, devi
     for shape in SHAPES:
         sample = zip(row.inputs, row.sample(shape, device=device), strict=True)
         outputs = assert_agrees(row, [tensor.to(dtypes.get(name, torch.float32)) for name, tensor in sample])
-        assert {output.dtype for output in outputs} == {dtypes["residual" if "residual" in row.inputs else "x"]}
+        expected = row.result_dtype(dtypes["residual" if "residual" in row.inputs else "x"])
+        assert {output.dtype for output in outputs} == {expected}
 
 
 @each(

@@ -64,7 +64,7 @@ def test_any_rank(row, device):
 
 
 # The mean loss of no rows is NaN, as in test_cross_entropy.py.
-@each([row for row in ROWS if row.op != "cross_entropy"])
+@each([row for row in ROWS if not row.op.endswith("cross_entropy")])
 @pytest.mark.parametrize("shape", [(0, 3, 8), (3, 0, 8), (3, 8, 0), (0, 0)], ids=str)
 def test_empty_input_gives_empty_outputs_and_zero_gradients(row, shape, device):
     inputs = row.sample(shape, device=device)

@@ -105,7 +105,7 @@ def rounding_check(op, inputs):
         return functools.partial(assert_rows_round_from, dtype=inputs[0].dtype)
     all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
     compute = torch.float64 if all_double else torch.float32
-    if op in ("linear", "lora_linear"):
+    if op in ("linear", "lora_linear", "linear_cross_entropy"):
         longest = max(math.prod(inputs[0].shape[:-1]), *inputs[1].shape)
         return functools.partial(assert_matmul_rounds_from, dtype=inputs[0].dtype, compute=compute, longest_sum=longest)
     return functools.partial(assert_rounds_from, compute=compute)

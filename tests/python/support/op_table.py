@@ -212,14 +212,14 @@ class RotaryRow(Row):
 
 
 class LossRow(Row):
-    """The targets take no gradient, so they are no input of the row: they follow from the logits' shape."""
+    """The targets take no gradient, so they are no input of the row: they follow from the first one's shape."""
 
     TARGETS = "(torch.arange({0}[..., 0].numel(), device={0}.device) * 5 + 1).view({0}.shape[:-1]) % {0}.size(-1)"
     """`targets_for` as TorchScript source."""
 
-    def arguments(self, logits):
-        target = Source(self.TARGETS.format(logits)) if isinstance(logits, str) else targets_for(logits)
-        return {**super().arguments(logits), "target": target}
+    def arguments(self, first, *others):
+        target = Source(self.TARGETS.format(first)) if isinstance(first, str) else targets_for(first)
+        return {**super().arguments(first, *others), "target": target}
 
     def result_shape(self, shape):
         return tuple(shape[:-1]) if self.options.get("reduction") == "none" else ()
@@ -234,6 +234,19 @@ class LossRow(Row):
             + shape[:-1].numel() * torch.int64.itemsize
             + self.result_dtype(dtype).itemsize
         )
+
+
+class LinearLossRow(LossRow):
+    def scaled(self, x, weight, *others):
+        return x, weight / max(x.size(-1), 1) ** 0.5, *others
+
+    def other_saved_bytes(self, shape, dtype, device):
+        """The targets, on the CPU the rows that count, and the gradients if forward makes them."""
+        target = targets_for(torch.empty(shape))
+        indices = target.numel() + (device == "cpu") * int((target != self.options["ignore_index"]).sum())
+        has_gradients = self.options.get("reduction") != "none" and dtype != torch.float16
+        elements = sum(math.prod(shape_of(shape)) for shape_of in self.inputs.values())
+        return indices * torch.int64.itemsize + has_gradients * elements * dtype.itemsize
 
 
 class Source(str):
@@ -353,6 +366,16 @@ def stock_cross_entropy(logits, target, **options):
 
 def _cross_entropy(logits, *, drop, stored, **options):
     return stock_cross_entropy(logits, targets_for(logits), **options)
+
+
+def stock_linear_cross_entropy(x, weight, target, bias=None, *, scale=1.0, softcap=None, **options):
+    logits = F.linear(x, weight, bias) * scale
+    logits = logits if softcap is None else softcap * torch.tanh(logits / softcap)
+    return stock_cross_entropy(logits.to(torch.promote_types(x.dtype, torch.float32)), target, **options)
+
+
+def _linear_cross_entropy(x, *, drop, stored, **options):
+    return stock_linear_cross_entropy(x, target=targets_for(x), **options)
 
 
 def stock_attention(
@@ -520,6 +543,20 @@ def _loss_row(name, **options):
     )
 
 
+def _linear_loss_row(name, arguments, **options):
+    inputs = linear_row(name, arguments).inputs
+    return LinearLossRow(
+        name,
+        "linear_cross_entropy",
+        inputs,
+        _linear_cross_entropy,
+        {"ignore_index": 11, **options},
+        saves=tuple(inputs),
+        takes_key=False,
+        factors=tuple(inputs),
+    )
+
+
 ROWS = [
     _dropout_row("dropout", "dropout"),
     _dropout_row("dropout_in_place", "dropout_"),
@@ -561,6 +598,8 @@ ROWS = [
     rotary_row("rotary_partial", _fewer_heads, _half_of_each_samples_channels, interleaved=True),
     _loss_row("cross_entropy"),
     _loss_row("cross_entropy_rows", reduction="none", label_smoothing=0.2),
+    _linear_loss_row("linear_loss", "x weight bias"),
+    _linear_loss_row("linear_loss_rows", "x weight", reduction="none", label_smoothing=0.2, scale=0.8, softcap=3.0),
 ]
 
 RANDOM = [row for row in ROWS if row.drops]

@@ -150,7 +150,7 @@ class OwnMatmul(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
 
-@each([row for row in ROWS if row.op in ("linear", "lora_linear")])
+@each([row for row in ROWS if "linear" in row.op])
 def test_a_weight_with_a_matmul_of_its_own_is_asked_for_it(row):
     x, weight, *others = row.sample()
     assert_close(row.keyed()(x, OwnMatmul(weight / 2), *others), row.keyed()(x, weight, *others))
@@ -180,7 +180,7 @@ OPAQUE = {
 @pytest.mark.parametrize("kind", OPAQUE)
 def test_a_tensor_that_no_op_can_read_is_refused_by_name(row, kind):
     for name, inputs in zip(row.inputs, with_each_input_changed(row, OPAQUE[kind]), strict=True):
-        if kind == "SparseSemiStructured" and (row.op == "lora_linear" or (row.op == "linear" and name in row.factors)):
+        if kind == "SparseSemiStructured" and (row.op == "lora_linear" or ("linear" in row.op and name in row.factors)):
             continue  # The matmul is torch's, and this class has one of its own.
         with pytest.raises((TypeError, ValueError, RuntimeError), match=kind):
             getattr(leanops, row.op)(**row.arguments(*inputs))

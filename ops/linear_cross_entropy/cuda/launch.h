@@ -1,0 +1,10 @@
+#pragma once
+
+#include "ops/cuda/launch.h"
+
+namespace leanops::cuda {
+
+/// Multiplies each value that is not 0 by `factor`, one number of the compute type. A factor of 1 touches no memory.
+void launch_rescale(const Buffer& values, int64_t count, const void* factor, const Launch& launch);
+
+}  // namespace leanops::cuda
