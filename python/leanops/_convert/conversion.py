@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn import Module
 
 from leanops._convert import methods, rules
 from leanops._convert.capture import blocks, runner
+from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.dropout.condition import NEVER, DropoutCondition, follow
 from leanops._convert.dropout.scan import Scanner
@@ -54,12 +56,14 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     names = {module: name for name, module in model.named_modules(prefix="model")}
     verdicts = {module: verdict for module in names if (verdict := rules.verdict_for(module))}
     originals = [(module, type(module), dict(vars(module)), copy.copy(state_of(module))) for module in names]
-    scanner, shared = Scanner(), ModelState()
+    scanner, shared, unwrapped = Scanner(), ModelState(), ExitStack()
 
     def record(module: Module) -> ModuleState:
         return methods.attach(module, ModuleState(names[module], shared, bool(portable)))
 
     try:
+        for context in filter(None, (each.unwrapped(module) for module in names for each in INTEGRATIONS)):
+            unwrapped.enter_context(context)
         for module, verdict in verdicts.items():
             if not isinstance(verdict, str):
                 methods.detach(module)  # An earlier call may have routed it, for a reason that has gone since.
@@ -84,7 +88,9 @@ def convert(model: Model, *, portable: bool = False) -> Model:
         for module in names:
             if (own := state_of(module)) is not None and not own.methods.keys() <= vars(module).keys():
                 methods.rebind(module)  # Someone has deleted a patch of theirs, and ours with it.
+        unwrapped.close()
     except BaseException:
+        unwrapped.close()
         for module, cls, attributes, before in originals:
             if type(module) is not cls:
                 module.__class__ = cls

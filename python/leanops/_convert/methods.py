@@ -222,6 +222,14 @@ def has_foreign_forward(module: Module) -> bool:
     return not (is_ours(forward) and forward.__self__._target() is module)
 
 
+def is_own_forward(module: Module, name: str) -> bool:
+    """Whether the attribute is the `forward` that the module's class or `convert` gives it."""
+    method = getattr(module, name)
+    if is_ours(method):
+        return method.__self__._target() is module
+    return type(method) is MethodType and method.__self__ is module and method.__func__ is type(module).forward
+
+
 def is_unhooked(module: Module) -> bool:
     """Whether calling the module runs its `forward`, as its class or `convert` has it, and nothing else."""
     return not (has_foreign_forward(module) or modules.has_hooks(module) or modules.has_global_hooks())

@@ -15,11 +15,16 @@ capturing = Feature(
     "fusing the blocks of a converted model",
     AttrSource="torch._dynamo.source:AttrSource",
     Builder="torch._dynamo.variables.builder:VariableBuilder",
+    ConstantVariable="torch._dynamo.variables.constant:ConstantVariable",
     DeviceMode="torch.utils._device:DeviceContext",
     FunctionVariable="torch._dynamo.variables.functions:UserFunctionVariable",
     MethodVariable="torch._dynamo.variables.functions:UserMethodVariable",
+    ModuleVariable="torch._dynamo.variables.nn_module:UnspecializedNNModuleVariable",
     ObjectVariable="torch._dynamo.variables.user_defined:UserDefinedObjectVariable",
+    SymbolVariable="torch._dynamo.variables.tensor:SymNodeVariable",
+    TensorVariable="torch._dynamo.variables.tensor:TensorVariable",
     Translator="torch._dynamo.symbolic_convert:InstructionTranslatorBase",
+    TupleVariable="torch._dynamo.variables.lists:TupleVariable",
     all_dispatch_modes="torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     cache_entries="torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     config="torch._dynamo.config:",
@@ -40,6 +45,7 @@ capturing = Feature(
     tracing_answers="torch._dynamo.variables.torch:tracing_state_functions",
     triton="torch.utils._triton:",
     utils="torch._dynamo.utils:",
+    wrap_proxy="torch._dynamo.variables.builder:wrap_fx_proxy",
 )
 
 compile_cache = Feature(

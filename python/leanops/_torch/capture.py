@@ -6,6 +6,7 @@ part in a call: the caller checks a graph's guards, and calls the code that Dyna
 """
 
 import builtins
+import copy
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Graph, GraphModule
 
 from leanops._torch import capturing, routing
+from leanops._torch.call_sites import CallSite, Finder, finding_objects, present_objects, routing_calls, take_objects
 from leanops._torch.isolation import leaving_no_trace
 from leanops._torch.modes import present_modes, restoring_modes
 from leanops._torch.observer import Observation, Observer
@@ -76,8 +78,11 @@ def _enter(method: Any, module: Any, args: Any, kwargs: Any) -> Any:
 class Client(Observer, Protocol):
     """The caller's part in a capture."""
 
+    def route(self, site: CallSite, changed: Callable[[], list[object]]) -> Any:
+        """Takes a call in one of the site's ways. `changed` gives the objects that the code has written to so far."""
+
     def edit(self, graph: Graph, inputs: Sequence[object]) -> None:
-        """Changes the graph in place, or raises. `inputs` are the real values of its placeholders."""
+        """Changes the graph in place, or raises. `inputs` are the real values of its tensors and sizes."""
 
     def takes_over(self, namespace: dict[str, Any], name: str) -> bool:
         """Whether the client will check this global itself, so that Dynamo's guard on it can go."""
@@ -96,7 +101,7 @@ class Trace:
         (cached,) = capturing.cache_entries(self._key)
         self._guards = cached.guard_manager
         self._check = self._guards.root.check
-        self.run = FunctionType(cached.code, entry.__globals__)
+        self.run: Callable[..., Any] = FunctionType(cached.code, entry.__globals__)
         """Takes the method, module, args and kwargs, and checks nothing."""
 
     def supports(self, method: Any, module: Any, args: Any, kwargs: Any) -> bool:
@@ -131,40 +136,44 @@ class Tracer:
         names |= {"__name__": __name__, "__builtins__": vars(builtins)}
         entry = FunctionType(_enter.__code__.replace(co_name=self._name), names)
         clients, observation, is_armed, has_writes = [client], Observation(client), False, False
+        finders: list[Finder] = []
 
         def backend(module: GraphModule, inputs: Sequence[object]) -> Callable[..., Any]:
             nonlocal has_writes
-            has_writes = observation.has_writes()
-            clients[0].edit(module.graph, inputs)
-            forward = restoring_modes(_function_of(module), module.graph)
+            has_writes = bool(observation.changed())
+            graph = copy.deepcopy(module.graph)  # Dynamo goes on to read the inputs of its own.
+            finders[:] = take_objects(graph)
+            clients[0].edit(graph, inputs)
+            forward = restoring_modes(_function_of(module, graph), graph)
 
             def run(*inputs: Any) -> Any:
                 if not is_armed:
                     raise _Captured
-                return forward(*inputs)
+                return forward(*inputs, *present_objects()) if finders else forward(*inputs)
 
             return run
 
         def needed(guards: Sequence[Any]) -> list[bool]:
             return [not _is_redundant(guard.name, guard.value, names, clients[0]) for guard in guards]
 
-        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running():
+        routes = routing_calls(lambda site: clients[0].route(site, observation.changed))
+        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running(), routes:
             try:
                 capturing.optimize(backend, nopython=True, guard_filter_fn=needed)(entry)(*call)
             except _Captured:
                 is_armed = True
-                return Trace(entry, has_writes)
+                trace = Trace(entry, has_writes)
+                trace.run = finding_objects(trace.run, finders) if finders else trace.run
+                return trace
             finally:
                 clients.clear()  # Dynamo keeps the two functions above for good.
         raise RuntimeError("Dynamo is switched off")
 
 
-def _function_of(module: GraphModule) -> Callable[..., Any]:
+def _function_of(module: GraphModule, graph: Graph) -> Callable[..., Any]:
     """The edited graph's code without its nodes, which hold fake tensors and the model's classes."""
-    compiled = GraphModule(module, module.graph)
-    roots = {
-        str(node.target).partition(".")[0] for node in module.graph.nodes if node.op in ("get_attr", "call_module")
-    }
+    compiled = GraphModule(module, graph)
+    roots = {str(node.target).partition(".")[0] for node in graph.nodes if node.op in ("get_attr", "call_module")}
     return MethodType(type(compiled).forward, SimpleNamespace(**{name: getattr(compiled, name) for name in roots}))
 
 

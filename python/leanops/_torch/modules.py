@@ -25,6 +25,15 @@ def has_hooks(module: nn.Module) -> bool:
         raise fusion.missing(f"such hook table ({error})") from error
 
 
+def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]] | None:
+    """The hooks that take the module, its arguments and its output. None if it has any of another kind."""
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return None
+    if module._forward_hooks_with_kwargs or module._forward_hooks_always_called:
+        return None
+    return list(module._forward_hooks.values())
+
+
 def has_global_hooks() -> bool:
     """Those that run for every module."""
     return bool(

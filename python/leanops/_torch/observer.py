@@ -108,10 +108,10 @@ class Observation:
             overrides.callback(vars(self).clear)  # Dynamo keeps a back end for good, and that refers to this object.
             yield
 
-    def has_writes(self) -> bool:
-        """Whether the code has changed a Python object from outside. Dynamo repeats such writes after the graph."""
+    def changed(self) -> list[object]:
+        """The Python objects from outside that the code has changed. Dynamo repeats such writes after the graph."""
         effects = self._output.side_effects
-        return any(each in effects and effects.is_modified(effects[each]) for each in self._outside)
+        return [each for each in self._outside if each in effects and effects.is_modified(effects[each])]
 
     def _step(self, step: Any, tx: Any) -> Any:
         if tx.instruction_pointer is None:

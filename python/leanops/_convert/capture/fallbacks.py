@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from leanops._convert import methods
+from leanops._convert.capture.callees import handling_of
 from leanops._torch import capture, fusion
 from leanops._torch.dynamo import is_compiled
 from leanops._torch.modules import ORDINARY_TENSORS
@@ -41,15 +41,18 @@ def for_this_call(block: nn.Module, inputs: object) -> str | None:
 
 
 def for_the_whole(block: nn.Module, inputs: object) -> str | None:
-    """Returns a fallback reason that may spare some parts. Dynamo would run a hook once, and replay its effects."""
+    """Returns a fallback reason that may spare some parts. An unknown hook may change what the block reads next."""
+    handlings = {module: handling_of(module) for module in block.modules() if module is not block}
     for name, module in block.named_modules():
-        if module is not block and not methods.is_unhooked(module):
+        if module is not block and handlings[module] is None:
             return f"its {name} has hooks, or a forward of its own"
     for name, module in block.named_modules():
         if module is not block and (is_compiled(module) or isinstance(module, torch.jit.ScriptModule)):
             return f"its {name} is compiled"
+    untraced = {id(x) for module, each in handlings.items() if each and each.opaque for x in module.parameters()}
     for name, tensor in (*block.named_parameters(), *(("input", each) for each in tensors_in(inputs))):
-        if type(tensor) not in ORDINARY_TENSORS or tensor.is_nested or tensor.layout != torch.strided:
+        is_ordinary = type(tensor) in ORDINARY_TENSORS and not tensor.is_nested and tensor.layout == torch.strided
+        if not is_ordinary and id(tensor) not in untraced:
             kind = "sparse or nested tensor" if type(tensor) in ORDINARY_TENSORS else type(tensor).__name__
             return f"its {name} is a {kind}"
     return None

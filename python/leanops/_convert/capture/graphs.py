@@ -3,16 +3,18 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.nn import Module
 
 from leanops._convert.capture.allow_list import Inspector, Refusal
+from leanops._convert.capture.callees import Callees
 from leanops._convert.capture.guards import CodeGuard
 from leanops._convert.capture.integration import Call
 from leanops._convert.log import Summary
+from leanops._torch.call_sites import CallSite, Untraceable
 from leanops._torch.capture import Trace, Tracer, reason_for
 from leanops._torch.isolation import capture_lock
 
@@ -29,10 +31,11 @@ class Graph(NamedTuple):
     code: CodeGuard
     summary: Summary
     is_functional: bool
+    callees: Callees
 
     def supports(self, call: Call) -> bool:
         """Whether the graph computes what the stock code would."""
-        return self.trace.supports(*call) and self.code.holds()
+        return self.trace.supports(*call) and self.code.holds() and self.callees.hold(call)
 
 
 class Failure(NamedTuple):
@@ -46,6 +49,16 @@ class Failure(NamedTuple):
 class _Fuser(Inspector):
     summary = Summary((), ())
     is_functional = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.callees = Callees()
+
+    def route(self, site: CallSite, changed: Callable[[], list[object]]) -> Any:
+        try:
+            return self.callees.route(site, changed)
+        except Untraceable as error:
+            self._refuse(None, str(error))
 
     def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> None:
         # Only a program that captures needs the patterns.
@@ -97,7 +110,7 @@ class Graphs:
             return Failure(f"{patched} has been patched", code)
         if trace is None:
             return Failure(NOTHING_TO_FUSE if cause == NOTHING_TO_FUSE else f"it could not be captured: {cause}")
-        graph = Graph(trace, code, fuser.summary, fuser.is_functional)
+        graph = Graph(trace, code, fuser.summary, fuser.is_functional, fuser.callees)
         return (
             graph
             if graph.supports(call)

@@ -1,8 +1,10 @@
 """How the knowledge of a library, such as transformers or PEFT, reaches the capture of blocks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import torch
 from torch.nn import Module
 
 Call = tuple[Callable[..., Any], Module, tuple[Any, ...], dict[str, Any]]
@@ -25,6 +27,42 @@ class Unfusable(NamedTuple):
     """If so, the block's parts are not captured in its place, and nothing warns."""
 
 
+class Result(NamedTuple):
+    """A new tensor, on the device of the call's first."""
+
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+
+
+class Opaque(NamedTuple):
+    """A module or function that a graph calls as it is. It edits no argument, and nothing that the block may read."""
+
+    name: str
+    """What a user would call it."""
+    predict: Callable[..., Result | tuple[Result | None, ...]]
+    """Takes the callee and its arguments. It raises NotImplementedError for a call that it does not know."""
+    traits: tuple[object, ...] = ()
+    """All that `predict` reads from the callee."""
+    has_trained_weights: bool = False
+    is_row_wise: bool = False
+    """Whether it maps each row of its one argument alone, whatever the leading shape."""
+    may_draw: bool = False
+
+
+class UnexpectedResult(RuntimeError):
+    """An opaque call gave another result than was predicted."""
+
+    can_start_again = False
+    """Whether the graph has had no effect yet."""
+
+
+class Wrapper(NamedTuple):
+    """A `forward` on the instance that only moves the arguments to a device, and calls another method."""
+
+    method: str
+    device: torch.device | None
+
+
 class Integration:
     """The answers for a library that needs nothing. A subclass overrides some, and adds itself to `INTEGRATIONS`."""
 
@@ -38,6 +76,26 @@ class Integration:
     def shortcut(self, call: Call) -> tuple[str, Callable[..., Any]] | None:
         """For a block that cannot be captured: what a function would fuse, and that function, which takes the call."""
         return None
+
+    def opaque(self, callee: Any) -> Opaque | None:
+        """What is known of a function, or of a module's `forward`, that is not to be traced."""
+        return None
+
+    def wrapper_of(self, module: Module) -> Wrapper | None:
+        """What the `forward` on the module's instance does, if the library has put it there."""
+        return None
+
+    def unwrapped(self, module: Module) -> AbstractContextManager[object] | None:
+        """If the library has wrapped the module's `forward`: a context that takes that off, and then wraps anew."""
+        return None
+
+    def is_watching(self, hook: Callable[..., Any]) -> bool | None:
+        """For a forward hook of the library's that only keeps what it is given: whether it does so at present."""
+        return None
+
+    def is_private(self, value: object) -> bool:
+        """Whether no opaque call reads the object, so that a write to it may come after the graph."""
+        return False
 
     def trusts(self, module: str, function: str) -> bool:
         """Whether the library's function is exempt from the allow-list, as torch's own are."""

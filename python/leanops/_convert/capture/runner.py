@@ -13,7 +13,7 @@ from torch.nn import Module
 from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
-from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, Unfusable
+from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.log import Reporter, Summary, listener
 from leanops._convert.state import state_of
@@ -115,7 +115,10 @@ class Capture:
             repeat = checkpoints.next_path(checkpoint, block)
             if repeat is None or isinstance(stand_in, Unfusable):
                 return stock(block, *args, **kwargs)
-            output = repeat(*call)
+            try:
+                output = repeat(*call)
+            except UnexpectedResult:  # So it did in the forward pass.
+                return stock(block, *args, **kwargs)
             return stand_in.finish(output) if stand_in else output
 
         if isinstance(stand_in, Unfusable):
@@ -137,7 +140,8 @@ class Capture:
         # The stock code raises its own error if the input is bad. If it does not, the graph is at fault.
         output = self._run_stock(Decision(State.FAILED, f"its fused graph raised {failure!r}"), given, mode)
         self._drop(decision.graph)
-        if checkpoint is not None:  # It has seen the graph's saved tensors too, and could not recompute them.
+        # A checkpoint has seen the graph's saved tensors too, and could not recompute them.
+        if checkpoint is not None and not isinstance(failure, UnexpectedResult):
             raise failure
         return output
 
@@ -230,6 +234,8 @@ def _run_for_explain(decision: Decision, call: Call) -> Any:
 
 def _can_start_again(decision: Decision, error: Exception) -> bool:
     """Whether a graph's op raised, and not the user's hook or signal handler, and no tensor has been written."""
+    if isinstance(error, UnexpectedResult):
+        return error.can_start_again
     if decision.graph is None or not decision.graph.is_functional or isinstance(error, torch.OutOfMemoryError):
         return False
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))

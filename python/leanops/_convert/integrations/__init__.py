@@ -1,5 +1,21 @@
-"""What the converter knows about transformers and PEFT. Each file adds itself to `capture.integration.INTEGRATIONS`."""
+"""What the converter knows about other libraries. Each file adds itself to `capture.integration.INTEGRATIONS`."""
 
-from leanops._convert.integrations import compile_checks, kv_cache, peft_layers
+from leanops._convert.integrations import (
+    compile_checks,
+    device_maps,
+    foreign_kernels,
+    kv_cache,
+    output_recorders,
+    peft_layers,
+    quantised_layers,
+)
 
-__all__ = ["compile_checks", "kv_cache", "peft_layers"]
+__all__ = [
+    "compile_checks",
+    "device_maps",
+    "foreign_kernels",
+    "kv_cache",
+    "output_recorders",
+    "peft_layers",
+    "quantised_layers",
+]

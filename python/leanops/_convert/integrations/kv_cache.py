@@ -42,6 +42,10 @@ class KeyValueCache(Integration):
 
         return StandIn((stock, block, _swapped(args, cache, replacement), _swapped(kwargs, cache, replacement)), finish)
 
+    def is_private(self, value: object) -> bool:
+        """True for a stand-in and its entry."""
+        return type(value).__module__ in (_HOME, __name__)
+
 
 INTEGRATIONS.append(KeyValueCache())
 

@@ -3,6 +3,7 @@
 from torch.fx import Graph
 
 from leanops._convert.patterns.ir.nodes import name_of
+from leanops._convert.patterns.ir.opaque import OpaqueCall
 
 _OTHER_ACTIVATIONS = "tanh sigmoid erf mish elu selu celu leaky_relu prelu relu6 hardswish hardsigmoid softplus glu"
 _MATMULS = "matmul baddbmm einsum tensordot bilinear"
@@ -33,4 +34,6 @@ def leftovers(graph: Graph) -> list[str]:
     """Gives a line for each such call in the graph."""
     # A grouped matmul has several names, among them that of transformers' own op.
     names = ("grouped_mm" if "grouped_mm" in str(node.target) else name_of(node) for node in graph.nodes)
-    return [_REASONS[name] for name in names if name in _REASONS]
+    opaque = (call.name for call in filter(None, map(OpaqueCall.at, graph.nodes)) if not call.keeps_arguments)
+    lines = [f"{name}, because it is another library's or your own, and runs as one opaque call" for name in opaque]
+    return lines + [_REASONS[name] for name in names if name in _REASONS]

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, only_user, replace
+from leanops._convert.patterns.ir.opaque import OpaqueCall
 from leanops._convert.patterns.ir.steps import LinearEpilogue, Lora
 from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, holds, is_cast, is_float, same, shape_of
 from leanops._torch.graphs import example_of
@@ -45,7 +46,7 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
         x, dropout, start = dropped.x, dropped.dropout, x
     if not effects.is_undisturbed(x, result) or not effects.can_sink(start, result):
         return False
-    x, base = before_upcast(x), effects.before_upcast_at(base, result)
+    x, base = before_upcast(x), _before_idle_copy(effects.before_upcast_at(base, result))
     dtype = dtype_of(base)
     is_low_rank = isinstance(rank := shape_of(low)[-1], int) and rank <= min(shape_of(x)[-1], shape_of(base)[-1])
     if not is_low_rank or (dtype == torch.float64) != (dtype_of(result) == torch.float64):
@@ -72,6 +73,13 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
         for node in _back_to(start):
             node.graph.erase_node(node)
     return True
+
+
+def _before_idle_copy(base: Node) -> Node:
+    """PEFT copies a quantised layer's result, which nothing else can see."""
+    is_copy = name_of(base) == "clone" and len(base.args) == 1 and not base.kwargs and only_user(base)
+    source: Node = first(base) if is_copy and OpaqueCall.at(first(base)) and only_user(first(base)) else base
+    return source
 
 
 def _back_to(start: Node) -> list[Node]:

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import known_calls
 from leanops._convert.patterns.ir.nodes import first, is_helper, name_of, operand
+from leanops._convert.patterns.ir.opaque import OpaqueCall
 from leanops._convert.patterns.ir.steps import Step
 from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, is_float, is_tensor
 from leanops._torch.graphs import example_of
@@ -17,6 +18,8 @@ def writes(node: Node) -> bool:
     """Whether it may change a tensor, or a state such as autocast's. A call that is not known may."""
     if step := Step.at(node):  # Nobody can tell, unless another node reads what it overwrites.
         return any(user is not node and name_of(user) != "size" for x in step.effects().writes for user in x.users)
+    if opaque := OpaqueCall.at(node):
+        return opaque.keeps_arguments
     if node.op in ("placeholder", "get_attr", "output") or is_helper(node) or is_idle_dropout(node):
         return False
     name = name_of(node)
@@ -57,6 +60,8 @@ def draws(node: Node) -> bool:
     """Whether it may take numbers from a generator. So may any call that `writes`."""
     if step := Step.at(node):
         return step.effects().draws
+    if opaque := OpaqueCall.at(node):
+        return opaque.draws
     name = name_of(node)
     if name == "scaled_dot_product_attention":
         return bool(operand(node, 4, "dropout_p", 0) != 0)

@@ -1,10 +1,13 @@
 """Which tensors of a graph share memory, and which of them can be seen by code that the patterns do not know."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, UntypedStorage, strided
 from torch.fx import Node
 
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import first, name_of
+from leanops._convert.patterns.ir.opaque import OpaqueCall
 from leanops._convert.patterns.ir.steps import Step
 from leanops._convert.patterns.ir.tensors import is_tensor
 from leanops._torch.graphs import example_of
@@ -58,3 +61,11 @@ def edited_by(node: Node) -> list[Node]:
         return []
     edits_one = (name_of(node).endswith("_") or name_of(node) == "setitem") and is_tensor(first(node))
     return [first(node)] if edits_one else list(filter(is_tensor, node.all_input_nodes))
+
+
+def reaches_outside(nodes: Sequence[Node]) -> bool:
+    """Whether any of a graph's first nodes may change an input, or hand a tensor to a hook."""
+    given = {each for node in nodes if node.op in ("placeholder", "get_attr") for each in storages_of(node)}
+    if any(call.keeps_arguments for call in filter(None, map(OpaqueCall.at, nodes))):
+        return True
+    return any(given & storages_of(x) for node in nodes for x in edited_by(node))

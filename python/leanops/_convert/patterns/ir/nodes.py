@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import functional as F
 
+from leanops._convert.patterns.ir.opaque import OpaqueCall
 from leanops._torch.graphs import example_of, leanops_name, set_example
 
 RESHAPES = {"view", "reshape", "flatten", "unflatten"}
@@ -58,7 +59,8 @@ def _canonical(name: str) -> str:
 
 def is_helper(node: Node) -> bool:
     """Whether it calls a function that a pattern put in the graph. Those have no effects."""
-    return str(getattr(node.target, "__module__", "")).startswith("leanops._convert.patterns.")
+    home = str(getattr(node.target, "__module__", ""))
+    return home.startswith("leanops._convert.patterns.") and not OpaqueCall.at(node)
 
 
 def operand(node: Node, position: int | None, name: str, default: Any = None) -> Any:
