@@ -187,7 +187,7 @@ def routing_calls(route: Callable[[CallSite], Any]) -> Iterator[None]:
 
 def take_objects(graph: Graph) -> list[Finder]:
     """Makes the objects that a graph's nodes take its last inputs. Returns what finds each."""
-    finders = []
+    finders: list[Finder] = []
     last = graph.find_nodes(op="placeholder")[-1:]
     for node in [each for each in graph.nodes if _FINDER in each.meta]:
         with graph.inserting_after(last[0]) if last else graph.inserting_before(None):

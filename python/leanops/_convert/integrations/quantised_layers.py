@@ -32,7 +32,7 @@ class QuantisedLayers(Integration):
             name, predict, is_row_wise = "4-bit", _in_inputs_dtype, True
         elif forward.__qualname__ == "Linear8bitLt.forward":
             # A column is an outlier if it is large in any row.
-            name, predict, is_row_wise = "8-bit", _of_8_bits, callee.state.threshold == 0  # type: ignore[union-attr]
+            name, predict, is_row_wise = "8-bit", _of_8_bits, vars(callee)["state"].threshold == 0
         else:
             return None
         is_trained = weight.requires_grad or (bias is not None and bias.requires_grad)
