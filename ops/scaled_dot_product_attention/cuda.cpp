@@ -10,48 +10,74 @@ namespace {
 namespace flash = cuda::attention;
 using cuda::divide_up;
 
+constexpr int64_t kMostBlocks = int64_t{1} << 30;
+
 /// Besides `has_flash_kernel`, the few layouts and sizes that are left to the blockwise path. It has the same mask.
 bool runs_flash(const Args& args) {
   const at::Tensor &query = args.query, &key = args.key;
-  if (args.sequences.are_given() || args.masking.sliding.is_given()) return false;
   if (!has_flash_kernel(args) || query.numel() == 0 || args.value.numel() == 0) return false;
-  const int64_t queries = query.size(-2), keys = key.size(-2), heads = query.numel() / (queries * query.size(-1));
-  constexpr int64_t kMost = int64_t{1} << 30;
-  const bool is_countable = queries < kMost && keys < kMost &&
-                            heads * divide_up(queries, flash::kTile) < kMost / divide_up(keys, flash::kTile);
+  const at::DimVector shape(C10_AS_INTARRAYREF_SLOW(args.weights_shape()));
+  const int64_t queries = shape.end()[-2], keys = shape.back();
+  const int64_t heads = c10::multiply_integers(shape.begin(), shape.end() - 2);
+  if (heads == 0 || queries == 0 || keys == 0) return false;  // No good offsets put tokens there.
+  const int64_t down = divide_up(queries, flash::kTile), across = divide_up(keys, flash::kTile);
+  // Only a mask makes a kernel count all tiles of a padded batch.
+  const int64_t blocks = args.sequences.are_given() && !args.attn_mask ? std::max(down, across) : down * across;
+  const bool is_countable =
+      std::max({queries, keys, query.size(-2), key.size(-2)}) < flash::kLongest && heads < kMostBlocks / blocks;
   const bool indexes_keys_in_order = args.mask.index_map.empty() || keys == 1 || args.mask.index_map.end()[-2] == 1;
-  return is_countable && indexes_keys_in_order && key.size(-3) == args.value.size(-3) &&
-         flash::LeadingDims(query).are_few();
+  const bool needs_two_block_masks = args.masking.sliding.is_given() && bool_mask_of(args);
+  return is_countable && indexes_keys_in_order && !needs_two_block_masks && key.size(-3) == args.value.size(-3) &&
+         flash::LeadingDims(shape).are_few();
 }
 
 /// A kernel of its own makes the dropout mask in two thirds of the time, and backward then makes it only once. That
 /// is not worth a launch for a small call, and must not outweigh query, key and value: memory stays linear.
 int64_t bytes_of_stored_dropout_bits(const flash::Problem& problem) {
   constexpr int64_t kFewestTiles = 2048;
-  const int64_t tiles =
-      problem.heads() * divide_up(problem.queries, flash::kTile) * divide_up(problem.keys, flash::kTile);
+  const int64_t across = divide_up(problem.keys, flash::kTile);
+  const int64_t padded_tiles = problem.heads() * divide_up(problem.queries, flash::kTile) * across;
+  const int64_t tiles = problem.query_tiles() * across;
+  if (!problem.dropout.drops || std::min(tiles, padded_tiles) < kFewestTiles || padded_tiles >= kMostBlocks) return 0;
   const int64_t bytes = tiles * static_cast<int64_t>(sizeof(flash::DropoutBits));
-  const int64_t elements =
-      int64_t{problem.queries} * problem.width + int64_t{problem.keys} * (problem.width + problem.value_width);
-  return problem.dropout.drops && tiles >= kFewestTiles && bytes <= 2 * problem.heads() * elements ? bytes : 0;
+  const int64_t elements = int64_t{problem.packed_queries.tokens} * problem.width +
+                           int64_t{problem.packed_keys.tokens} * (problem.width + problem.value_width);
+  return bytes <= 2 * (problem.is_packed() ? problem.leading[2] : problem.heads()) * elements ? bytes : 0;
 }
 
-void make_block_mask(const flash::BoolMask& mask, flash::BlockMask& block_mask, const cuda::Launch& launch) {
+void allocate_tiles(flash::BlockMask& block_mask, int64_t tiles, const cuda::Launch& launch) {
+  constexpr size_t kTileBytes = sizeof(flash::TileBits) + sizeof(flash::TileState);
+  block_mask.bits = static_cast<flash::TileBits*>(launch.scratch(tiles * kTileBytes));
+  block_mask.tile_states = reinterpret_cast<flash::TileState*>(block_mask.bits + tiles);
+}
+
+void make_block_mask(flash::Problem& problem, const flash::BoolMask& mask, const cuda::Launch& launch) {
+  flash::BlockMask& block_mask = problem.block_mask;
   int64_t tiles = 1;
   const auto step_over = [&](int64_t count) { return count == 1 ? 0 : std::exchange(tiles, tiles * count); };
   block_mask.strides.column = step_over(divide_up(mask.columns, flash::kTile));
   block_mask.strides.row = step_over(divide_up(mask.rows, flash::kTile));
   for (int d = flash::kLeading - 1; d >= 0; --d) block_mask.strides.leading[d] = step_over(mask.leading[d]);
-  constexpr size_t kTileBytes = sizeof(flash::TileBits) + sizeof(flash::TileState);
-  block_mask.bits = static_cast<flash::TileBits*>(launch.scratch(tiles * kTileBytes));
-  block_mask.tile_states = reinterpret_cast<flash::TileState*>(block_mask.bits + tiles);
-  flash::launch_make_block_mask(mask.matrices, mask.leading, mask.rows, mask.columns, block_mask, launch);
+  allocate_tiles(block_mask, tiles, launch);
+  flash::launch_make_block_mask(problem, mask, launch);
+}
+
+/// The tiles along a diagonal are alike, so they share their memory.
+void make_window_mask(flash::Problem& problem, const cuda::Launch& launch) {
+  flash::BlockMask& block_mask = problem.block_mask;
+  const int64_t below = divide_up(problem.queries, flash::kTile) - 1;
+  allocate_tiles(block_mask, below + divide_up(problem.keys, flash::kTile), launch);
+  block_mask.bits += below;
+  block_mask.tile_states += below;
+  block_mask.strides = {{}, -1, 1};
+  flash::launch_make_window_mask(problem, launch);
 }
 
 /// Makes the pass's block mask and its stored dropout bits, if it has them.
 flash::BackwardProblem with_masks(const flash::Pass& pass, const cuda::Launch& launch) {
   flash::BackwardProblem problem = pass.problem;
-  if (pass.mask.matrices.data) make_block_mask(pass.mask, problem.block_mask, launch);
+  if (pass.mask.matrices.data) make_block_mask(problem, pass.mask, launch);
+  if (std::min(problem.window.left, problem.window.right) < flash::kLongest) make_window_mask(problem, launch);
   if (const int64_t bytes = bytes_of_stored_dropout_bits(problem)) {
     problem.dropout.stored = static_cast<flash::DropoutBits*>(launch.scratch(bytes));
     flash::launch_make_dropout_bits(problem, launch);
@@ -60,13 +86,15 @@ flash::BackwardProblem with_masks(const flash::Pass& pass, const cuda::Launch& l
 }
 
 void launch_forward_pass(const flash::Pass& pass, const cuda::Launch& launch) {
+  // Only a plan has masks beside offsets. Those are the converter's, and not worth a launch in each layer.
+  const bool has_mask = pass.mask.matrices.data || pass.problem.bias.data;
+  if (pass.problem.is_packed() && !has_mask) flash::launch_check_offsets(pass.problem, launch);
   flash::launch_forward(with_masks(pass, launch), launch);
 }
 
 void launch_backward_pass(const flash::Pass& pass, const cuda::Launch& launch) {
   flash::BackwardProblem problem = with_masks(pass, launch);
-  const int64_t tiles = problem.heads() * divide_up(problem.queries, flash::kTile);
-  problem.terms = static_cast<flash::QueryTerms*>(launch.scratch(tiles * sizeof(flash::QueryTerms)));
+  problem.terms = static_cast<flash::QueryTerms*>(launch.scratch(problem.query_tiles() * sizeof(flash::QueryTerms)));
   flash::launch_grad_query(problem, launch);
   if (problem.grad_key.data || problem.grad_value.data) flash::launch_grad_keys(problem, launch);
   if (pass.bias_sums.buffer.data) flash::launch_grad_bias(problem, pass.bias_sums, launch);
@@ -85,7 +113,7 @@ void on_cuda(const Args& args, const Args::Result& out) {
 at::Tensor describe_bias_sums(const at::Tensor& gradient, flash::Pass& pass, const flash::LeadingDims& dims) {
   const flash::Problem& problem = pass.problem;
   flash::BiasSums& sums = pass.bias_sums;
-  dims.sizes_of(gradient, sums.leading);
+  dims.sizes_of(gradient.sizes(), sums.leading);
   sums.sums_rows = gradient.size(-2) != problem.queries;
   sums.sums_columns = gradient.size(-1) != problem.keys;
   sums.rows = sums.sums_rows ? flash::kTile : problem.queries;

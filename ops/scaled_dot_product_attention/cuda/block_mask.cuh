@@ -1,6 +1,6 @@
 #pragma once
 
-// Which keys a query sees, by the causal mask, the bool mask and the end of the keys.
+// Which keys a query sees, by the causal mask, the bool mask and the range of the keys.
 
 #include "ops/scaled_dot_product_attention/cuda/tiles.cuh"
 
@@ -16,10 +16,6 @@ struct Tile {
   int query, key;
 };
 
-LEANOPS_INLINE int tiles_in(int length) {
-  return (length + kTile - 1) / kTile;
-}
-
 /// Locates a tile from the tile of its rows, and the position along the other dimension.
 template <Rows kRows>
 LEANOPS_INLINE Tile tile_at(int own, int position) {
@@ -30,39 +26,43 @@ LEANOPS_INLINE int64_t place_in(const BlockMask& block_mask, const Head& head, T
   return head.offset(block_mask.strides) + tile.query * block_mask.strides.row + tile.key * block_mask.strides.column;
 }
 
-/// Gives the state of each tile in one row or column of tiles. Rows past the last are never stored, and queries past
-/// the last have no gradient, so neither makes a tile partial.
+/// Gives the state of each tile in one row or column of tiles. Rows outside their range are never stored, and
+/// queries outside theirs have no gradient, so neither makes a tile partial.
 template <Rows kRows>
 class Line {
  public:
   LEANOPS_INLINE Line(const Problem& problem, const Head& head, int own)
       : block_mask_(problem.block_mask),
-        tile_states_(block_mask_.tile_states + place_in(block_mask_, head, tile_at<kRows>(own, 0))) {
+        tile_states_(block_mask_.tile_states + place_in(block_mask_, head, tile_at<kRows>(own, 0))),
+        keys_(head.keys) {
     if (kRows == Rows::kQueries) {
-      const int last = tiles_in(problem.keys) - 1;
+      const int last = tiles_in(head.keys.end) - 1;
       const bool meets_diagonal = problem.is_causal && own <= last;
-      cut_ = meets_diagonal ? own : last + (problem.keys % kTile == 0);
-      bound_ = own * kTile >= problem.queries ? -1 : meets_diagonal ? own : last;
+      cut_ = meets_diagonal ? own : last + (head.keys.end % kTile == 0);
+      bound_ = head.queries.misses(own) ? -1 : meets_diagonal ? own : last;
     } else {
       cut_ = problem.is_causal ? own : -1;
-      bound_ = own * kTile >= problem.keys ? INT_MAX : cut_;
+      bound_ = head.keys.misses(own) ? INT_MAX : cut_;
     }
   }
 
-  /// `position` must lie within the weights.
+  /// `position` must lie within the weights, and if it is a tile of queries, meet their range.
   LEANOPS_INLINE TileState operator[](int position) const {
-    if (kRows == Rows::kQueries ? position > bound_ : position < bound_) return TileState::kHidden;
-    const TileState uncut = position == cut_ ? TileState::kPartial : TileState::kFull;
+    constexpr bool kByQuery = kRows == Rows::kQueries;
+    if (kByQuery ? position > bound_ || keys_.starts_after(position * kTile + kTile - 1) : position < bound_)
+      return TileState::kHidden;
+    const bool is_cut = position == cut_ || (kByQuery && keys_.starts_after(position * kTile));
+    const TileState uncut = is_cut ? TileState::kPartial : TileState::kFull;
     if (!block_mask_.tile_states) return uncut;
     const TileState masked =
-        tile_states_[position *
-                     static_cast<int>(kRows == Rows::kQueries ? block_mask_.strides.column : block_mask_.strides.row)];
+        tile_states_[position * static_cast<int>(kByQuery ? block_mask_.strides.column : block_mask_.strides.row)];
     return masked == TileState::kFull ? uncut : masked;
   }
 
  private:
   const BlockMask& block_mask_;
   const TileState* tile_states_;
+  Range keys_;
   int cut_;    // the tile that the diagonal or the end of the keys runs through
   int bound_;  // the last tile of keys that is not hidden, or the first of queries
 };
@@ -75,14 +75,15 @@ LEANOPS_INLINE uint64_t unmasked_in_row(const Problem& problem, const Head& head
   return kRows == Rows::kQueries ? bits.by_query[row] : bits.by_key[row];
 }
 
-/// Returns a bit for each column that the causal mask and the end of the keys show to a row of the tile.
+/// Returns a bit for each column that the causal mask and the range of the keys show to a row of the tile.
 template <Rows kRows>
-LEANOPS_INLINE uint64_t in_bounds_in_row(const Problem& problem, Tile tile, int row) {
+LEANOPS_INLINE uint64_t in_bounds_in_row(const Problem& problem, const Head& head, Tile tile, int row) {
   constexpr uint64_t kAll = ~uint64_t{0};
   constexpr bool kByQuery = kRows == Rows::kQueries;
   uint64_t seen = kAll;
   if (problem.is_causal && tile.key == tile.query) seen = kByQuery ? kAll >> (kTile - 1 - row) : kAll << row;
-  return kByQuery ? seen & kAll >> max((tile.key + 1) * kTile - problem.keys, 0) : seen;
+  if (kByQuery && head.keys.starts_after(tile.key * kTile)) seen &= kAll << (head.keys.begin - tile.key * kTile);
+  return kByQuery ? seen & kAll >> max((tile.key + 1) * kTile - head.keys.end, 0) : seen;
 }
 
 /// Calls `use(i, is_set)` for each of the thread's elements, with its bit of `bits_in_row(row)`.
@@ -103,7 +104,9 @@ LEANOPS_INLINE void hide_unseen(Accumulator& scores, const Problem& problem, con
   if (fills)
     for_each_bit(unmasked, [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : problem.block_mask.fill; });
   for_each_bit(
-      [&](int row) { return (fills ? ~uint64_t{0} : unmasked(row)) & in_bounds_in_row<kRows>(problem, tile, row); },
+      [&](int row) {
+        return (fills ? ~uint64_t{0} : unmasked(row)) & in_bounds_in_row<kRows>(problem, head, tile, row);
+      },
       [&](int i, bool is_seen) { scores[i] = is_seen ? scores[i] : kHidden; });
 }
 

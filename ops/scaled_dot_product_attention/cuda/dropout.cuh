@@ -60,8 +60,7 @@ class DropoutBitsSource {
  public:
   LEANOPS_INLINE DropoutBitsSource(const Problem& problem, const Head& head, int own) : problem_(problem) {
     const Tile first = tile_at<kRows>(own, 0);
-    const int64_t tile =
-        (head.number(problem.leading) * tiles_in(problem.queries) + first.query) * tiles_in(problem.keys) + first.key;
+    const int64_t tile = head.query_tile_number(problem, first.query) * tiles_in(problem.keys) + first.key;
     start_ =
         problem.dropout.stored ? tile * sizeof(DropoutBits) + lane() * 16 : own_index(problem.dropout, head, first);
   }

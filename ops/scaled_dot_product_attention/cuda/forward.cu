@@ -42,8 +42,10 @@ struct RunningSoftmax {
 template <class P>
 LEANOPS_INLINE void forward(const Problem& problem) {
   using T = typename P::T;
-  const ForwardSweep<P> sweep(problem, problem.queries);
-  const Head head = Head::numbered(sweep.head_number(), problem.leading);
+  const ForwardSweep<P> sweep(problem);
+  const Head& head = sweep.head();
+  if (!head.has_good_offsets) __trap();  // With an assertion's call in it, ptxas would serialise every wgmma.
+  if (sweep.is_idle()) return;
   const HeadOperands operands(problem, head);
   sweep.start_own(0, operands.query());
   const float factor = P::factor(problem);
@@ -72,8 +74,8 @@ LEANOPS_INLINE void forward(const Problem& problem) {
     const float sum = row_sum(softmax.sum[half]);
     normalisers[half] = sum == 0 ? problem.blind_output : __fdividef(problem.dropout.scale, sum);
     const int query = sweep.first_row() + own_row(half);
-    if (lane() % 4 == 0 && query < problem.queries) {
-      problem.logsumexp[int64_t{sweep.head_number()} * problem.queries + query] =
+    if (lane() % 4 == 0 && head.queries.has(query)) {
+      problem.logsumexp[head.query_number(problem, query)] =
           sum == 0 ? INFINITY : softmax.largest[half] + __fdividef(__log2f(sum), factor);
     }
   }
@@ -90,7 +92,7 @@ __global__ void __launch_bounds__(kShape<P>.groups* kGroupThreads, kShape<P>.blo
 
 bool kernels_are_built() {
   cudaFuncAttributes built{};
-  if (cudaFuncGetAttributes(&built, forward_kernel<Plan<__nv_bfloat16, 1, false>>) == cudaSuccess)
+  if (cudaFuncGetAttributes(&built, forward_kernel<Plan<__nv_bfloat16, 1, false, false>>) == cudaSuccess)
     return built.ptxVersion >= 80;
   cudaGetLastError();  // There is no code for this GPU, and torch's attention is the fallback.
   return false;

@@ -29,7 +29,7 @@ struct Visit {
     return position;
   }
 
-  LEANOPS_INLINE Head head() const { return {{at[0], at[1], at[2]}}; }
+  LEANOPS_INLINE HeadIndex head() const { return {{at[0], at[1], at[2]}}; }
   LEANOPS_INLINE Tile tile() const { return {at[kLeading], at[kLeading + 1]}; }
 
   int at[kAxes];
@@ -71,8 +71,9 @@ LEANOPS_INLINE void grad_bias(const BackwardProblem& problem, const BiasSums& ou
 
   // A visit's dropout bits are read after the next visit's loads have started, so they have two stages.
   auto* dropout_bits = reinterpret_cast<DropoutBits*>(shared_memory() + 4 * P::kTileBytes);
+  const auto head_of = [&](const Visit& visit) { return Head(problem, visit.head(), P::kPacked); };
   const auto state_of = [&](const Visit& visit) {
-    return Line<Rows::kQueries>(problem, visit.head(), visit.tile().query)[visit.tile().key];
+    return Line<Rows::kQueries>(problem, head_of(visit), visit.tile().query)[visit.tile().key];
   };
 
   // Moves on to the next visit that is not hidden, and starts its loads.
@@ -85,33 +86,35 @@ LEANOPS_INLINE void grad_bias(const BackwardProblem& problem, const BiasSums& ou
       if (state_of(next) != TileState::kHidden) break;
     }
     if (number >= end) return;
-    const HeadOperands operands(problem, next.head());
+    const Head head = head_of(next);
+    const HeadOperands operands(problem, head);
     const Tile tile = next.tile();
     using Source = TileSource<P::kPanels, kGroupThreads>;
     Source(operands.query()).start(operand(0), tile.query * kTile);
     Source(operands.key()).start(operand(1), tile.key * kTile);
     Source(operands.like_output(problem.grad)).start(operand(2), tile.query * kTile);
     Source(operands.value()).start(operand(3), tile.key * kTile);
-    DropoutBitsSource<Rows::kQueries>(problem, next.head(), tile.query).start(dropout_bits[stage], tile.key);
+    DropoutBitsSource<Rows::kQueries>(problem, head, tile.query).start(dropout_bits[stage], tile.key);
   };
   start_next(0);
 
   Accumulator bias, sums{};
-  read_bias<T, Rows::kQueries>(problem, own.head(), own.tile(), [&](int i, float value) { bias[i] = value; });
+  const Head of_any_sequence(problem, own.head(), /*is_packed=*/false);
+  read_bias<T, Rows::kQueries>(problem, of_any_sequence, own.tile(), [&](int i, float value) { bias[i] = value; });
   for (int stage = 0; number < end; stage ^= 1) {
-    const Head head = next.head();
+    const Head head = head_of(next);
     const Tile tile = next.tile();
     const bool is_partial = state_of(next) == TileState::kPartial;
     finish_loads();
     Accumulator scores, grads;
     start_scores<T, P::kPanels>(scores, operand(0), operand(1));
     start_scores<T, P::kPanels>(grads, operand(2), operand(3));
-    const QueryTerms& terms = problem.terms[head.number(problem.leading) * tiles_in(problem.queries) + tile.query];
+    const QueryTerms& terms = problem.terms[head.query_tile_number(problem, tile.query)];
     float logsumexp[2], mean[2], correction[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // A bias of one row also reaches queries past the last, which must then have no weights.
-      const bool is_inside = tile.query * kTile + own_row(half) < problem.queries;
+      // The bias may also reach queries outside the range, which must then have no weights.
+      const bool is_inside = head.queries.has(tile.query * kTile + own_row(half));
       logsumexp[half] = is_inside ? terms.logsumexp[own_row(half)] : INFINITY;
       mean[half] = terms.mean[own_row(half)];
       correction[half] = is_inside ? terms.correction[own_row(half)] : 0;

@@ -25,7 +25,7 @@ LEANOPS_INLINE void add_head(Accumulator (&grad_key)[P::kPanels], Accumulator (&
                              const BackwardProblem& problem, const KeySweep<P>& sweep, const Head& head) {
   using T = typename P::T;
   const HeadOperands operands(problem, head);
-  const QueryTerms* all_terms = problem.terms + head.number(problem.leading) * tiles_in(problem.queries);
+  const QueryTerms* all_terms = problem.terms + head.query_tile_number(problem, 0);
   auto* staged_terms = reinterpret_cast<QueryTerms*>(sweep.extra());
   const auto start_terms = [&](int tile, int stage) {
     if (threadIdx.x >= sizeof(QueryTerms) / 16) return;
@@ -63,8 +63,9 @@ LEANOPS_INLINE void add_head(Accumulator (&grad_key)[P::kPanels], Accumulator (&
 
 template <class P>
 LEANOPS_INLINE void grad_keys(const BackwardProblem& problem) {
-  const KeySweep<P> sweep(problem, problem.keys);
-  const Head first = Head::numbered(sweep.head_number() * problem.heads_per_key, problem.leading);
+  const KeySweep<P> sweep(problem);
+  if (sweep.is_idle()) return;
+  const Head& first = sweep.head();
   const HeadOperands operands(problem, first);
   sweep.start_own(0, operands.key());
   sweep.start_own(1, operands.value());

@@ -18,7 +18,7 @@ LEANOPS_INLINE float row_dot(const Matrix& a, const Matrix& b, int row) {
 #pragma unroll
   for (int done = 0; done < P::kPanels * kTile; done += 4 * kVecSize) {
     const int column = done + lane() % 4 * kVecSize;
-    if (row >= a.rows || column >= a.columns) continue;
+    if (!a.rows.has(row) || column >= a.columns) continue;
     const auto vec_of = [&](const Matrix& matrix) {
       return read<A>({matrix.data, {}}, int64_t{row} * matrix.stride + column, kVecSize);
     };
@@ -30,9 +30,9 @@ LEANOPS_INLINE float row_dot(const Matrix& a, const Matrix& b, int row) {
 template <class P>
 LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
   using T = typename P::T;
-  const QuerySweep<P> sweep(problem, problem.queries);
-  const int64_t head_number = sweep.head_number();
-  const Head head = Head::numbered(head_number, problem.leading);
+  const QuerySweep<P> sweep(problem);
+  if (sweep.is_idle()) return;
+  const Head& head = sweep.head();
   const HeadOperands operands(problem, head);
   const Matrix grad = operands.like_output(problem.grad);
   sweep.start_own(0, operands.query());
@@ -44,7 +44,7 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int query = sweep.first_row() + own_row(half);
-      logsumexp[half] = query < problem.queries ? problem.logsumexp[head_number * problem.queries + query] : 0;
+      logsumexp[half] = head.queries.has(query) ? problem.logsumexp[head.query_number(problem, query)] : 0;
       mean[half] = row_dot<P>(grad, operands.like_output(problem.output), query) * problem.dropout.inverse_scale;
       if (logsumexp[half] == INFINITY) mean[half] = 0;  // The output may be NaN.
     }
@@ -70,8 +70,8 @@ LEANOPS_INLINE void grad_query(const BackwardProblem& problem) {
   };
   sweep.run(head, operands.key(), operands.value(), [](int, int) {}, read_terms, add);
 
-  if (sweep.first_row() >= problem.queries) return;
-  QueryTerms& terms = problem.terms[head_number * tiles_in(problem.queries) + sweep.own_tile()];
+  if (sweep.first_row() >= head.queries.end) return;
+  QueryTerms& terms = problem.terms[head.query_tile_number(problem, sweep.own_tile())];
   float factors[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

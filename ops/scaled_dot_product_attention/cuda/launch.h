@@ -42,6 +42,12 @@ struct BlockMask {
   float fill;
 };
 
+/// The bool mask, from which each pass makes its block mask. The sizes are its own.
+struct BoolMask {
+  Matrices matrices;
+  int leading[kLeading], rows, columns;
+};
+
 /// An additive mask, if it has data.
 struct Bias : Matrices {
   DType dtype;
@@ -57,7 +63,7 @@ struct alignas(16) DropoutBits {
 };
 
 struct Dropout : KeyArgs {
-  DropoutBits* stored;  // [heads][tiles of queries][tiles of keys]; if null, each kernel makes its own
+  DropoutBits* stored;  // [Problem::query_tiles][tiles of keys]; if null, each kernel makes its own
   bool drops;
   bool is_skewed;  // rows may start inside a Philox block
   Strides index;
@@ -65,10 +71,30 @@ struct Dropout : KeyArgs {
   float scale, inverse_scale;
 };
 
+/// The queries or keys of packed sequences, if it has offsets. The sequences run along the second leading dimension.
+struct Packing {
+  const int32_t *offsets, *starts;
+  int tokens;  // the operand's rows, packed or not
+};
+
+/// The most tiles that so many sequences, with so many tokens in all, can meet.
+constexpr int64_t packed_tiles(uint32_t tokens, int64_t sequences) {
+  return tokens / kTile + 2 * sequences;
+}
+
+/// Query i sees the keys from i - left to i + right.
+struct SlidingWindow {
+  int left, right;
+};
+
+/// A side of a window that hides nothing, since no call has more queries or keys.
+constexpr int kLongest = 1 << 30;
+
 struct Problem {
   DType dtype;
   int leading[kLeading];
-  int queries, keys, width, value_width;
+  int queries, keys;  // padded
+  int width, value_width;
   int heads_per_key;
   bool is_causal;
   float scale;
@@ -80,7 +106,14 @@ struct Problem {
   Bias bias;
   BlockMask block_mask;
   Dropout dropout;
+  Packing packed_queries, packed_keys;
+  SlidingWindow window;  // The block mask has it too. This only spares a look at tiles that are far away.
 
+  constexpr bool is_packed() const { return packed_queries.offsets != nullptr; }
+  int64_t query_tiles() const {
+    return is_packed() ? leading[2] * packed_tiles(packed_queries.tokens, leading[1])
+                       : heads() * divide_up(queries, kTile);
+  }
   int64_t heads() const { return int64_t{leading[0]} * leading[1] * leading[2]; }
 };
 
@@ -93,7 +126,7 @@ struct QueryTerms {
 
 struct BackwardProblem : Problem {
   Matrices grad, grad_query, grad_key, grad_value;  // a gradient without data is not wanted
-  QueryTerms* terms;                                // [heads][tiles of queries]
+  QueryTerms* terms;                                // [query_tiles]
 };
 
 /// The gradient of the bias, as `parts` contiguous sums of shape [leading..., rows, columns]. A bias with one row or
@@ -107,9 +140,14 @@ struct BiasSums {
 /// Whether the kernels were built for the current device. It must be Ampere or later.
 bool kernels_are_built();
 
-/// `leading`, `rows` and `columns` are the mask's own sizes.
-void launch_make_block_mask(const Matrices& mask, const int (&leading)[kLeading], int rows, int columns,
-                            const BlockMask& block_mask, const Launch& launch);
+/// Asserts that the offsets are good. Every kernel is safe without this, but forward then stops with no message.
+void launch_check_offsets(const Problem& problem, const Launch& launch);
+
+/// Fills the problem's block mask, but for tiles that no sequence meets.
+void launch_make_block_mask(const Problem& problem, const BoolMask& mask, const Launch& launch);
+
+/// Fills the problem's block mask from its window: one tile for each diagonal of tiles.
+void launch_make_window_mask(const Problem& problem, const Launch& launch);
 
 /// Fills `dropout.stored`, but for hidden tiles.
 void launch_make_dropout_bits(const Problem& problem, const Launch& launch);

@@ -10,10 +10,11 @@ __global__ void __launch_bounds__(kGroupThreads) make_dropout_bits_kernel(const 
   const uint32_t across = tiles_in(problem.keys), down = tiles_in(problem.queries);
   const uint32_t parts = (across + kTilesPerBlock - 1) / kTilesPerBlock, row = blockIdx.x / parts;
   const int query_tile = row % down, first = blockIdx.x % parts * kTilesPerBlock;
-  const Head head = Head::numbered(row / down, problem.leading);
+  const Head head(problem, HeadIndex::numbered(row / down, problem.leading), problem.is_packed());
+  if (head.queries.misses(query_tile)) return;
   const Line<Rows::kQueries> line(problem, head, query_tile);
   const int64_t index = own_index(problem.dropout, head, {query_tile, 0});
-  DropoutBits* dropout_bits = problem.dropout.stored + int64_t{row} * across;
+  DropoutBits* dropout_bits = problem.dropout.stored + head.query_tile_number(problem, query_tile) * across;
 #pragma unroll 1
   for (int tile = first; tile < min(first + kTilesPerBlock, across); ++tile) {
     if (line[tile] != TileState::kHidden)

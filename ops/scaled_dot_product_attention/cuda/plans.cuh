@@ -15,20 +15,25 @@
 namespace leanops::cuda::attention {
 
 /// Narrower heads are padded with zeros, to one panel or two.
-template <class Element, int kPanelCount, bool kIsBiased>
+template <class Element, int kPanelCount, bool kIsBiased, bool kIsPacked>
 struct Plan : Scoring<Element, kIsBiased> {
   using T = Element;
   static constexpr int kPanels = kPanelCount, kTileBytes = kPanels * kPanelBytes;
-  static constexpr bool kBiased = kIsBiased;
+  static constexpr bool kBiased = kIsBiased, kPacked = kIsPacked;
 };
 
 /// Calls `body(plan)`.
 template <class Body>
 void with_plan(const Problem& problem, const Body& body) {
   const auto with_panels = [&](auto element, auto panels) {
-    if (problem.bias.data || problem.block_mask.fills || !(problem.scale > 0))
-      return body(Plan<decltype(element), panels.value, true>{});
-    body(Plan<decltype(element), panels.value, false>{});
+    const auto with_bias = [&](auto is_biased) {
+      using T = decltype(element);
+      constexpr int kPanels = decltype(panels)::value;
+      if (problem.is_packed()) return body(Plan<T, kPanels, is_biased.value, true>{});
+      body(Plan<T, kPanels, is_biased.value, false>{});
+    };
+    if (problem.bias.data || problem.block_mask.fills || !(problem.scale > 0)) return with_bias(std::true_type{});
+    with_bias(std::false_type{});
   };
   const auto with_element = [&](auto element) {
     if (std::max(problem.width, problem.value_width) <= kTile)

@@ -13,10 +13,10 @@ namespace leanops::cuda::attention {
 /// Which of the call's dimensions the kernels see as leading: those of the batch that are not 1, then the heads.
 class LeadingDims {
  public:
-  explicit LeadingDims(const at::Tensor& query) {
+  explicit LeadingDims(at::IntArrayRef weights_shape) {
     int next = kLeading;
-    for (int64_t dim = query.dim() - 3; dim >= 0; --dim) {
-      if (next < kLeading && query.size(dim) == 1) continue;
+    for (auto dim = static_cast<int64_t>(weights_shape.size()) - 3; dim >= 0; --dim) {
+      if (next < kLeading && weights_shape[dim] == 1) continue;
       if (--next >= 0) dims_[next] = dim;
     }
     are_few_ = next >= 0;
@@ -24,8 +24,8 @@ class LeadingDims {
 
   bool are_few() const { return are_few_; }
 
-  void sizes_of(const at::Tensor& tensor, int (&sizes)[kLeading]) const {
-    for (int d = 0; d < kLeading; ++d) sizes[d] = dims_[d] < 0 ? 1 : static_cast<int>(tensor.size(dims_[d]));
+  void sizes_of(at::IntArrayRef shape, int (&sizes)[kLeading]) const {
+    for (int d = 0; d < kLeading; ++d) sizes[d] = dims_[d] < 0 ? 1 : static_cast<int>(shape[dims_[d]]);
   }
 
   Strides strides_of(at::IntArrayRef sizes, at::IntArrayRef strides) const {
@@ -49,12 +49,6 @@ inline bool steps_by_vectors(const Strides& strides) {
   return (strides.leading[0] | strides.leading[1] | strides.leading[2] | strides.row) % kVecSize == 0;
 }
 
-/// The bool mask, from which each pass makes its block mask.
-struct BoolMask {
-  Matrices matrices;
-  int leading[kLeading], rows, columns;
-};
-
 /// All that the launches of one pass need. Forward leaves backward's part empty.
 struct Pass {
   BackwardProblem problem;
@@ -62,17 +56,23 @@ struct Pass {
   BiasSums bias_sums;
 };
 
+inline void list_pointers(Packing& packing, Pointers& list) {
+  list(packing.offsets, packing.starts);
+}
+
 inline void list_pointers(Pass& pass, Pointers& list) {
   BackwardProblem& problem = pass.problem;
   list(problem.query.data, problem.key.data, problem.value.data, problem.output.data, problem.logsumexp);
   list(problem.bias.data, static_cast<KeyArgs&>(problem.dropout), pass.mask.matrices.data, pass.bias_sums.buffer);
   list(problem.grad.data, problem.grad_query.data, problem.grad_key.data, problem.grad_value.data);
+  list(problem.packed_queries, problem.packed_keys);
 }
 
 /// Gathers the arguments of one pass, and keeps alive the copies that it had to make.
 class ProblemMaker {
  public:
-  explicit ProblemMaker(const ops::attention::Args& args) : args_(args), call_(args.query), dims_(args.query) {}
+  explicit ProblemMaker(const ops::attention::Args& args)
+      : args_(args), shape_(C10_AS_INTARRAYREF_SLOW(args.weights_shape())), call_(args.query), dims_(shape_) {}
 
   const LeadingDims& dims() const { return dims_; }
 
@@ -82,9 +82,9 @@ class ProblemMaker {
     Problem& problem = pass.problem;
     const at::Tensor &query = args_.query, &key = args_.key;
     problem.dtype = dtype_of(query);
-    dims_.sizes_of(query, problem.leading);
-    problem.queries = static_cast<int>(query.size(-2));
-    problem.keys = static_cast<int>(key.size(-2));
+    dims_.sizes_of(shape_, problem.leading);
+    problem.queries = static_cast<int>(shape_.end()[-2]);
+    problem.keys = static_cast<int>(shape_.back());
     problem.width = static_cast<int>(query.size(-1));
     problem.value_width = static_cast<int>(args_.value.size(-1));
     problem.heads_per_key = static_cast<int>(query.size(-3) / key.size(-3));
@@ -96,10 +96,16 @@ class ProblemMaker {
     problem.value = input(args_.value);
     if (args_.attn_mask && args_.attn_mask->is_floating_point()) problem.bias = bias(without_repeats(*args_.attn_mask));
     problem.dropout = dropout();
+    problem.packed_queries = packing(args_.sequences.queries, query);
+    problem.packed_keys = packing(args_.sequences.keys, key);
+    const auto reach = [](std::optional<int64_t> given) {
+      return static_cast<int>(std::min<int64_t>(given.value_or(kLongest), kLongest));
+    };
+    problem.window = {reach(args_.masking.sliding.left), reach(args_.masking.sliding.right)};
     if (const OptionalTensor& given = bool_mask_of(args_)) {
       const at::Tensor mask = without_repeats(*given);
       pass.mask = {dims_.matrices_of(mask), {}, static_cast<int>(mask.size(-2)), static_cast<int>(mask.size(-1))};
-      dims_.sizes_of(mask, pass.mask.leading);
+      dims_.sizes_of(mask.sizes(), pass.mask.leading);
       problem.block_mask.fills = args_.masking.fill.has_value();
       problem.block_mask.fill = static_cast<float>(args_.masking.fill.value_or(0));
     }
@@ -150,12 +156,18 @@ class ProblemMaker {
             args_.masking.rounds_sum_with(mask)};
   }
 
+  Packing packing(const ops::attention::Packing& given, const at::Tensor& operand) {
+    const auto entries = [&](const OptionalTensor& vector) {
+      return vector ? copies_.emplace_back(vector->contiguous()).const_data_ptr<int32_t>() : nullptr;
+    };
+    return {entries(given.offsets), entries(given.starts), static_cast<int>(operand.size(-2))};
+  }
+
   Dropout dropout() {
     const Mask& mask = args_.mask;
-    const at::SymDimVector shape = args_.weights_shape();
-    const std::vector<c10::SymInt> symbolic_map = explicit_index_map(mask.index_map, shape);
+    const std::vector<c10::SymInt> symbolic_map = explicit_index_map(mask.index_map, c10::fromIntArrayRefSlow(shape_));
     const at::IntArrayRef index_map = C10_AS_INTARRAYREF_SLOW(symbolic_map);
-    const Strides index = dims_.strides_of(C10_AS_INTARRAYREF_SLOW(shape), index_map);
+    const Strides index = dims_.strides_of(shape_, index_map);
     return {call_.key(mask),
             nullptr,
             mask.drops(),
@@ -167,9 +179,10 @@ class ProblemMaker {
   }
 
   const ops::attention::Args& args_;
+  at::DimVector shape_;  // of the weights
   Call call_;
   LeadingDims dims_;
-  c10::SmallVector<at::Tensor, 2> copies_;
+  c10::SmallVector<at::Tensor, 4> copies_;
   c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 1> stand_ins_;
 };
 

@@ -7,22 +7,24 @@
 
 namespace leanops::cuda::attention {
 
-/// Calls `use(i, bias)` for each of the thread's elements, straight from device memory. Outside the weights it is 0.
+/// Calls `use(i, bias)` for each of the thread's elements, straight from device memory. It is 0 outside the head's
+/// queries, and past its keys.
 template <class T, Rows kRows, class Use>
 LEANOPS_INLINE void read_bias(const Problem& problem, const Head& head, Tile tile, const Use& use) {
   const Bias& bias = problem.bias;
   constexpr bool kByQuery = kRows == Rows::kQueries;
   const int row = (kByQuery ? tile.query : tile.key) * kTile + own_row(0);
   const int column = (kByQuery ? tile.key : tile.query) * kTile + lane() % 4 * 2;
-  const int rows_left = (kByQuery ? problem.queries : problem.keys) - row;
-  const int columns_left = (kByQuery ? problem.keys : problem.queries) - column;
+  const int rows_left = (kByQuery ? head.queries.end : head.keys.end) - row;
+  const int columns_left = (kByQuery ? head.keys.end : head.queries.end) - column;
   const int64_t down = kByQuery ? bias.strides.row : bias.strides.column,
                 across = kByQuery ? bias.strides.column : bias.strides.row;
   const auto read_as = [&](const auto* elements) {
     elements += head.offset(bias.strides) + row * down + column * across;
 #pragma unroll
     for (int i = 0; i < kAccumulatorSize; ++i) {
-      const bool is_inside = 8 * half_of(i) < rows_left && column_of(i) < columns_left;
+      const bool is_inside = 8 * half_of(i) < rows_left && column_of(i) < columns_left &&
+                             !head.queries.starts_after(kByQuery ? row + 8 * half_of(i) : column + column_of(i));
       use(i, is_inside ? static_cast<float>(elements[8 * half_of(i) * down + column_of(i) * across]) : 0.0F);
     }
   };
@@ -58,7 +60,7 @@ struct Scoring {
   /// The group starts loading a tile of the bias into this panel, if it goes through shared memory.
   static LEANOPS_INLINE void start_bias(uint32_t panel, const Problem& problem, const Head& head, Tile tile) {
     if (!kBiased || !problem.bias.is_staged) return;
-    TileSource<1, kGroupThreads, false>({problem.bias, head, problem.queries, problem.keys}, tile.key * kTile)
+    TileSource<1, kGroupThreads, false>({problem.bias, head, head.queries.unshifted(), head.keys.end}, tile.key * kTile)
         .start(panel, tile.query * kTile);
   }
 

@@ -23,17 +23,18 @@ class Sweep {
  public:
   static constexpr Layout layout_for(int groups) { return {P::kTileBytes, groups, kOwnTiles, kExtraBytes}; }
 
-  /// The block takes some of the tiles along `length`.
-  LEANOPS_INLINE Sweep(const Problem& problem, int length) : problem_(problem), group_(group<kGroups>()) {
-    const uint32_t blocks = (tiles_in(length) + kGroups - 1) / kGroups;
-    number_ = blockIdx.x / blocks;
+  /// The block takes some of one head's tiles.
+  LEANOPS_INLINE explicit Sweep(const Problem& problem)
+      : problem_(problem), head_(problem, index_of_head(problem), P::kPacked), group_(group<kGroups>()) {
     // Under a causal mask the last queries and the first keys have most to do, so they start first.
-    const uint32_t block = blockIdx.x - number_ * blocks;
-    first_tile_ = (kByQuery ? blocks - 1 - block : block) * kGroups;
+    const uint32_t blocks = blocks_of_head(problem), block = blockIdx.x % blocks;
+    first_tile_ = own_range().first_tile() + (kByQuery ? blocks - 1 - block : block) * kGroups;
   }
 
-  /// Returns the number of the block's head, among those of the operands that it keeps.
-  LEANOPS_INLINE uint32_t head_number() const { return number_; }
+  /// If the block keeps keys, this is the first head of queries that shares them.
+  LEANOPS_INLINE const Head& head() const { return head_; }
+  /// Whether the block's tiles lie past the end of a packed sequence.
+  LEANOPS_INLINE bool is_idle() const { return P::kPacked && first_tile_ * kTile >= own_range().end; }
   LEANOPS_INLINE int own_tile() const { return first_tile_ + group_; }
   LEANOPS_INLINE int first_row() const { return own_tile() * kTile; }
   LEANOPS_INLINE char* own(int which) const { return shared_memory() + layout().own(group_, which); }
@@ -53,8 +54,13 @@ class Sweep {
     const Source firsts(first), seconds(second);
     const Line<kRows> line(problem_, head, own_tile());
     const DropoutBitsSource<kRows> dropout_bits(problem_, head, own_tile());
-    const int begin = kByQuery || !problem_.is_causal ? 0 : first_tile_;
-    const int end = min(tiles_in(first.rows), kByQuery && problem_.is_causal ? first_tile_ + kGroups : INT_MAX);
+    int begin = kByQuery || !problem_.is_causal ? 0 : first_tile_;
+    int end = min(tiles_in(first.rows.end), kByQuery && problem_.is_causal ? first_tile_ + kGroups : INT_MAX);
+    if (P::kPacked) {
+      const SlidingWindow& window = problem_.window;
+      begin = max(max(begin, first.rows.first_tile()), first_tile_ - tiles_in(kByQuery ? window.left : window.right));
+      end = min(end, first_tile_ + kGroups + tiles_in(kByQuery ? window.right : window.left));
+    }
     const auto is_hidden_from_all = [&](int position) {
       bool is_hidden = true;
 #pragma unroll
@@ -113,6 +119,15 @@ class Sweep {
   static LEANOPS_INLINE uint32_t at(int offset) { return address_of(shared_memory()) + offset; }
   static LEANOPS_INLINE Tile tile_at(int own, int position) { return attention::tile_at<kRows>(own, position); }
 
+  static LEANOPS_INLINE uint32_t blocks_of_head(const Problem& problem) {
+    return (tiles_in(kByQuery ? problem.queries : problem.keys) + kGroups - 1) / kGroups;
+  }
+  static LEANOPS_INLINE HeadIndex index_of_head(const Problem& problem) {
+    const uint32_t number = blockIdx.x / blocks_of_head(problem);
+    return HeadIndex::numbered(kByQuery ? number : number * problem.heads_per_key, problem.leading);
+  }
+
+  LEANOPS_INLINE const Range& own_range() const { return kByQuery ? head_.queries : head_.keys; }
   LEANOPS_INLINE bool fills() const { return P::kBiased && problem_.block_mask.fills; }
   LEANOPS_INLINE uint32_t bias_in(int stage) const { return at(layout().bias(stage, group_)); }
   LEANOPS_INLINE DropoutBits& dropout_bits_in(int stage) const {
@@ -120,7 +135,7 @@ class Sweep {
   }
 
   const Problem& problem_;
-  uint32_t number_;
+  Head head_;
   int first_tile_, group_;
 };
 

@@ -10,7 +10,7 @@
 
 #include "ops/cuda/pairs.cuh"
 #include "ops/cuda/vec.cuh"
-#include "ops/scaled_dot_product_attention/cuda/launch.h"
+#include "ops/scaled_dot_product_attention/cuda/head.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define LEANOPS_HOPPER 1
@@ -71,38 +71,18 @@ LEANOPS_INLINE float row_sum(float value) {
   return across_row(value, [](float a, float b) { return a + b; });
 }
 
-/// Locates one head among the leading dimensions.
-struct Head {
-  int at[kLeading];
-
-  /// Locates a head from its row-major position among `sizes`.
-  static LEANOPS_INLINE Head numbered(uint32_t number, const int (&sizes)[kLeading]) {
-    const uint32_t batch = number / sizes[2], outer = batch / sizes[1];
-    return {{static_cast<int>(outer), static_cast<int>(batch - outer * sizes[1]),
-             static_cast<int>(number - batch * sizes[2])}};
-  }
-
-  LEANOPS_INLINE int64_t number(const int (&sizes)[kLeading]) const {
-    return (at[0] * sizes[1] + at[1]) * sizes[2] + at[2];
-  }
-  LEANOPS_INLINE Head with_head(int head) const { return {{at[0], at[1], head}}; }
-
-  LEANOPS_INLINE int64_t offset(const Strides& strides) const {
-    return at[0] * strides.leading[0] + at[1] * strides.leading[1] + at[2] * strides.leading[2];
-  }
-};
-
-/// Describes one head's matrix of 16-bit elements, in device memory.
+/// Describes one head's matrix of 16-bit elements, in device memory. Rows are named by their positions.
 struct Matrix {
-  LEANOPS_INLINE Matrix(const Matrices& all, const Head& head, int rows, int columns)
-      : data(static_cast<uint16_t*>(all.data) + head.offset(all.strides)),
+  LEANOPS_INLINE Matrix(const Matrices& all, const HeadIndex& head, const Range& rows, int columns)
+      : data(static_cast<uint16_t*>(all.data) + head.offset(all.strides) + rows.shift * all.strides.row),
         stride(all.strides.row),
         rows(rows),
         columns(columns) {}
 
   uint16_t* data;
   uint32_t stride;
-  int rows, columns;
+  Range rows;
+  int columns;
 };
 
 /// The matrices that one head of queries works on.
@@ -111,13 +91,13 @@ class HeadOperands {
   LEANOPS_INLINE HeadOperands(const Problem& problem, const Head& head)
       : problem_(problem), head_(head), key_head_(head.with_head(head.at[2] / problem.heads_per_key)) {}
 
-  LEANOPS_INLINE Matrix like_query(const Matrices& all) const { return {all, head_, problem_.queries, problem_.width}; }
-  LEANOPS_INLINE Matrix like_key(const Matrices& all) const { return {all, key_head_, problem_.keys, problem_.width}; }
+  LEANOPS_INLINE Matrix like_query(const Matrices& all) const { return {all, head_, head_.queries, problem_.width}; }
+  LEANOPS_INLINE Matrix like_key(const Matrices& all) const { return {all, key_head_, head_.keys, problem_.width}; }
   LEANOPS_INLINE Matrix like_value(const Matrices& all) const {
-    return {all, key_head_, problem_.keys, problem_.value_width};
+    return {all, key_head_, head_.keys, problem_.value_width};
   }
   LEANOPS_INLINE Matrix like_output(const Matrices& all) const {
-    return {all, head_, problem_.queries, problem_.value_width};
+    return {all, head_, head_.queries, problem_.value_width};
   }
 
   LEANOPS_INLINE Matrix query() const { return like_query(problem_.query); }
@@ -158,15 +138,18 @@ class TileSource {
         corner_(reinterpret_cast<const char*>(from.data + first_column + vec() * kVecSize) +
                 uint64_t{row_bytes_} * row()),
         columns_left_(from.columns - first_column - vec() * kVecSize),
-        rows_left_(columns_left_ > 0 ? from.rows - row() : 0) {}
+        rows_left_(columns_left_ > 0 ? from.rows.end - row() : 0),
+        rows_(from.rows) {}
 
   LEANOPS_INLINE void start(uint32_t tile, uint32_t first_row) const {
 #pragma unroll
     for (int done = 0; done < kTile; done += kThreads / 8) {
       const char* from = corner_ + uint64_t{row_bytes_} * (first_row + done);
+      const bool has_row =
+          static_cast<int>(first_row + done) < rows_left_ && !rows_.starts_after(first_row + done + row());
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        const bool is_inside = static_cast<int>(first_row + done) < rows_left_ && (panel == 0 || columns_left_ > kTile);
+        const bool is_inside = has_row && (panel == 0 || columns_left_ > kTile);
         start_copy(tile + panel * kPanelBytes + done * kRowBytes + place_of(row(), vec()), from + panel * kRowBytes,
                    is_inside ? (kWholeVecs ? 16 : 2 * min(columns_left_, kVecSize)) : 0);
       }
@@ -180,6 +163,7 @@ class TileSource {
   uint32_t row_bytes_;
   const char* corner_;
   int columns_left_, rows_left_;
+  Range rows_;
 };
 
 /// Every load that the block has started has then arrived, and every thread is done with what it read before.
@@ -230,7 +214,7 @@ LEANOPS_INLINE void store_tile(const Matrix& to, int first_row, const Accumulato
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int column = panel * kTile + vec * kVecSize;
-      if (first_row + row >= to.rows || column >= to.columns) continue;
+      if (!to.rows.has(first_row + row) || column >= to.columns) continue;
       *reinterpret_cast<uint4*>(to.data + uint64_t{to.stride} * static_cast<uint32_t>(first_row + row) + column) =
           *reinterpret_cast<const uint4*>(spare + panel * kPanelBytes + place_of(row, vec));
     }

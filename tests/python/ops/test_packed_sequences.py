@@ -11,7 +11,7 @@ from agreement import assert_identical, fresh_memory_as_nan, leaves, random_like
 from leanops._plans import AttentionOptions, Dropout, HeadNorms, Masking, Rotation
 from op_table import KEY, P, stock_rotary
 from packed_sequences import Side, assert_near, attend_to_each, sequences_of
-from plans import attention, nodes_behind, run_step
+from plans import attention, nodes_behind, run_step, without_replay
 
 pytestmark = pytest.mark.cpu_kernel
 
@@ -231,3 +231,43 @@ def test_bad_sequences_are_refused(change, message):
     sequences = sequences_of(SHORT, SHORT, "cpu")._replace(**change)
     with pytest.raises(ValueError, match=message):
         attention(*operands(SHORT, SHORT, "cpu", torch.float32, key_heads=4), sequences=sequences)
+
+
+needs_flash = pytest.mark.skipif(
+    torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0), reason="needs Ampere or later"
+)
+
+
+@pytest.mark.cuda
+@needs_flash
+@causal_or_not
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("kind", ["none", "bool", "learned"])
+def test_a_large_call_stores_its_dropout_bits(is_causal, width, kind):
+    side = Side((500, 0, 64, 389, 1, 450, 257, 517), 517, (17, 3, 128, 65, 516, 0, 255, 0))
+    inputs = operands(side, side, "cuda", torch.bfloat16, width, heads=8)
+    inputs += [torch.randn(8, 517, 517, device="cuda").bfloat16()] * (kind == "learned")
+    seen = torch.rand(8, 1, 517, 517, device="cuda") < 0.8 if kind == "bool" else None
+    kernels = kernels_of(lambda: assert_matches(side, side, inputs, seen=seen, is_causal=is_causal))
+    assert sum("make_dropout_bits" in kernel for kernel in kernels) == 2
+
+
+@pytest.mark.cuda
+@needs_flash
+@each_rotation
+def test_a_replay_reads_the_offsets_of_its_own_call(kind):
+    qkv = torch.randn(1, 200, 8 * 64, device="cuda").bfloat16()
+    rotation = rotation_for(kind, 200, 64, "cuda", torch.bfloat16)
+    sides = [Side((100 - 7 * i, 7 * i, 100), 136, (i, 64, 9 * i)) for i in range(5)]
+    batches = [(sequences_of(side, side, "cuda"), side.is_real("cuda")[:, None, None]) for side in sides]
+
+    def results():
+        torch.manual_seed(1)
+        return [step(lambda rows, each=each: fused(rows, each[0], rotation, each[1]), [qkv]) for each in batches]
+
+    with without_replay():
+        expected = results()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        assert_identical(results(), expected)
+    counts = Counter(event.name for event in profile.events())
+    assert min(counts["leanops::replay"], counts["leanops::replay_backward"]) >= 3
