@@ -19,6 +19,7 @@ add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(gemm)
 add_subdirectory(plan)
+add_subdirectory(snapshot)
 add_subdirectory(vendor)
 
 add_subdirectory(bias_add)

@@ -21,6 +21,7 @@ from torch.fx import Graph, GraphModule
 
 from leanops._torch import capturing, routing
 from leanops._torch.call_sites import CallSite, Finder, finding_objects, present_objects, routing_calls, take_objects
+from leanops._torch.guard_tree import GuardTree
 from leanops._torch.isolation import leaving_no_trace
 from leanops._torch.modes import present_modes, restoring_modes
 from leanops._torch.observer import Observation, Observer
@@ -61,6 +62,8 @@ _SPARE_HOOK_TABLES = re.compile(
 """The caller checks the global hooks, and a table of keyword flags is empty if its table of hooks is."""
 _CLASS_MEMBER = re.compile(r"(dict\()?type\([^()]*\)(\.__mro__(\[\d+\])?)?(\.__dict__\))?(\.\w+|\['\w+'\])?")
 """How it names a class's bases, their dicts, and one member."""
+_FOR_AOT_AUTOGRAD = "AUTOGRAD_SAVED_TENSORS_HOOKS"
+"""That back end compiles saved-tensor hooks into a graph. Our graphs call whichever are set."""
 _serial = itertools.count()
 
 
@@ -100,7 +103,7 @@ class Trace:
         self._key, self._modes = entry.__code__, present_modes()
         (cached,) = capturing.cache_entries(self._key)
         self._guards = cached.guard_manager
-        self._check = self._guards.root.check
+        self._tree = GuardTree(self._guards.root, entry.__globals__)
         self.run: Callable[..., Any] = FunctionType(cached.code, entry.__globals__)
         """Takes the method, module, args and kwargs, and checks nothing."""
 
@@ -112,12 +115,11 @@ class Trace:
             with _without_dispatch_modes():
                 return self.supports(method, module, args, kwargs)
         scope = {"method": method, "module": module, "args": args, "kwargs": kwargs}
-        return present_modes() == self._modes and self._check(scope) and self.is_valid()
+        return present_modes() == self._modes and self._tree.holds(scope) and self.is_valid()
 
     def is_valid(self) -> bool:
         """Whether the guards still stand. Dynamo withdraws them when an object that they know by address dies."""
-        cached = capturing.cache_entries(self._key)
-        return bool(cached) and cached[0].guard_manager is self._guards
+        return self._guards.cache_entry is not None
 
     def was_reset(self) -> bool:
         """Whether `torch.compiler.reset` has dropped the graph."""
@@ -154,7 +156,10 @@ class Tracer:
             return run
 
         def needed(guards: Sequence[Any]) -> list[bool]:
-            return [not _is_redundant(guard.name, guard.value, names, clients[0]) for guard in guards]
+            return [
+                not (guard.guard_type == _FOR_AOT_AUTOGRAD or _is_redundant(guard.name, guard.value, names, clients[0]))
+                for guard in guards
+            ]
 
         routes = routing_calls(lambda site: clients[0].route(site, observation.changed))
         with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running(), routes:

@@ -17,6 +17,8 @@ def present_modes() -> tuple[object, ...]:
     """The modes that a graph depends on, besides grad mode, autocast and the others that Dynamo guards."""
     return (
         capturing.forward_ad._current_level,
+        capturing.included_keys(),
+        capturing.excluded_keys(),
         torch.is_inference_mode_enabled(),
         cuda.flash_sdp_enabled(),
         cuda.mem_efficient_sdp_enabled(),

@@ -4,7 +4,6 @@ They refer to classes and functions weakly, since a closure may hold a whole mod
 """
 
 import enum
-import gc
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,13 +16,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from leanops._patches import home_of, is_native, package_of
+from leanops._snapshot import Memo, Snapshot, dict_of_class, is_mutable_class
 from leanops._torch import capturing
 
 _CONSTANTS = (NoneType, bool, int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented), CodeType)
 _TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo)
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
 _MACHINERY = ("leanops.", "torch._dynamo", "torch._higher_order_ops", "torch._ops", "torch.ops", "torch.overrides")
-_IMMUTABLE_CLASS = 1 << 8
 _CALLS_A_MODULE = ("forward", "__call__", "_call_impl", "_wrapped_call_impl", "__getattr__")
 """The names that Dynamo looks up without a step in the code."""
 _PATCHED_BY_TORCH_COMPILE = ("__init__", "__setstate__")
@@ -31,7 +30,8 @@ _PATCHED_BY_TORCH_COMPILE = ("__init__", "__setstate__")
 _STOCK_DEFAULTS = {each: each.__defaults__ for each in vars(F).values() if isinstance(each, FunctionType)}
 """The patterns take these for granted."""
 
-_definition = attrgetter("__code__", "__defaults__", "__kwdefaults__")
+_DEFINITION = ("__code__", "__defaults__", "__kwdefaults__")
+_definition = attrgetter(*_DEFINITION)
 
 
 def is_constant(value: object) -> bool:
@@ -79,7 +79,7 @@ class Reads:
     def add_class(self, cls: type) -> None:
         """Its bases are added too."""
         for base in cls.__mro__:
-            if not base.__flags__ & _IMMUTABLE_CLASS and _may_change(home_of(base)):
+            if is_mutable_class(base) and _may_change(home_of(base)):
                 self.classes[base] = None
 
     def patched(self) -> str | None:
@@ -114,9 +114,27 @@ class CodeGuard:
         namespaces = self._namespaces()
         self._versions = list(map(capturing.dict_version, namespaces))
         self._found = [self._search(index, namespace) for index, namespace in enumerate(namespaces)]
+        self._memo = Memo()
 
     def holds(self) -> bool:
         """Whether nothing has changed, or every change has been undone."""
+        if self._memo.recall():
+            return True
+        if not self._check():
+            return False
+        self._memo.renew(self._watch, self._check)
+        return True
+
+    def _watch(self, snapshot: Snapshot) -> bool:
+        for namespace in self._globals:
+            snapshot.watch(namespace)
+        for each in self._classes:
+            snapshot.referent(each)
+        for function in map(snapshot.referent, self._functions):
+            snapshot.kept += [snapshot.attribute(function, name) for name in _DEFINITION]
+        return True
+
+    def _check(self) -> bool:
         try:
             namespaces = self._namespaces()
             if self._present_definitions() != self._definitions:
@@ -132,8 +150,7 @@ class CodeGuard:
         return True
 
     def _namespaces(self) -> list[dict[str, Any]]:
-        # A class shows only a proxy of its dict, which has no version.
-        return self._globals + gc.get_referents(*[each().__dict__ for each in self._classes])
+        return self._globals + [dict_of_class(each()) for each in self._classes]
 
     def _present_definitions(self) -> list[tuple[Any, ...]]:
         return [_definition(each()) for each in self._functions]

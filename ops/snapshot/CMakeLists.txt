@@ -1,0 +1,2 @@
+leanops_add_sources(
+  SOURCES snapshot.cpp)
