@@ -27,6 +27,13 @@ class Slot:
     number: int
 
 
+@dataclass(frozen=True)
+class _Rate:
+    """A probability or a scale that is one of the call's numbers."""
+
+    index: int
+
+
 class Dropout(NamedTuple):
     """The arguments of a dropout. Without a key, the step draws its own."""
 
@@ -105,19 +112,26 @@ class Plan:
     """Each method adds a step. An operand is a `Slot`, None, or what stands for one of the call's tensors.
 
     That is a tensor for a plan that is `run` at once, and a graph's node for one that is built to be called later. A
-    size may be such a node too.
+    size, a probability or an adapter's scale may be such a node too.
     """
 
     def __init__(self) -> None:
         self.tensors: list[Any] = []
-        self.numbers: list[Any] = []
         self._slots: dict[int, int] = {}
         self._are_inputs: list[bool] = []
         self._steps: list[tuple[Any, ...]] = []
+        self._counts: list[Any] = []
+        self._rates: list[Any] = []
+
+    @property
+    def numbers(self) -> list[Any]:
+        """What stands for each of the call's sizes, and then for each of its rates."""
+        return self._counts + self._rates
 
     def build(self, *results: Slot) -> Runner:
         """Returns the function that takes the values of `tensors` and `numbers`."""
-        return _runner(tuple(self._are_inputs), tuple(self._steps), tuple(each.number for each in results))
+        make = _runner_for_any_rates if self._rates else _runner
+        return make(tuple(self._are_inputs), tuple(self._steps), tuple(each.number for each in results))
 
     def run(self, *results: Slot) -> list[torch.Tensor]:
         """Runs the steps on the tensors that they were given."""
@@ -156,7 +170,7 @@ class Plan:
         base: Any = None,
     ) -> Slot:
         """`leanops.lora_linear`, or with a `base` in place of the weight, the adapter's term added to that."""
-        (y,) = self._add("lora", *self._in(x, weight, bias, base, down, up), scale, *self._dropout(dropout))
+        (y,) = self._add("lora", *self._in(x, weight, bias, base, down, up), self._rate(scale), *self._dropout(dropout))
         self._move_beside_sibling({each.number for each in (weight, bias, base, down, up) if type(each) is Slot})
         return y
 
@@ -237,13 +251,19 @@ class Plan:
         codes = []
         for size in sizes or ():
             if not (is_constant := isinstance(size, int) and size >= -1):
-                self.numbers.append(size)
-            codes.append(int(size) if is_constant else -1 - len(self.numbers))
+                self._counts.append(size)
+            codes.append(int(size) if is_constant else -1 - len(self._counts))
         return tuple(codes)
+
+    def _rate(self, rate: Any) -> Any:
+        if not isinstance(rate, torch.fx.Node):
+            return rate
+        self._rates.append(rate)
+        return _Rate(len(self._rates) - 1)
 
     def _dropout(self, dropout: Dropout | None) -> tuple[Any, ...]:
         p, key, size, offset = dropout or Dropout()
-        return p, *self._in(key), False, self._sizes(size), self._sizes(offset)
+        return self._rate(p), *self._in(key), False, self._sizes(size), self._sizes(offset)
 
     def _norm(self, norm: NormOptions) -> tuple[Any, ...]:
         return *self._in(norm.weight, norm.bias), norm.kind == "layer", norm.eps, norm.weight_offset, norm.dtype
@@ -265,5 +285,22 @@ def _runner(are_inputs: tuple[bool, ...], steps: tuple[tuple[Any, ...], ...], re
 
     def run_plan(tensors: Sequence[Any], numbers: Sequence[int]) -> list[torch.Tensor]:
         return run(tensors, numbers, present_saving())  # type: ignore[no-any-return]
+
+    return run_plan
+
+
+def _runner_for_any_rates(
+    are_inputs: tuple[bool, ...], steps: tuple[tuple[Any, ...], ...], results: tuple[int, ...]
+) -> Runner:
+    """The library takes rates as constants, so each set of them gets a plan."""
+    count = sum(type(each) is _Rate for step in steps for each in step)
+
+    @functools.lru_cache(maxsize=256)
+    def runner_at(*rates: float) -> Runner:
+        filled = tuple(tuple(rates[each.index] if type(each) is _Rate else each for each in step) for step in steps)
+        return _runner(are_inputs, filled, results)
+
+    def run_plan(tensors: Sequence[Any], numbers: Sequence[int]) -> list[torch.Tensor]:
+        return runner_at(*numbers[-count:])(tensors, numbers[:-count])
 
     return run_plan

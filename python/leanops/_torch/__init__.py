@@ -26,6 +26,7 @@ capturing = Feature(
     Translator="torch._dynamo.symbolic_convert:InstructionTranslatorBase",
     TupleVariable="torch._dynamo.variables.lists:TupleVariable",
     all_dispatch_modes="torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    builder="torch._dynamo.variables.builder:",
     cache_entries="torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
     config="torch._dynamo.config:",
     convert_frame="torch._dynamo.convert_frame:",

@@ -25,6 +25,7 @@ from leanops._torch.guard_tree import GuardTree
 from leanops._torch.isolation import leaving_no_trace
 from leanops._torch.modes import present_modes, restoring_modes
 from leanops._torch.observer import Observation, Observer
+from leanops._torch.symbols import choosing_symbols
 
 _SETTINGS = {
     # Notice hooks, default arguments, and parameters that are changed in place.
@@ -34,7 +35,7 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
     "use_lamba_guard_for_object_aliasing": False,  # The C++ form is faster.
-    # Patterns read rates, scales and widths as constants. Other sizes become symbols once they are seen to change.
+    # Patterns read floats and widths as constants. Other sizes, and rates, become symbols once they are seen to change.
     "specialize_float": True,
     "allow_unspec_int_on_nn_module": False,
     "force_parameter_static_shapes": True,
@@ -162,7 +163,9 @@ class Tracer:
             ]
 
         routes = routing_calls(lambda site: clients[0].route(site, observation.changed))
-        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), observation.running(), routes:
+        first = next((each for each in (*call[2], *call[3].values()) if isinstance(each, torch.Tensor)), None)
+        symbols = choosing_symbols(first.size(0) if first is not None and first.dim() else None)
+        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), symbols, observation.running(), routes:
             try:
                 capturing.optimize(backend, nopython=True, guard_filter_fn=needed)(entry)(*call)
             except _Captured:

@@ -78,6 +78,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def constant_of(value: object) -> float | None:
+    """The number that a symbolic float is in every call, if the guards leave it just one."""
+    return float(value.node.expr) if isinstance(value, torch.SymFloat) and value.node.expr.is_number else None
+
+
 def is_always(condition: Any) -> bool:
     """Whether a condition on sizes holds in every call. `bool` would add a guard."""
     from torch.fx.experimental.symbolic_shapes import statically_known_true

@@ -76,6 +76,9 @@ class Observer(Protocol):
     def catch(self, frame: Frame) -> None:
         """A tensor op runs inside one of the frame's `try` statements."""
 
+    def grow(self, frame: Frame, calls: int) -> None:
+        """The frame makes a call, and the graph has this many so far."""
+
 
 class Observation:
     """One trace under an observer. It also adds the guards on instances that Dynamo leaves out."""
@@ -95,6 +98,10 @@ class Observation:
 
         def calling(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
             self._call(function, args)
+            if self._stack:
+                graph = tx.output.graph
+                inputs = graph.find_nodes(op="placeholder", sort=False)
+                self._observer.grow(self._stack[-1], len(graph.nodes) - len(inputs))
             return call(tx, function, args, kwargs)
 
         def building(builder: Any, value: object) -> Any:

@@ -79,6 +79,10 @@ _TENSOR_MEMBERS = _words("""
 """)
 _OPS_WITHOUT_RESULT = {"setitem", "_log_api_usage_once", *MODE_SWITCHES}
 
+MOST_CALLS = 600
+"""In one graph. A call takes Dynamo 5 to 20 ms, and a standard layer with adapters has under 200."""
+TOO_LONG = "it makes too many calls for one graph"
+
 
 class Refusal(Exception):
     """Ends a capture. Its text is the reason."""
@@ -167,6 +171,11 @@ class Inspector:
         """A graph has no handlers."""
         if not _is_trusted(frame):
             self._refuse(frame, "it runs a tensor op inside a try statement")
+
+    def grow(self, frame: Frame, calls: int) -> None:
+        """Stops a capture that would take long, as one does that unrolls a loop over the tokens."""
+        if calls > MOST_CALLS:
+            self._refuse(frame, f"{TOO_LONG}: over {MOST_CALLS}")
 
     def takes_over(self, namespace: dict[str, Any], name: str) -> bool:
         """Records the global, if `CodeGuard` can stand in for Dynamo's guard on it."""

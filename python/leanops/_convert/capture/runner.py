@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks
+from leanops._convert.capture.allow_list import TOO_LONG
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
 from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable
 from leanops._convert.dropout import entrance, unconverted_rng
@@ -21,8 +22,8 @@ from leanops._torch import MissingFromTorch, capturing, modules
 from leanops._torch.capture import has_dispatch_mode
 from leanops._torch.checkpoints import current_checkpoint
 
-MOST_CAPTURES = 12
-"""The recompile limit of one block. A capture takes seconds, so one that needs more is taken to change each call."""
+MOST_CAPTURES = 8
+"""The recompile limit of one block in one situation. A block that needs more is taken to change with each call."""
 _MOST_FAILURES = 2
 """After that many layers of a kind have failed, the others are not tried."""
 _ONE_TOKEN = "it has one token and no gradients, as in a step of generation"
@@ -81,7 +82,7 @@ class Capture:
         self.kind = kind
         self._graphs: Graphs | None = None
         self._last: Graph | None = None
-        self._captured: list[Graph] = []
+        self._captured: dict[object, list[Graph]] = {}
         self._failures: dict[_Mode, str] = {}
         self._notes: dict[str, Any] = {}
         self._has_parts = False
@@ -177,8 +178,9 @@ class Capture:
         self._graphs = graphs_for(block)  # Its parameters may have new shapes.
         made = self._graphs.capture(call)
         if isinstance(made, Graph):
-            self._captured = [made, *(each for each in self._captured if not each.trace.was_reset())]
-            self.kind.is_at_recompile_limit |= len(self._captured) == MOST_CAPTURES
+            captured = self._captured.setdefault((mode, _situation_of(inputs)), [])
+            captured[:] = [made, *(each for each in captured if not each.trace.was_reset())]
+            self.kind.is_at_recompile_limit |= len(captured) == MOST_CAPTURES
             return made
         self.kind.patch = made
         return Decision(State.FAILED if made.patched_code is None else State.SUSPENDED, made.reason)
@@ -201,7 +203,7 @@ class Capture:
         output = stock(block, *args, **kwargs)
         if state is State.FAILED:
             self._failures[mode] = reason
-            self.kind.failures[mode, reason] += 1
+            self.kind.failures[mode, reason] += _MOST_FAILURES if TOO_LONG in reason else 1
             self._attach_parts(block, reason)
         if state is not State.STOCK and reason != NOTHING_TO_FUSE:
             self.kind.report.left(block, reason)
@@ -218,6 +220,13 @@ class Capture:
             self._has_parts = True
             names = {module: name for name, module in block.named_modules(prefix=self.kind.report.where.split()[0])}
             attach(blocks.parts_of(block), names, self.kind.parts, are_parts=True)
+
+
+def _situation_of(inputs: object) -> object:
+    """What an ordinary job changes, each time between a few values, and always at the cost of a graph."""
+    tensors = tuple((x.dtype, x.requires_grad, *(size == 1 for size in x.shape)) for x in fallbacks.tensors_in(inputs))
+    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, tensors
 
 
 def _run_for_explain(decision: Decision, call: Call) -> Any:

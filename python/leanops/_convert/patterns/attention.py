@@ -26,6 +26,7 @@ def kernel_for(sdpa: Sdpa, result: Node) -> str:
     # No kernel that is particular about a width can count on a symbol.
     width, value_width = (size if isinstance(size := shape_of(x)[-1], int) else 1 for x in (sdpa.query, sdpa.value))
     p = sdpa.dropout.p if sdpa.dropout else 0.0
+    p = p if is_number(p) else 0.5  # A symbol lies between 0 and 1, and any such rate gets the same kernel.
     return attention_kernel(like.device, like.dtype, width, value_width, p, sdpa.masking.is_decomposed)
 
 

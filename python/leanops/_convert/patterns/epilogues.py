@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import first, is_number, name_of, named, only_user, operand, replace
+from leanops._convert.patterns.ir.nodes import first, is_rate, name_of, named, only_user, operand, replace
 from leanops._convert.patterns.ir.steps import STAGES, LinearEpilogue, Norm
 from leanops._convert.patterns.ir.tensors import (
     before_upcast,
@@ -24,7 +24,7 @@ from leanops._torch.graphs import example_of, set_example
 
 def dropout_of(node: Node, p: Any, key: Any) -> Dropout | None:
     """From a call of one of our ops. None if the call has an argument that the private ops lack."""
-    if not is_number(p) or node.kwargs.get("generator") is not None or node.kwargs.get("shared_dims"):
+    if not is_rate(p) or node.kwargs.get("generator") is not None or node.kwargs.get("shared_dims"):
         return None
     return Dropout(p, key, node.kwargs.get("global_size"), node.kwargs.get("global_offset"))
 

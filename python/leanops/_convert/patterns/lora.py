@@ -1,5 +1,6 @@
 """LoRA: `base + scale * up(down(dropout(x)))`."""
 
+import math
 from dataclasses import replace as updated
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import effects
-from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of, named, only_user, replace
+from leanops._convert.patterns.ir.nodes import call, first, is_number, is_rate, name_of, named, only_user, replace
 from leanops._convert.patterns.ir.opaque import OpaqueCall
 from leanops._convert.patterns.ir.steps import LinearEpilogue, Lora
 from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, holds, is_cast, is_float, same, shape_of
@@ -29,14 +30,20 @@ def _private(node: Node, *stages: str) -> LinearEpilogue | None:
     return step if step and step.stages == stages and only_user(node) else None
 
 
+def _is_scaling(node: Node) -> bool:
+    is_product = name_of(node) == "mul" and len(node.args) == 2 and not node.kwargs
+    return is_product and any(map(is_rate, node.args)) and any(map(is_float, node.args))
+
+
 def _take(result: Node, base: Node, branch: Any) -> bool:
-    scale, casts = 1.0, []
-    while only_user(branch) and (is_cast(branch) or (name_of(branch) == "mul" and len(branch.all_input_nodes) == 1)):
-        numbers = [] if is_cast(branch) else [each for each in branch.args if is_number(each)]
-        if not is_cast(branch) and len(numbers) != 1:
-            return False
+    factors, casts = list[Any](), []
+    while only_user(branch) and (is_cast(branch) or _is_scaling(branch)):
         casts += [branch] if is_cast(branch) else []
-        scale, branch = scale * (numbers[0] if numbers else 1), branch.all_input_nodes[0]
+        factors += [] if is_cast(branch) else filter(is_rate, branch.args)
+        branch = next(filter(is_float, branch.args))
+    if len(factors) > 1 and not all(map(is_number, factors)):
+        return False
+    scale = float(math.prod(factors)) if all(map(is_number, factors)) else factors[0]
     up = _private(branch, "weight")
     down = _private(up.x, "weight") if up else None
     if not (up and up.weight and down and down.weight):
@@ -59,7 +66,7 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
     # Nothing scales the gradients of a wider adapter, and they would vanish in float16.
     if dtype == torch.float16 and dtype_of(low) != dtype:
         return False
-    lora = Lora(x, down.weight, up.weight, float(scale), dropout, dtype)
+    lora = Lora(x, down.weight, up.weight, scale, dropout, dtype)
     gemm = _private(base, "weight") or _private(base, "weight", "bias")
     if gemm and gemm.x is x and effects.can_sink(base, result):
         lora = updated(lora, weight=gemm.weight, bias=gemm.bias)

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.nn import functional as F
 
 from leanops._convert.patterns.ir import effects, memory
 from leanops._convert.patterns.ir.nodes import call, first, name_of, named, only_user, replace, rewrite
 from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, is_cast, is_float, is_tensor, same, shape_of
 from leanops._ops.front import ops
-from leanops._torch.graphs import example_of
+from leanops._torch.graphs import constant_of, example_of
 
 _OUT_OF_PLACE: dict[str, Any] = {
     "add_": torch.add,
@@ -29,6 +29,7 @@ _OUT_OF_PLACE: dict[str, Any] = {
 
 def tidy(graph: Graph) -> None:
     """Simplifies the graph, and changes no value."""
+    _fold_fixed_rates(graph)
     for node in list(graph.nodes):
         _as_method(node)
         if effects.is_idle_dropout(node) or (is_cast(node) and dtype_of(node) == dtype_of(first(node))):
@@ -50,6 +51,13 @@ def remove_round_trips(graph: Graph) -> None:
     for node in list(graph.nodes) if effects.is_functional(graph) else ():
         if is_cast(node) and dtype_of(source := before_upcast(first(node))) == dtype_of(node):
             replace(node, source)
+
+
+def _fold_fixed_rates(graph: Graph) -> None:
+    """A rate is a number again if the code has used it in a way that holds for one value alone."""
+    numbers = {node: number for node in graph.nodes if (number := constant_of(example_of(node))) is not None}
+    for user in {user for node in numbers for user in node.users}:
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda each: numbers.get(each, each))
 
 
 def _read_sizes_from_inputs(graph: Graph) -> None:

@@ -80,6 +80,11 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def is_rate(value: object) -> bool:
+    """Whether the value is a number, or a node that gives a float. A plan takes either as a probability or a scale."""
+    return is_number(value) or (isinstance(value, Node) and isinstance(example_of(value), torch.SymFloat))
+
+
 def only_user(node: object) -> Node | None:
     """The one node that reads it, if there is just one."""
     return next(iter(node.users)) if isinstance(node, Node) and len(node.users) == 1 else None

@@ -118,7 +118,7 @@ class Lora(Step):
     x: Node
     down: Node
     up: Node
-    scale: float
+    scale: float | Node
     dropout: Dropout | None
     dtype: torch.dtype
     weight: Node | None = None
