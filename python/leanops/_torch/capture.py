@@ -25,7 +25,7 @@ from leanops._torch.guard_tree import GuardTree
 from leanops._torch.isolation import leaving_no_trace
 from leanops._torch.modes import present_modes, restoring_modes
 from leanops._torch.observer import Observation, Observer
-from leanops._torch.symbols import choosing_symbols
+from leanops._torch.symbols import Symbols
 
 _SETTINGS = {
     # Notice hooks, default arguments, and parameters that are changed in place.
@@ -133,7 +133,7 @@ class Tracer:
     def __init__(self) -> None:
         self._name = f"leanops_block_{next(_serial)}"  # Dynamo remembers sizes by name.
 
-    def capture(self, client: Client, *call: Any) -> Trace:
+    def capture(self, client: Client, *call: Any, symbols: Symbols) -> Trace:
         """Takes the arguments of `Trace.run`, and runs nothing. It needs `capture_lock`, and raises a refusal."""
         names: dict[str, Any] = {"is_dynamo_compiling": is_dynamo_compiling, "empty": empty}
         names |= {"__name__": __name__, "__builtins__": vars(builtins)}
@@ -163,9 +163,8 @@ class Tracer:
             ]
 
         routes = routing_calls(lambda site: clients[0].route(site, observation.changed))
-        first = next((each for each in (*call[2], *call[3].values()) if isinstance(each, torch.Tensor)), None)
-        symbols = choosing_symbols(first.size(0) if first is not None and first.dim() else None)
-        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), symbols, observation.running(), routes:
+        choice = symbols.chosen()
+        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), choice, observation.running(), routes:
             try:
                 capturing.optimize(backend, nopython=True, guard_filter_fn=needed)(entry)(*call)
             except _Captured:

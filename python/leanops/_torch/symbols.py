@@ -1,8 +1,9 @@
 """Which numbers of a captured call become symbols, so that one graph serves when they change."""
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,39 +23,52 @@ Other floats stay constants, since the patterns must know them.
 _TAKE_A_PROBABILITY = ("bernoulli", "bernoulli_", "dropout", "dropout_", "scaled_dot_product_attention")
 
 
-@contextmanager
-def choosing_symbols(batch: int | None) -> Iterator[None]:
-    """Surrounds a capture, inside the capture lock. `batch` is the first size of the call's first tensor."""
-    build, run = capturing.Builder.__call__, capturing.utils.run_node
-    record = capturing.builder.record_automatic_dynamic
+class Symbols:
+    """The choice for one capture of this call's arguments."""
 
-    def building(builder: Any, value: object) -> Any:
-        if type(value) is not float or value == 0 or not _RATE.search(builder.source.name):
+    def __init__(self, arguments: Iterable[object], fixes_rates: bool) -> None:
+        first = next((each for each in arguments if isinstance(each, Tensor)), None)
+        self._batch = None if first is None or first.is_nested or not first.dim() else first.size(0)
+        self._fixes_rates = fixes_rates
+        self.has_rates = False
+        """Whether a rate has become a symbol."""
+
+    @contextmanager
+    def chosen(self) -> Iterator[None]:
+        """Surrounds the capture, inside the capture lock."""
+        with Overrides() as overrides:
+            for owner, name, override in (
+                (capturing.Builder, "__call__", self._build),
+                (capturing.utils, "run_node", _run_for_any_probability),
+                (capturing.builder, "record_automatic_dynamic", self._record_sizes),
+            ):
+                if name in vars(owner):
+                    overrides.set_for_thread(owner, name, functools.partial(override, vars(owner)[name]))
+            yield
+
+    def _build(self, build: Any, builder: Any, value: object) -> Any:
+        if type(value) is not float or value == 0 or self._fixes_rates or not _RATE.search(builder.source.name):
             return build(builder, value)
         with capturing.config.patch(specialize_float=False):  # It is a symbol once it has had two values.
-            return build(builder, value).realize()
+            variable = build(builder, value).realize()
+        self.has_rates |= isinstance(variable, capturing.SymbolVariable)
+        return variable
 
-    def running(tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
-        name = leanops_name(node.target) or getattr(node.target, "__name__", node.target)
-        if name in _TAKE_A_PROBABILITY:
-            args, kwargs = tuple(map(_any_probability, args)), {key: _any_probability(x) for key, x in kwargs.items()}
-        return run(tracer, node, args, kwargs, module)
-
-    def recording(tx: Any, name: str, tensor: Tensor) -> Any:
+    def _record_sizes(self, record: Any, tx: Any, name: str, tensor: Tensor) -> Any:
         """Batches of several lengths nearly always end with a smaller one, which would cost another capture."""
         seen = record(tx, name, tensor)
         varying = [size for size in seen.size[1:] if type(size) is not int] if type(seen.size) is tuple else []
-        if not varying or tensor.size(0) != batch:
+        if not varying or tensor.size(0) != self._batch:
             return seen
         return dataclasses.replace(seen, size=(varying[0], *seen.size[1:]))
 
-    with Overrides() as overrides:
-        overrides.set_for_thread(capturing.Builder, "__call__", building)
-        overrides.set_for_thread(capturing.utils, "run_node", running)
-        overrides.set_for_thread(capturing.builder, "record_automatic_dynamic", recording)
-        yield
+
+def _run_for_any_probability(run: Any, tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
+    if (leanops_name(node.target) or getattr(node.target, "__name__", node.target)) in _TAKE_A_PROBABILITY:
+        args, kwargs = tuple(map(_any_probability, args)), {key: _any_probability(x) for key, x in kwargs.items()}
+    return run(tracer, node, args, kwargs, module)
 
 
 def _any_probability(value: Any) -> Any:
     """An op would fix the symbol to its present value, although its result has one form for all between 0 and 1."""
-    return 0.5 if isinstance(value, torch.SymFloat) and value > 0 and value < 1 else value
+    return 0.5 if isinstance(value, torch.SymFloat) and 0 < value < 1 else value

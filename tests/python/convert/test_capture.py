@@ -305,7 +305,7 @@ def test_changing_shapes_need_few_graphs(captures):
     stock, model = stack(with_step(lambda self, x: x))
     for samples, length in ((4, 6), (4, 5), (4, 9), (3, 8), (8, 8), (2, 3), (4, 6)):
         assert_as_stock(stock, model, torch.randn(samples, length, WIDTH).double())
-    assert captures.call_count == 3
+    assert captures.call_count == 2
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -17,6 +17,7 @@ from leanops._convert.log import Summary
 from leanops._torch.call_sites import CallSite, Untraceable
 from leanops._torch.capture import Trace, Tracer, reason_for
 from leanops._torch.isolation import capture_lock
+from leanops._torch.symbols import Symbols
 
 NOTHING_TO_FUSE = "leanops has no op for anything in it"
 _MOST_GRAPHS = 64
@@ -99,12 +100,14 @@ class Graphs:
         """Drops a graph that does not work."""
         self._graphs = tuple(each for each in self._graphs if each is not graph)
 
-    def _capture(self, call: Call) -> Graph | Failure:
-        fuser = _Fuser()
+    def _capture(self, call: Call, fixes_rates: bool = False) -> Graph | Failure:
+        fuser, symbols = _Fuser(), Symbols((*call[2], *call[3].values()), fixes_rates)
         try:
-            trace, cause = self._tracer.capture(fuser, *call), None
+            trace, cause = self._tracer.capture(fuser, *call, symbols=symbols), None
         except Exception as error:
             trace, cause = None, fuser.refusal or reason_for(error)
+        if trace is None and symbols.has_rates and fuser.refusal is None:  # Dynamo can do less with a symbol.
+            return self._capture(call, fixes_rates=True)
         code = CodeGuard(fuser.reads)
         if patched := fuser.reads.patched():
             return Failure(f"{patched} has been patched", code)
