@@ -240,6 +240,12 @@ def gpu_plans(against: str, limit: float, *settings: Setting, beside: Sequence[s
     return [Plan("Attention on the GPU", settings or [heads(32, 12, 512)], targets, beside, floor=False)]
 
 
+VARLEN_SPEEDUP = 1.25
+VARLEN_ENCODERS = gpu_plans(
+    "flash", 1 / VARLEN_SPEEDUP, heads(128, 12, 77), heads(16, 12, 300), heads(16, 12, 300, 128)
+)
+VARLEN_DECODERS = gpu_plans("flash", 1 / VARLEN_SPEEDUP, heads(8, 32, 500), heads(8, 16, 500, 128))
+
 CASES = [
     Case("dropout", dropout, DROPOUT),
     Case("bias_add", bias_add, BIAS),
@@ -311,6 +317,10 @@ CASES = [
         gpu_attention,
         [Plan("Small calls", [heads(1, 2, 64)], [Target(["flash"], TOTAL, 1)], ["eager"], wall_clock=True)],
     ),
+    Case("attention/varlen", workloads.varlen_attention, VARLEN_ENCODERS),
+    Case("attention/varlen/p0", partial(workloads.varlen_attention, p=0.0), VARLEN_ENCODERS),
+    Case("attention/varlen/causal", partial(workloads.varlen_attention, is_causal=True), VARLEN_DECODERS),
+    Case("attention/varlen/causal/p0", partial(workloads.varlen_attention, is_causal=True, p=0.0), VARLEN_DECODERS),
     Case("cudnn_dropout", workloads.cudnn_dropout, CUDNN),
     Case("bias_add/cublas", partial(bias_add, backend="cublas"), CUBLAS),
     Case("dropout/few_rows", dropout, few_rows(1024)),

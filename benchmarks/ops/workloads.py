@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import leanops
-from benchmarks.models.batches import padding_mask
+from benchmarks.models.batches import Lengths, padding_mask
 from benchmarks.models.networks import LORA_RANK
 from benchmarks.ops.inputs import Layout, Setting, dense
 from leanops._plans import Plan
@@ -416,6 +416,30 @@ def attention_shard(setting: Setting) -> Workload:
     size, offset = [*(2 * half for half in halves), setting.rows], [*halves, 0]
     return replace(
         unmasked, ours=partial(unmasked.ours, global_size=size, global_offset=offset), others={"whole": unmasked.ours}
+    )
+
+
+def varlen_attention(setting: Setting, is_causal: bool = False, p: float = P) -> Workload:
+    """Packed sequences of log-normal lengths, whose mean is the setting's rows."""
+    sequences, heads = setting.batch
+    drawn = Lengths(setting.rows, 0.75 * setting.rows, 4 * setting.rows).draw(1, sequences)[0]
+    bounds = F.pad(drawn.cumsum(0), (1, 0)) * sequences * setting.rows // drawn.sum()
+    offsets, lengths = bounds.to(setting.device, torch.int32), bounds.diff().tolist()
+    arguments = offsets, offsets, max(lengths), max(lengths), p, is_causal
+
+    def one_by_one(*inputs: Tensor) -> Tensor:
+        parts = zip(*(x.transpose(0, 1).split(lengths, 1) for x in inputs), strict=True)
+        outputs = [F.scaled_dot_product_attention(q, k, v, None, p, is_causal).transpose(0, 1) for q, k, v in parts]
+        return torch.cat(outputs)
+
+    return replace(
+        attention(setting),
+        inputs=lambda: tuple(setting.random(sum(lengths), heads, setting.width) for _ in range(3)),
+        ours=lambda q, k, v: leanops.varlen_attention(q, k, v, *arguments),
+        stock=one_by_one,
+        saved_limit=attention(setting).saved_limit + offsets.nbytes,
+        # torch's public `varlen_attn` has no dropout.
+        others={"flash": lambda q, k, v: torch.ops.aten._flash_attention_forward(q, k, v, *arguments, False)[0]},
     )
 
 

@@ -26,3 +26,4 @@
 #include <leanops/rotary.h>
 #include <leanops/scaled_dot_product_attention.h>
 #include <leanops/value.h>
+#include <leanops/varlen_attention.h>

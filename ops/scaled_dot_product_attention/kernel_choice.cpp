@@ -7,10 +7,10 @@ namespace leanops::ops::attention {
 namespace {
 
 bool rules_out_torch(const DeviceFacts& device, const CallFacts& call) {
+  if (call.excludes_torch) return true;
   // Where an operand is empty it may divide by zero, fail to broadcast, or give the mask no gradient. Its fused kernels
   // have no second derivative, and mistake a row that a huge finite bias hides. Its CPU kernel takes no DTensors.
   if (call.is_empty || call.is_decomposed || (device.is_cpu && call.is_distributed)) return true;
-  if (call.has_sliding_window) return true;  // It would need a mask of the weights' size.
   // On the CPU it would store the mask. On a GPU it divides by 1 - p, and would give every shard the same mask.
   return call.dropout_p > 0 && (call.asks_for_our_mask || device.is_cpu || call.dropout_p == 1 || call.is_distributed);
 }

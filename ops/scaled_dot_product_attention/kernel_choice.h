@@ -42,7 +42,7 @@ struct CallFacts {
   bool is_distributed = false;
   bool is_empty = false;
   bool has_sequences = false;  // which torch's function needs padded
-  bool has_sliding_window = false;
+  bool excludes_torch = false;
   internals::AttentionBackends backends = internals::attention_backends();
 };
 

@@ -24,14 +24,15 @@ Operands autocast(const at::Tensor& query, const at::Tensor& key, const at::Tens
 
 /// `mask_for` checks these too, but would call them p, key and x.
 void check_dropout(const Request& request) {
-  check_probability(kOp, request.dropout_p, "dropout_p");
+  check_probability(request.op, request.dropout_p, "dropout_p");
   if (!request.dropout_key) return;
   const at::Tensor& key = *request.dropout_key;
-  LEANOPS_CHECK_TYPE(key.scalar_type() == at::kLong || key.scalar_type() == at::kUInt64, kOp,
+  LEANOPS_CHECK_TYPE(key.scalar_type() == at::kLong || key.scalar_type() == at::kUInt64, request.op,
                      "dropout_key must be int64 or uint64, but got ", dtype_name(key.scalar_type()));
-  LEANOPS_CHECK_VALUE(key.dim() == 1 && key.sym_size(0) == 2, kOp, "dropout_key must have shape [2], but got ",
+  LEANOPS_CHECK_VALUE(key.dim() == 1 && key.sym_size(0) == 2, request.op, "dropout_key must have shape [2], but got ",
                       key.sym_sizes());
-  if (!key.is_cpu()) ReferenceOperand(kOp, "query", request.operands.query).check_same_device("dropout_key", key);
+  if (!key.is_cpu())
+    ReferenceOperand(request.op, "query", request.operands.query).check_same_device("dropout_key", key);
 }
 
 at::Tensor with_later_keys_hidden(const at::Tensor& attn_mask, const at::Tensor& query, const at::Tensor& key) {
@@ -121,7 +122,7 @@ at::Tensor answer(const Request& request) {
   // At a rate of 0 this draws nothing, but still checks the generator and the window.
   Mask mask = kernel == Kernel::kTorch && !facts.asks_for_our_mask
                   ? Mask{}
-                  : mask_for(kOp, request.operands.query, shape, request.dropout_p, /*training=*/true,
+                  : mask_for(request.op, request.operands.query, shape, request.dropout_p, /*training=*/true,
                              request.dropout_key, request.generator, request.window);
   if (kernel == Kernel::kTorch) {
     return facts.has_sequences ? by_torch_with_padding(request) : by_torch(request, facts.has_mask_and_causal);

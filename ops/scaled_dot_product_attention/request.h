@@ -18,6 +18,9 @@ struct Request {
   /// Whether our flash kernels are wanted even where nothing is dropped.
   bool prefers_flash = false;
   Masking masking{};
+  /// Whether the call must not go to torch's function, which has no sliding window, and a dropout mask of its own.
+  bool excludes_torch = false;
+  const char* op = kOp;  // for errors about dropout
 
   bool asks_for_our_mask() const { return dropout_key || generator || window.global_size || window.global_offset; }
 
@@ -26,7 +29,7 @@ struct Request {
     CallFacts facts{heads, dropout_p, asks_for_our_mask(), masking.is_decomposed, prefers_flash};
     facts.has_two_masks = operands.padding.has_value();
     facts.has_sequences = operands.sequences.are_given();
-    facts.has_sliding_window = masking.sliding.is_given();
+    facts.excludes_torch = excludes_torch;
     return facts;
   }
 };

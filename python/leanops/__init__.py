@@ -23,6 +23,7 @@ from leanops._ops.norm import norm
 from leanops._ops.rotary import rotary
 from leanops._ops.scaled_dot_product_attention import scaled_dot_product_attention
 from leanops._ops.value import value
+from leanops._ops.varlen_attention import varlen_attention
 
 __all__ = [
     "CudnnDropoutState",
@@ -51,6 +52,7 @@ __all__ = [
     "rotary",
     "scaled_dot_product_attention",
     "value",
+    "varlen_attention",
 ]
 
 _compat.register()

@@ -1,12 +1,15 @@
 // Attention against ATen in float64. The sanitizers run this, so its sizes end inside tiles and inside vectors.
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <leanops/dropout_mask.h>
 #include <leanops/new_key.h>
 #include <leanops/scaled_dot_product_attention.h>
+#include <leanops/varlen_attention.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <cmath>
@@ -114,6 +117,40 @@ TEST_P(Attention, MatchesItsDefinitionUnderABoolMaskOrNone) {
           << "result " << i << " with " << seen_keys << " keys seen";
     }
   }
+}
+
+TEST_P(Attention, PackedSequencesEachMatchTheDefinition) {
+  const at::Tensor key = new_key();
+  const at::Tensor kept = dropout_mask({kBatch, kHeads, row.queries, row.keys}, kP, key);
+  // The first sequence is the shorter, so the second starts inside a tile of packed rows.
+  const std::vector queries{(row.queries + 2) / 3, row.queries}, keys{(row.keys + 1) / 2, row.keys};
+  const auto offsets_of = [&](const std::vector<int64_t>& lengths) {
+    return at::tensor(std::vector<int64_t>{0, lengths[0], lengths[0] + lengths[1]}).to(device, at::kInt);
+  };
+  Tensors inputs, wide, outputs;
+  for (const auto& shape : {std::vector{queries[0] + queries[1], kHeads, row.width},
+                            {keys[0] + keys[1], row.key_heads, row.width},
+                            {keys[0] + keys[1], row.key_heads, row.value_width}}) {
+    inputs.push_back(at::randn(shape).to(device, at::kBFloat16).requires_grad_());
+    wide.push_back(inputs.back().detach().to(at::kCPU, at::kDouble).requires_grad_());
+  }
+  const int64_t left = row.is_causal ? -1 : 150;  // Every query still sees a key.
+  for (int64_t b = 0; b < kBatch; ++b) {
+    const auto own = [b](const at::Tensor& x, at::IntArrayRef lengths) {
+      return x.split_with_sizes(lengths)[b].transpose(0, 1);
+    };
+    const at::Tensor too_early = at::ones({queries[b], keys[b]}, at::kBool).tril(left < 0 ? -row.queries : -left - 1);
+    const at::Tensor bias = at::zeros(too_early.sizes(), at::kDouble).masked_fill(too_early, -INFINITY);
+    outputs.push_back(definition({own(wide[0], queries), own(wide[1], keys), own(wide[2], keys), bias},
+                                 kept[b].slice(1, 0, queries[b]).slice(2, 0, keys[b]), row.is_causal));
+  }
+  const at::Tensor exact = at::cat(outputs, 1).transpose(0, 1), upstream = at::randn(exact.sizes()).to(at::kBFloat16);
+  const at::Tensor output =
+      varlen_attention(inputs[0], inputs[1], inputs[2], offsets_of(queries), offsets_of(keys), row.queries, row.keys,
+                       kP, row.is_causal, VarlenAttentionOptions().window({left, -1}).scale(kScale).dropout_key(key));
+  const Tensors actual = with_gradients(output, inputs, upstream), expected = with_gradients(exact, wide, upstream);
+  for (size_t i = 0; i < actual.size(); ++i)
+    EXPECT_TRUE(is_near(actual[i], expected[i], 8e-3, inputs)) << "result " << i;
 }
 
 TEST_P(Attention, AWindowDropsWhatTheWholeDrops) {

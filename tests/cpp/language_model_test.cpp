@@ -104,6 +104,7 @@ Step normed_attention() {
             step.insert(step.end(), {kNoSlot, kNoSlot});                   // masks
             step.insert(step.end(), {0.0, kNoSlot, false, whole, whole});  // dropout
             step.insert(step.end(), {/*is_causal=*/1, /*scale=*/none, /*fill=*/none, /*is_decomposed=*/false});
+            step.insert(step.end(), {kNoSlot, kNoSlot, kNoSlot, kNoSlot, /*max_q=*/0, /*max_k=*/0});  // no sequences
             return run_plan(step, {t[0], cos, sin, t[1], t[2]}, 1)[0];
           },
           [=](const Tensors& t) {

@@ -1,6 +1,7 @@
 // A graph can hand a private op anything, so each must refuse what its kernel could not take. The sanitizers run this.
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randn.h>
 #include <ATen/ops/zeros.h>

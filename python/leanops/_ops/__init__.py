@@ -17,6 +17,7 @@ from leanops._ops import (
     rotary,
     scaled_dot_product_attention,
     value,
+    varlen_attention,
 )
 
 OPS = (
@@ -37,4 +38,5 @@ OPS = (
     rotary.OP,
     scaled_dot_product_attention.OP,
     value.OP,
+    varlen_attention.OP,
 )

@@ -93,6 +93,8 @@ def _flops(shapes: Arguments, *, by_query_width: int, by_value_width: int) -> in
     """Counts the FLOPs of so many matmuls with the weights. As torch counts its own, hidden keys save nothing."""
     *rows, query_width = shapes["query"]
     length, value_width = shapes["value"][-2:]
+    if padded_lengths := shapes.get("padded_lengths"):  # Shapes do not say how long the sequences are.
+        rows, length = [shapes["query_offsets"][0] - 1, rows[1], padded_lengths[0]], padded_lengths[1]
     count: int = 2 * math.prod(rows) * length * (by_query_width * query_width + by_value_width * value_width)
     return count
 

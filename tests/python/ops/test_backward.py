@@ -33,7 +33,7 @@ def test_backward_keeps_the_key_and_only_what_its_maths_needs(row, dtype, device
     outputs, saved = forward_and_saved(row, inputs)
     tensors = dict(zip(row.inputs, inputs, strict=True)) | dict(enumerate(outputs))
     needed = {tensors[name].data_ptr() for name in row.saves if name in tensors}
-    if row.op == "scaled_dot_product_attention" and is_flash_attention(inputs[0], inputs[2]):
+    if row.op.endswith("attention") and is_flash_attention(inputs[0], inputs[2]):
         needed.add(outputs[0].data_ptr())
     others = [tensor for tensor in saved if tensor.data_ptr() not in needed]
     per_row = row.saved_per_row * inputs[0].shape[:-1].numel() * max(dtype.itemsize, 4)

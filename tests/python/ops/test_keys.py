@@ -142,7 +142,7 @@ def test_dropout_that_does_nothing_returns_its_input(drop, device):
     assert drop(empty, 0.3) is empty
 
 
-@each(KEYED)
+@each([row for row in KEYED if row.takes_window])
 def test_an_empty_shard_stays_in_step_with_the_others(row, device):
     states = []
     for rows in (0, 2):

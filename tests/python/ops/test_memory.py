@@ -62,7 +62,8 @@ def test_the_call_after_running_out_of_memory_works(row, device):
 
     before = seeded_step()
     # More than an address space holds, so no setting of overcommit grants it.
-    petabytes = [t.expand(2**50, -1, -1) if t.dim() == 3 else t for t in row.sample((1, 1, 16), device=device)]
+    sizes = (-1, 2**50, -1) if row.op == "varlen_attention" else (2**50, -1, -1)  # Offsets count tokens in int32.
+    petabytes = [t.expand(sizes) if t.dim() == 3 else t for t in row.sample((1, 1, 16), device=device)]
     with pytest.raises(RuntimeError, match="memory"):
         row(*petabytes)
     assert_identical(seeded_step(), before)

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
+from collections import Counter
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from agreement import assert_identical, fresh_memory_as_nan, leaves, random_like, step
+from gpu_profile import kernels_of
 from leanops._plans import AttentionOptions, Dropout, HeadNorms, Masking, Rotation
 from op_table import KEY, P, stock_rotary
 from packed_sequences import Side, assert_near, attend_to_each, sequences_of

@@ -42,7 +42,8 @@ def test_any_call_agrees_with_float64(op, device, data):
     shape = draw(st.lists(sizes, min_size=row.ranks.start, max_size=4))
     if row.drops:
         key = torch.tensor(draw(keys), device=draw(st.sampled_from(["cpu", device])))
-        row = row.keyed(key).but(p=draw(st.floats(0.01, 0.6)), **draw(windows(row.mask_shape(shape))))
+        window = draw(windows(row.mask_shape(shape))) if row.takes_window else {}
+        row = row.keyed(key).but(p=draw(st.floats(0.01, 0.6)), **window)
     usual = draw(st.sampled_from(DTYPES))
     dtypes = st.just(usual) | st.sampled_from(DTYPES)
     inputs = [

@@ -101,7 +101,7 @@ def assert_matmul_rounds_from(actual, exact, what="the result", *, dtype, comput
 
 def rounding_check(op, inputs):
     """The check above that suits the op on these inputs. It takes `actual`, `exact`, `what` and `terms`."""
-    if op == "scaled_dot_product_attention" and is_flash_attention(inputs[0], inputs[2]):
+    if op.endswith("attention") and is_flash_attention(inputs[0], inputs[2]):
         return functools.partial(assert_rows_round_from, dtype=inputs[0].dtype)
     all_double = all(tensor.dtype == torch.float64 for tensor in inputs)
     compute = torch.float64 if all_double else torch.float32

@@ -9,6 +9,7 @@ A new op joins the shared checks by adding a row to ROWS. A check reads:
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -62,6 +63,8 @@ class Row:
     takes_key: bool = True
     factors: tuple[str, ...] = ()
     """The inputs of its matmuls. They share one dtype, and autocast casts them."""
+    takes_window = True
+    """Whether it has `global_size` and `global_offset`, if it takes a key."""
 
     def __repr__(self):
         return self.name
@@ -174,6 +177,30 @@ class AttentionRow(Row):
         return options
 
 
+class VarlenRow(Row):
+    """The offsets follow from the number of tokens, and cut them into three sequences."""
+
+    OFFSETS = "(torch.arange(4, device={0}.device).square() * {0}.size(0) // 9).to(torch.int32)"
+    """`offsets_for` as TorchScript source."""
+    takes_window = False
+    renamed = AttentionRow.renamed
+
+    def arguments(self, query, *others):
+        if isinstance(query, str):
+            offsets, longest = Source(self.OFFSETS.format(query)), Source(f"{query}.size(0)")
+        else:
+            offsets, longest = offsets_for(query), query.size(0)
+        sequences = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_q": longest, "max_k": longest}
+        return super().arguments(query, *others) | sequences
+
+    def result_shape(self, shape):
+        return _as_tokens(shape)
+
+    def other_saved_bytes(self, shape, dtype, device):
+        """The offsets, of queries and of keys."""
+        return 2 * 4 * torch.int32.itemsize
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class LinearRow(Row):
     out_width: Callable | None = None
@@ -258,6 +285,10 @@ class Source(str):
 def targets_for(logits):
     *rows, classes = logits.size()
     return (torch.arange(math.prod(rows), device=logits.device) * 5 + 1).view(rows) % max(classes, 1)
+
+
+def offsets_for(tokens):
+    return (torch.arange(4, device=tokens.device).square() * tokens.size(0) // 9).to(torch.int32)
 
 
 def as_tuple(outputs):
@@ -397,6 +428,22 @@ def stock_attention(
     return (drop(weights) @ value - (weights.sum(-1, keepdim=True) - 1) * stored[0].detach()) * sees
 
 
+def _varlen_attention(query, key, value, *, window, drop, stored, **options):
+    """On the batch in which each sequence is padded to the length of all."""
+    places, offsets = torch.arange(len(query), device=query.device), [b * b * len(query) // 9 for b in range(4)]
+    bounds = list(itertools.pairwise(offsets))
+
+    def padded(tokens):
+        return torch.stack([F.pad(tokens[a:b].transpose(0, 1), (0, 0, 0, len(tokens) - b + a)) for a, b in bounds])
+
+    is_near = (places >= places[:, None] - window[0]) & (places <= places[:, None] + window[1])
+    is_real = torch.stack([places < b - a for a, b in bounds])[:, None]
+    seen = is_near & is_real[:, :, None] & is_real[..., None]
+    stored = stored and [padded(stored[0])]
+    output = stock_attention(*map(padded, (query, key, value)), seen, **options, drop=drop, stored=stored)
+    return torch.cat([heads[:, : b - a].transpose(0, 1) for heads, (a, b) in zip(output, bounds, strict=True)])
+
+
 _SHAPES = {"x": whole, "bias": along(-1), "residual": whole, "norm_weight": along(-1), "norm_bias": along(-1)}
 _ANY_RANK = range(65)
 
@@ -450,6 +497,26 @@ def _attention_row(name, inputs, **options):
         saves=("query", "key", "value", "attn_mask"),
         saved_per_row=1,
         factors=("query", "key", "value", "attn_mask"),
+    )
+
+
+def _as_tokens(shape):
+    return shape[0], math.prod(shape[1:-1]), shape[-1]
+
+
+def _varlen_row(name, **options):
+    names = "query", "key", "value"
+    return VarlenRow(
+        name,
+        "varlen_attention",
+        dict.fromkeys(names, _as_tokens),
+        _varlen_attention,
+        {"p": P, **options},
+        ranks=range(2, 65),
+        shape=(11, 3, 16),
+        saves=names,
+        saved_per_row=1,
+        factors=names,
     )
 
 
@@ -592,6 +659,7 @@ ROWS = [
     lora_row("lora"),
     _attention_row("attention", {}, is_causal=True),
     _attention_row("attention_learned_mask", {"attn_mask": lambda shape: (shape[-2], shape[-2])}, scale=0.2),
+    _varlen_row("varlen_attention", window=(4, 2), scale=0.2),
     _gated_row("gated", "silu"),
     _gated_row("gated_gelu_p0", "gelu", p=0.0),
     rotary_row("rotary"),

@@ -58,10 +58,13 @@ def test_backward_refuses_a_released_input_or_gives_the_right_gradients(row, rel
         return gradients(outputs, inputs, upstream)
 
     expected = backward()
+    is_varlen = row.op == "varlen_attention"
+    backward_op = "scaled_dot_product_attention" if is_varlen else row.op
     for position, name in enumerate(row.inputs):
-        # This mask is saved as a view, which keeps the memory that emptying lets go.
-        if name in row.saves and (name, release) != ("attn_mask", empty):
-            with pytest.raises(ValueError, match=rf"^leanops\.{row.op}: "):
+        # A view keeps the memory that emptying lets go.
+        is_saved_as_view = is_varlen or name == "attn_mask"
+        if name in row.saves and not (is_saved_as_view and release is empty):
+            with pytest.raises(ValueError, match=rf"^leanops\.{backward_op}: "):
                 backward(position)
         else:
             assert_identical(backward(position), expected)

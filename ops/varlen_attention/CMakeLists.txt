@@ -1,0 +1,1 @@
+leanops_add_sources(SOURCES op.cpp)
