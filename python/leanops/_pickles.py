@@ -40,6 +40,7 @@ def module_state(settings: dict[str, Any]) -> ModuleState:
     state = ModuleState(settings["name"], settings["model"], **settings["masks"], sdpa=settings["sdpa"])
     state.conditions = {name: DropoutCondition(*fields) for name, fields in settings["routed"].items()}
     state.is_pinned, state.is_block = settings["is_pinned"], settings["is_block"]
+    state.lazy_weights = settings["lazy_weights"]
     state.replacement = rules.REPLACEMENTS.get(settings["replaces"])
     state.audit = settings["audit"] and Audit(*settings["audit"])
     return state
@@ -59,6 +60,7 @@ def _reduce_state(state: ModuleState) -> tuple[Any, ...]:
         "routed": {name: tuple(each) if state.is_pinned else () for name, each in state.conditions.items()},
         "is_pinned": state.is_pinned,
         "is_block": state.is_block,
+        "lazy_weights": state.lazy_weights,
         "replaces": state.replacement and state.replacement.stock,
         "audit": state.audit and (state.audit.batch_dims, state.audit.reported),
     }

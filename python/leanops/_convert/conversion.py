@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TypeVar
 
@@ -18,12 +18,15 @@ from leanops._convert.dropout.scan import Scanner
 from leanops._convert.integrations import loss_function
 from leanops._convert.layers.attention import ATTENTION
 from leanops._convert.layers.replacing import add_sdpa, replace_forward
+from leanops._convert.logits.heads import heads_of
+from leanops._convert.logits.tensor import missing_from_torch
 from leanops._convert.rules import Verdict
 from leanops._convert.state import (
     ATTRIBUTE,
     STOCK_CLASS,
     ModelState,
     ModuleState,
+    Paths,
     Replacement,
     is_converted,
     is_fused_layer,
@@ -39,7 +42,7 @@ _MANY_MODULES = 8
 """A child of this size is spared its parent's mode, which costs host time in each of its calls."""
 
 
-def convert(model: Model, *, portable: bool = False) -> Model:
+def convert(model: Model, *, portable: bool = False, lazy_logits: bool = False) -> Model:
     """Speeds up a model in place, and returns it.
 
     Every dropout becomes leanops': modules, and the functions that a module's own code calls, attention among them.
@@ -50,6 +53,8 @@ def convert(model: Model, *, portable: bool = False) -> Model:
     Args:
         model: Any module.
         portable: Draw keys on the CPU, so that one seed gives the same masks on every device.
+        lazy_logits: Compute a head's loss without its logits, and those only if they are read before backward.
+            A later call may turn this on, and only `restore` turns it off.
     """
     if not isinstance(model, Module):
         raise TypeError(f"leanops.convert: model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -73,8 +78,10 @@ def convert(model: Model, *, portable: bool = False) -> Model:
                 vars(module)[STOCK_CLASS], module.__class__ = type(module), verdict
                 if len(rules.parts_of(verdict)) > 1:
                     record(module)  # Pickle cannot find a joined class by name.
-        chosen = blocks.blocks_of(model, {module for module in names if _runs_apart(module, verdicts.get(module))})
-        routes = _plan_routes(list(names), verdicts, scanner, set(chosen), bool(portable))
+        apart = {module for module in names if _runs_apart(module, verdicts.get(module))}
+        heads = _lazy_heads(model, apart, bool(lazy_logits))
+        chosen = _blocks_around(heads, model, apart)
+        routes = _plan_routes(list(names), verdicts, scanner, set(chosen), bool(portable), heads)
         for module, conditions in routes.items():
             route(module, record(module), conditions, scanner.draws_of(module).calls_sdpa)
         new = [module for module in chosen if not runner.capture_of(module)]
@@ -85,6 +92,8 @@ def convert(model: Model, *, portable: bool = False) -> Model:
                 (state := record(module)).is_block = True
                 if module in unrecorded:
                     state.name, state.model, state.portable = names[module], shared, bool(portable)
+        for module, paths in heads.items():
+            record(module).lazy_weights = paths
         for module in names:
             if (own := state_of(module)) is not None and not own.methods.keys() <= vars(module).keys():
                 methods.rebind(module)  # Someone has deleted a patch of theirs, and ours with it.
@@ -121,6 +130,32 @@ def _runs_apart(module: Module, verdict: object) -> bool:
     return (is_fused_layer(module) and replacement_of(module) is not ATTENTION) or isinstance(verdict, rules.Refusal)
 
 
+def _lazy_heads(model: Module, apart: set[Module], is_asked: bool) -> dict[Module, Paths]:
+    """The modules whose logits are to be lazy, because this call or an earlier one has asked for that."""
+    earlier = {each: state.lazy_weights for each in model.modules() if (state := state_of(each)) and state.lazy_weights}
+    if not (is_asked or earlier):
+        return {}
+    found = {} if missing_from_torch() else heads_of(model, blocks.blocks_of(model, apart))
+    heads = {
+        each: paths
+        for each, paths in found.items()
+        if each not in apart and not methods.fallback_reason(each, ["forward"])
+    }
+    if not (heads or earlier):
+        reason = missing_from_torch() or "it found no head that is a plain nn.Linear or an embedding table"
+        unconverted_rng.logger.warning("leanops.convert: lazy_logits has no effect, because %s", reason)
+    return heads | earlier
+
+
+def _blocks_around(heads: Mapping[Module, Paths], model: Module, apart: set[Module]) -> list[Module]:
+    """The model's blocks. A graph would compute a lazy head's logits, so a block that holds one is one no more."""
+    holders = {follow(head, path[:-1]) for head, paths in heads.items() for path in paths}
+    for module in model.modules() if holders else ():
+        if (state := state_of(module)) and module not in holders and not holders.isdisjoint(module.modules()):
+            state.capture, state.is_block = None, False
+    return [*blocks.blocks_of(model, apart | holders), *(head for head in heads if head in holders)]
+
+
 def _is_routed(module: Module) -> bool:
     return (state := state_of(module)) is not None and bool(state.conditions)
 
@@ -130,7 +165,12 @@ def _drops(conditions: Conditions, portable: bool) -> bool:
 
 
 def _plan_routes(
-    modules: list[Module], verdicts: Verdicts, scanner: Scanner, captured: set[Module], portable: bool
+    modules: list[Module],
+    verdicts: Verdicts,
+    scanner: Scanner,
+    captured: set[Module],
+    portable: bool,
+    heads: Iterable[Module],
 ) -> dict[Module, Conditions]:
     """The methods to wrap. Adds to `verdicts` why each dropout that stays does."""
     routes: dict[Module, Conditions] = {}
@@ -149,6 +189,9 @@ def _plan_routes(
                 routes[module] = conditions
             elif _drops(conditions, portable):
                 verdicts[module] = reason
+    for module in heads:
+        if module not in captured:  # The mode finds its GEMM.
+            routes[module] = {"forward": NEVER, **getattr(state_of(module), "conditions", {}), **routes.get(module, {})}
     within_blocks, can_wrap = {each for block in captured for each in block.modules()}, set(open_modules)
     for module in [module for module in routes if module not in within_blocks]:
         for child in filter(can_wrap.__contains__, called_children(module)):

@@ -15,6 +15,9 @@ ATTRIBUTE = "_leanops"
 STOCK_CLASS = "_stock_class"
 """The attribute of a module to which a user's rule has given another class. Its pickle needs no record."""
 
+Paths = tuple[tuple[str, ...], ...]
+"""Paths of attributes, from a module."""
+
 
 class BlockRunner(Protocol):
     """Runs a block's `forward` as a fused graph."""
@@ -96,6 +99,8 @@ class ModuleState:
     replacement: Replacement | None = None
     is_block: bool = False
     """Whether `convert` chose it for capture. The parts of a block that cannot be captured are not."""
+    lazy_weights: Paths = ()
+    """Under `lazy_logits`, the weights by which its `forward` multiplies to make logits."""
     capture: BlockRunner | None = None
     audit: PendingAudit | None = None
 

@@ -102,6 +102,15 @@ key_check = Feature(
     has_joined="DistributedDataParallel._join_config.enable",
 )
 
+lazy_tensors = Feature(
+    "lazy_logits",
+    follow_write="torch.utils._python_dispatch:return_and_correct_aliasing",
+    hide_memory="torch._C:_set_throw_on_mutable_data_ptr",
+    make_wrapper="torch:Tensor._make_wrapper_subclass",
+    version_of="Tensor._version",
+    without_overrides="torch._C:DisableTorchFunctionSubclass",
+)
+
 onnx = Feature(
     "ONNX export",
     FunctionalMode="torch._subclasses.functional_tensor:FunctionalTensorMode",

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import leanops
 from architectures import VOCABULARY, assert_close, build
@@ -84,3 +85,44 @@ def test_an_inline_loss_keeps_its_dtype_and_its_class_weights():
         torch.testing.assert_close(model(logits, labels), stock(logits, labels))
     with pytest.raises((IndexError, ValueError), match="5"):
         model(logits, labels.index_fill(0, torch.tensor(0), 5))
+
+
+def capped_gemma(device="cpu", dtype=torch.float32):
+    """A stock model whose cap is low enough to matter, and its converted twin."""
+    stock = build("gemma2", "CausalLM", final_logit_softcapping=1.5, num_hidden_layers=1).to(device, dtype)
+    return stock, leanops.convert(copy.deepcopy(stock))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 0.05)], ids=str)
+def test_a_soft_cap_and_the_loss_save_one_tensor_between_them(dtype, tolerance, device):
+    stock, model = capped_gemma(device, dtype)
+    inputs, saved = labelled(stock, device), []
+    assert_close(results(model, inputs), results(stock, inputs), tolerance)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        logits = model(**inputs).logits
+    assert type(logits) is torch.Tensor
+    (kept,) = {x.data_ptr() for x in saved if x.dim() > 1 and x.size(-1) == VOCABULARY}
+    assert kept != logits.data_ptr()
+
+
+@pytest.mark.slow
+def test_capped_logits_get_the_gradient_of_the_loss_and_may_be_edited():
+    def gradients(model):
+        output = model(**labelled(model), num_items_in_batch=9)
+        output.logits.register_hook(lambda grad: 2 * grad)
+        (of_logits,) = torch.autograd.grad(output.loss, output.logits, retain_graph=True)
+        (output.loss + output.logits.mul_(3).square().mean()).backward()
+        return {"logits": of_logits, **{name: x.grad for name, x in model.named_parameters()}}
+
+    stock, model = capped_gemma()
+    assert_close(gradients(model), gradients(stock))
+
+
+@pytest.mark.slow
+def test_a_capped_loss_may_be_checkpointed_whole():
+    stock, model = capped_gemma()
+    inputs = labelled(stock) | {"use_cache": False}
+    checkpoint(model, **inputs, use_reentrant=False).loss.backward()
+    stock(**inputs).loss.backward()
+    assert_close(*({name: x.grad for name, x in each.named_parameters()} for each in (model, stock)))

@@ -15,8 +15,10 @@ from torch.nn import Module
 
 from leanops._convert import methods
 from leanops._convert.dropout import unconverted_rng
-from leanops._convert.dropout.condition import NEVER, DropoutCondition
+from leanops._convert.dropout.condition import NEVER, DropoutCondition, follow
 from leanops._convert.dropout.mode import ENTRANCES, DropoutMode, Scope, is_exporting_onnx, is_routing, scope_of
+from leanops._convert.logits.heads import lazy_output
+from leanops._convert.logits.watcher import LogitsWatcher
 from leanops._convert.state import ModuleState, state_of
 from leanops._torch import routing
 from leanops._torch.dynamo import only_inlined
@@ -99,6 +101,8 @@ def _is_idle(module: Module, name: str, args: tuple[Any, ...]) -> bool:
     condition = state.conditions.get(name)
     if condition is None or condition.in_eval or condition.has_loss or condition.per_sample or routing.has_mode():
         return False
+    if state.lazy_weights and torch.is_grad_enabled():
+        return False
     return state.capture is None or (not torch.jit.is_tracing() and state.capture.sits_out(module, args))
 
 
@@ -108,9 +112,11 @@ def _fused(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     state = state_of(module)
     if state is None or state.capture is None or state.audit is not None or is_compiling() or torch.jit.is_tracing():
         return NotImplemented
-    if not is_routing():
+    if not (is_routing() or state.lazy_weights):
         return state.capture.run(routed_forward, module, args, kwargs)
     with Scope(None):
+        if state.lazy_weights and (logits := lazy_output(module, args, kwargs)) is not None:
+            return logits
         return state.capture.run(routed_forward, module, args, kwargs)
 
 
@@ -122,8 +128,14 @@ def _scope_for(module: Module, name: str, args: object, kwargs: object) -> Abstr
         return None if is_dynamo_compiling() or not is_routing() else Scope(None)
     condition, settings = state.conditions[name], state.mask_settings()
     is_eager = not (is_compiling() or torch.jit.is_tracing())
-    if condition.holds(module, settings) or (is_eager and condition.has_loss):
-        scope = scope_of(DropoutMode(settings, type(module).__name__, condition.checkpoints, state.is_pinned))
+    # `_fused` has already decided whether a linear layer's logits are lazy.
+    tables = state.lazy_weights if is_eager and not isinstance(module, torch.nn.Linear) else ()
+    has_logits = is_eager and (condition.has_loss or bool(tables))
+    if has_logits or condition.holds(module, settings):
+        mode = DropoutMode(settings, type(module).__name__, condition.checkpoints, state.is_pinned)
+        if has_logits:
+            mode.watcher = LogitsWatcher([follow(module, path) for path in tables])
+        scope = scope_of(mode)
     elif not is_dynamo_compiling() and is_routing():
         scope = Scope(None)
     if is_eager and state.audit is not None and module.training:

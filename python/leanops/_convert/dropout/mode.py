@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from leanops._convert.dropout.condition import MaskSettings, is_portable_or_sharded
 from leanops._convert.dropout.functions import IDLE, NOISE, PER_SAMPLE, ROUTED, part_of_torchs_draw
 from leanops._convert.dropout.losses import routed_cross_entropy
+from leanops._convert.logits.watcher import WATCHED, LogitsWatcher
 from leanops._convert.state import ModuleState
 from leanops._patches import is_native
 from leanops._torch import checkpoints, routing
@@ -47,6 +48,8 @@ class DropoutMode(TorchFunctionMode):
         self.settings, self.owner, self.may_checkpoint, self.is_pinned = settings, owner, may_checkpoint, is_pinned
         self.saving_hook: object = Ellipsis
         """Autograd's when the scope was entered. Compiled code cannot tell."""
+        self.watcher: LogitsWatcher | None = None
+        """Only in eager code, and until the scope ends. A recomputation has none."""
 
     @only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,6 +59,8 @@ class DropoutMode(TorchFunctionMode):
                 return torch.unflatten(*args, **kwargs)
             if is_traced_checkpoint(func):  # The mode is off while it handles a call, and so for the whole body.
                 return func(self._around(args[0]), *args[1:], **kwargs)
+        elif self.watcher is not None and func in WATCHED and checkpoints.saving_hook() is self.saving_hook:
+            return self.watcher.call(func, args, kwargs)
         elif not isinstance(func, _NATIVE):
             func = unpatched(func)
             if func is _CROSS_ENTROPY and not (is_compiling() or torch.jit.is_tracing()):
@@ -174,6 +179,7 @@ class Scope:
     @only_inlined
     def __exit__(self, *error: object) -> None:
         if self._mode is not None:
+            self._mode.watcher = None
             routing.pop_mode()
         if self._outer is not None:
             routing.push_mode(self._outer)

@@ -30,6 +30,8 @@ _NO_RATE = re.compile(r"scal|eps|softcap|multiplier", re.IGNORECASE)
 _BY_NAME: dict[str, Any] = {function.__name__: function for function in ROUTED if hasattr(function, "__name__")}
 _TENSOR_METHODS = {name for name in _BY_NAME if getattr(Tensor, name, None) in ROUTED}
 _LOSSES = {"cross_entropy", "CrossEntropyLoss"}
+_CAPPED_LOSS = {"loss_function", "tanh"}
+"""transformers' loss needs the mode only to learn of a soft cap."""
 _TORCH_DROPOUTS = nn.Dropout.__mro__[1]
 
 
@@ -109,7 +111,7 @@ def _scan(module: nn.Module, helpers: dict[FunctionType, _Findings]) -> Draws:
         condition = _condition(findings, reads_training) if drops else NEVER
         if name in in_forward:
             per_sample = findings.functions & PER_SAMPLE.keys() if is_routable else set()
-            has_loss = is_routable and not _LOSSES.isdisjoint(findings.words)
+            has_loss = is_routable and (not _LOSSES.isdisjoint(findings.words) or findings.words >= _CAPPED_LOSS)
             condition = condition._replace(has_loss=has_loss, per_sample=bool(per_sample))
             draws.per_sample.update(each.__name__ for each in per_sample)
             draws.noise.update(findings.foreign, () if drops else (f.__name__ for f in findings.functions - per_sample))

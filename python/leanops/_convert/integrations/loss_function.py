@@ -10,7 +10,10 @@ from torch import nn
 
 from leanops._convert import methods
 from leanops._convert.capture import runner
+from leanops._convert.dropout.mode import Scope, is_routing
+from leanops._convert.logits.tensor import LazyLogits
 from leanops._convert.state import state_of
+from leanops._torch import routing
 
 _HOME = "transformers.loss.loss_utils"
 """Where the losses of language models and classifiers are. The others, such as detection's, have little to fuse."""
@@ -32,8 +35,6 @@ _fused: weakref.WeakKeyDictionary[nn.Module, dict[object, Callable[..., Any]]] =
 
 def fused_loss(model: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
     """A function that computes the same as this one of the model's."""
-    if getattr(function, "__module__", None) != _HOME:
-        return function
     known = _fused.setdefault(model, {})
     if function not in known:
         block = LossFunction(function)
@@ -51,9 +52,21 @@ def wrap(model: nn.Module) -> None:
 
 def _loss_function(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = type(self).loss_function.fget(_WithStockLoss(self))
-    if not torch.compiler.is_compiling() and state_of(self) is not None:
-        function = fused_loss(self, function)
-    return function(*args, **kwargs)
+    if torch.compiler.is_compiling() or state_of(self) is None or getattr(function, "__module__", None) != _HOME:
+        return function(*args, **kwargs)
+    watcher = routing.top_mode().watcher if is_routing() else None
+    with Scope(None):
+        logits = args[0] if args else kwargs.get("logits")
+        if (
+            watcher is not None
+            and watcher.capped is not None
+            and (alias := watcher.capped.stand_in(logits)) is not None
+        ):
+            logits = alias
+            args, kwargs = ((alias, *args[1:]), kwargs) if args else (args, kwargs | {"logits": alias})
+        if type(logits) is LazyLogits:  # They find the loss themselves.
+            return function(*args, **kwargs)
+    return fused_loss(self, function)(*args, **kwargs)
 
 
 class _WithStockLoss:

@@ -1,0 +1,132 @@
+"""The tensor that stands for deferred logits.
+
+It is deferred below autograd, so it has an ordinary place in the graph: hooks, autograd Functions and any later use of
+it get their gradients as from any tensor. Only a loss goes straight to the source.
+"""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+from torch.nn import functional as F
+
+from leanops._convert.dropout.losses import in_torchs_dtype, keywords_of
+from leanops._convert.logits.deferred import Deferred
+from leanops._convert.logits.loss import loss_of
+from leanops._ops.front import ops
+from leanops._patches import is_native
+from leanops._torch import MissingFromTorch, capture, capturing, fusion, lazy_tensors
+from leanops._torch.dynamo import only_inlined
+
+_WATCHING = {Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_}
+_KEEPING = {Tensor.detach, torch.detach, Tensor.clone, torch.clone, Tensor.data.__get__}
+"""They could wait, but a program calls them to keep the values for later."""
+_NEEDING_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage}
+_NEEDING_MEMORY |= {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__dlpack__}
+
+
+class LazyLogits(Tensor):
+    """Logits that `convert(lazy_logits=True)` computes when they are first read."""
+
+    deferred: Deferred
+
+    def __new__(cls, deferred: Deferred, device: torch.device) -> "LazyLogits":
+        template = deferred.template
+        tensor: LazyLogits = lazy_tensors.make_wrapper(
+            cls, template.shape, template.stride(), template.storage_offset(), dtype=template.dtype, device=device
+        )
+        lazy_tensors.hide_memory(tensor)  # An extension that asks for its address gets an error, and not null.
+        tensor.deferred = deferred
+        return tensor
+
+    @classmethod
+    @only_inlined
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with lazy_tensors.without_overrides():
+            if func not in _NEEDING_MEMORY and all(each in (cls, Tensor, nn.Parameter) for each in types):
+                if func is F.cross_entropy and (loss := _torchs_loss(*args, **kwargs)) is not None:
+                    return loss
+                if func is ops.cross_entropy.default and (loss := _our_loss(*args, **kwargs)) is not None:
+                    return loss
+                if func in _WATCHING:
+                    args[0].deferred.family.is_watched = True
+                # DDP clones every output, only to hook its gradient.
+                elif func in _KEEPING and sys._getframe(1).f_globals is not vars(nn.parallel.distributed):
+                    map_aggregate((args, kwargs), _value_of)
+                return func(*args, **kwargs)
+            args, kwargs = _with_each(_ordinary, args), {name: _with_each(_ordinary, x) for name, x in kwargs.items()}
+        return func(*args, **kwargs)
+
+    @classmethod
+    @only_inlined
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        with lazy_tensors.without_overrides():
+            if args and type(first := args[0]) is cls and (result := first.deferred.then(op, args[1:], kwargs)):
+                return cls(result, first.device)
+            result = op(*_with_each(_value_of, args), **{name: _with_each(_value_of, x) for name, x in kwargs.items()})
+            changes_shape = torch.Tag.inplace_view in op.tags
+            return lazy_tensors.follow_write(op, args, kwargs, result) if changes_shape else result
+
+
+def _with_each(function: Any, argument: Any) -> Any:
+    is_list = type(argument) in (list, tuple)
+    return type(argument)(_with_each(function, each) for each in argument) if is_list else function(argument)
+
+
+def _value_of(argument: Any) -> Any:
+    if type(argument) is not LazyLogits:
+        return argument
+    argument.deferred.family.compute()
+    return argument.deferred.value
+
+
+def _ordinary(argument: Any) -> Any:
+    """An alias of the values, in autograd's graph."""
+    return argument if _value_of(argument) is argument else torch.ops.aten.alias.default(argument)
+
+
+def _torchs_loss(input: Any, target: Any, *args: Any, **kwargs: Any) -> Tensor | None:
+    if type(input) is not LazyLogits or (options := keywords_of(*args, **kwargs)) is None:
+        return None
+    loss = loss_of(input.deferred, min(input.dim() - 1, 1), target, options)
+    return None if loss is None else in_torchs_dtype(loss, input)
+
+
+def _our_loss(logits: Any, target: Any, **kwargs: Any) -> Tensor | None:
+    if type(logits) is not LazyLogits or (options := keywords_of(**kwargs)) is None:
+        return None
+    return loss_of(logits.deferred, -1, target, options)
+
+
+@functools.cache
+def missing_from_torch() -> str | None:
+    """Why this torch can have no lazy logits, if it cannot."""
+    try:
+        for feature in (lazy_tensors, capturing, fusion):
+            feature.check()
+    except MissingFromTorch as error:
+        return str(error).removeprefix("leanops: ")
+    return None
+
+
+def may_defer(*operands: Tensor) -> bool:
+    """Whether logits that follow from these may be lazy: in an eager pass that autograd records, and nothing else."""
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled() or missing_from_torch():
+        return False
+    for each in operands:
+        if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
+            return False
+        if not (each.is_cpu or each.is_cuda) or each.device != operands[0].device or each.is_inference():
+            return False
+    is_traced = fusion.is_transformed() or capture.has_forward_derivatives() or capture.is_tracing_dispatch()
+    if is_traced or capture.has_foreign_function_mode() or not is_native(F, "cross_entropy"):
+        return False
+    # A CUDA graph's outputs get new values with each replay.
+    is_captured = operands[0].is_cuda and torch.cuda.is_current_stream_capturing()
+    return not is_captured and any(each.requires_grad for each in operands)
