@@ -148,7 +148,7 @@ def small_steps(job: Job) -> list[Job]:
 
 def _is_bound_by_kernels(job: Job) -> bool:
     """Whether a GPU's job is large enough that the host should keep ahead of it."""
-    small = ("glue", "model/lora", "bert/short", "new_lengths", "small")
+    small = ("glue", "model/lora", "model/qlora", "bert/short", "new_lengths", "small")
     return job.device == "cuda" and not any(word in job.name for word in small)
 
 
@@ -158,6 +158,7 @@ PAIRS, CHATS = (Lengths(9, 3, 32), Lengths(77, 32, 256)), Lengths(180, 136, 1024
 GLUE = ragged("model/glue", networks.BERT, 32, Lengths(39, 19, 128), gib=5, hand_tuned=WHOLE)
 LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2, CHATS, gib=8, hand_tuned=NO_GRAPHS)
 LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS)
+QLORA = replace(LORA, name="model/qlora", network=replace(LORA.network, is_quantised=True), hand_tuned="")
 FINE_TUNING = [
     replace(GLUE, steps=64, targets=[AS_WITH_GRAPHS]),
     replace(GLUE, name="model/glue/trainer", steps=16, accumulation=2, targets=[against_the_best(1.3)]),
@@ -165,6 +166,7 @@ FINE_TUNING = [
     ragged("model/reviews", networks.MODERNBERT, 16, Lengths(300, 225, 1024), gib=17, hand_tuned=BLOCKS),
     replace(LORA, targets=[against_the_best(3, liger=True), Target(["eager"], "peak", 1)]),
     replace(LORA_SAVED, targets=[against_the_best(1.4, liger=True)]),
+    replace(QLORA, targets=[against_the_best(2, liger=True)]),
     replace(ragged("model/sft", networks.QWEN3, 8, Lengths(500, 400, 2048), gib=70, hand_tuned=NO_GRAPHS), steps=16),
 ]
 MAIN = [
@@ -190,6 +192,8 @@ MINILM_STEPS = [
     for network in networks.MINILMS
     for suffix, batch, length, eager in (("/short", 16, 128, 1.3), ("", 4, 512, 1.6))
 ]
+BEYOND_DENSE = {"model/qwen3_moe": networks.QWEN3_MOE, "model/qwen3_5": networks.QWEN3_5}
+NARROWER = {"num_hidden_layers": 4, "hidden_size": 256, "vocab_size": 8192}
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _JOBS = [
     *FINE_TUNING,
@@ -197,6 +201,14 @@ _JOBS = [
     Job("model/layers/short", networks.ENCODER_LAYERS, 32, 128, [*speedups(2.2, 1.3), ONE_NODE]),
     Job("model/layers", networks.ENCODER_LAYERS, 32, 512, speedups(1.6, 1.15), 11),
     replace(MAIN[0], name="model/bert/new_lengths", targets=AT_NEW_LENGTHS, gib=7, new_lengths=True),
+    *(
+        Job(name, network, 4, 1024, [Target(["eager"], "wall", 1 / 1.15)], 24, weights_dtype="bfloat16", autocast=False)
+        for name, network in BEYOND_DENSE.items()
+    ),
+    *(
+        on_cpu(Job(f"{name}/narrow", network.changed(**NARROWER), 2, 256, [NO_SLOWER, Target(["eager"], "peak", 1)]))
+        for name, network in BEYOND_DENSE.items()
+    ),
     Job("model/resnet", networks.RESNET, 128, 224, [NO_SLOWER], 9),
     *(step for job in ONE_SEQUENCE for step in small_steps(job)),
     replace(MINILM_PAIRS, steps=8, targets=[NO_SLOWER], beside=COMPILE),

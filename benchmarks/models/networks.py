@@ -17,7 +17,8 @@ TINY = {
     **dict.fromkeys(["num_hidden_layers", "n_layer", "num_layers", "num_attention_heads", "n_head", "num_heads"], 2),
     **dict.fromkeys(["hidden_size", "n_embd", "d_model", "intermediate_size", "d_ff"], 64),
     "num_key_value_heads": 1,
-    "head_dim": 32,
+    **dict.fromkeys(["head_dim", "moe_intermediate_size", "linear_key_head_dim", "linear_value_head_dim"], 32),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads", "full_attention_interval"], 2),
 }
 
 
@@ -31,11 +32,13 @@ class Network:
     lora_dropout: float | None = None
     """If given, the model is frozen, and every linear layer in its blocks gets an adapter."""
     checkpointing: bool = False
+    is_quantised: bool = False
+    """Whether the linear layers in its blocks are bitsandbytes' NF4, as in QLoRA."""
 
     @property
     def imports(self) -> list[str]:
         """The slow imports that building it needs."""
-        package = self.model_type.replace("-", "_")
+        package = self.model_type.replace("-", "_").removesuffix("_text")
         modules = ["transformers.models.auto.modeling_auto", f"transformers.models.{package}.modeling_{package}"]
         return [] if self.head == LAYERS else modules + ["peft"] * (self.lora_dropout is not None)
 
@@ -68,6 +71,8 @@ class Network:
                 model.loss_type = "ForCausalLM"  # GPT-2 otherwise logs that it assumes so, which breaks a traced graph.
             if self.checkpointing:
                 model.gradient_checkpointing_enable()
+            if self.is_quantised:
+                quantise(model)
             if self.lora_dropout is None:
                 return model
             import peft
@@ -117,6 +122,21 @@ def blocks(module: nn.Module) -> list[nn.Module]:
     return [block for child in module.children() for block in blocks(child)]
 
 
+def quantise(model: Any) -> None:
+    """Does what `from_pretrained` does with `load_in_4bit`, NF4 and double quantisation."""
+    import bitsandbytes
+
+    for parent in [module for block in blocks(model) for module in block.modules()]:
+        for name, old in parent.named_children():
+            if type(old) is nn.Linear:
+                sizes = old.in_features, old.out_features, old.bias is not None
+                new = bitsandbytes.nn.Linear4bit(*sizes, old.weight.dtype, quant_type="nf4", device="meta")
+                weight = bitsandbytes.nn.Params4bit(old.weight.detach(), quant_type="nf4", module=new)
+                new.weight, new.bias = weight.to(old.weight.device), old.bias
+                setattr(parent, name, new)
+    model.is_loaded_in_4bit = True  # PEFT chooses its layers by this.
+
+
 def _sizes(layers: int, width: int, heads: int, inner: int) -> dict[str, object]:
     return {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads, "intermediate_size": inner}
 
@@ -141,6 +161,15 @@ QWEN3 = Network(
     "qwen3", CAUSAL, {**_sizes(28, 1024, 16, 3072), "head_dim": 128, "vocab_size": 151936, **_TIED_AND_GROUPED}
 )
 LLAMA_LORA = replace(LLAMA, lora_dropout=0.05)
+_SMALL = {"num_key_value_heads": 2, "tie_word_embeddings": True, "head_dim": 128, **_NO_CACHE}
+_EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 768, "output_router_logits": True}
+_LINEAR_ATTENTION = {
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 8),
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 128),
+    "full_attention_interval": 4,
+}
+QWEN3_MOE = Network("qwen3_moe", CAUSAL, {**_sizes(8, 1024, 8, 3072), **_SMALL, **_EXPERTS})
+QWEN3_5 = Network("qwen3_5_text", CAUSAL, {**_sizes(8, 1024, 8, 3584), **_SMALL, **_LINEAR_ATTENTION})
 # All have BERT's vocabulary. With XLM-R's own, the optimiser's pass over the embeddings would be much of the step.
 MINILMS = [
     Network(model_type, CLASSIFIER, {**_sizes(6, 384, 12, 1536), "vocab_size": 30522, "max_position_embeddings": 514})
