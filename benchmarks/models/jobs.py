@@ -158,7 +158,7 @@ PAIRS, CHATS = (Lengths(9, 3, 32), Lengths(77, 32, 256)), Lengths(180, 136, 1024
 GLUE = ragged("model/glue", networks.BERT, 32, Lengths(39, 19, 128), gib=5, hand_tuned=WHOLE)
 LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2, CHATS, gib=8, hand_tuned=NO_GRAPHS)
 LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS)
-QLORA = replace(LORA, name="model/qlora", network=replace(LORA.network, is_quantised=True), hand_tuned="")
+QLORA = replace(LORA, name="model/qlora", network=replace(LORA.network, is_quantised=True))
 FINE_TUNING = [
     replace(GLUE, steps=64, targets=[AS_WITH_GRAPHS]),
     replace(GLUE, name="model/glue/trainer", steps=16, accumulation=2, targets=[against_the_best(1.3)]),

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import leanops
 import own_models
 from architectures import assert_close, build, inputs_for
+from benchmarks.harness.memory import saved_bytes
 from captured_blocks import assert_as_stock, is_fused, stack, with_step
 from language_models import fused_in, labelled, results
 from leanops._convert.integrations import quantised_layers
@@ -73,7 +74,7 @@ def qlora(quantiser, device="cpu", dtype=torch.float32, **settings):
         for parent in list(model.model.layers.modules()):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear:
-                    setattr(parent, name, QUANTISERS[quantiser](child))
+                    setattr(parent, name, QUANTISERS.get(quantiser, lambda layer: layer)(child))
         model.is_loaded_in_4bit, model.is_loaded_in_8bit = quantiser == "4_bits", quantiser == "8_bits"
         config = peft.LoraConfig(r=8, lora_dropout=0.2, target_modules="all-linear", init_lora_weights=False)
         torch.manual_seed(1)
@@ -107,6 +108,14 @@ def test_qlora_under_autocast_and_checkpoints_at_changing_lengths(dtype, device)
     with torch.autocast(device, torch.bfloat16):
         assert is_whole(model, inputs)
         assert "LoRA + dropout" in fused_in(model, inputs)
+
+
+def test_qlora_saves_no_more_for_backward_than_lora(device):
+    saved = []
+    for quantiser in ("4_bits", "none"):
+        _, model = qlora(quantiser, device)
+        saved.append(saved_bytes(model, functools.partial(model, **labelled(model, device))))
+    assert saved[0] <= 1.1 * saved[1]
 
 
 def test_a_hook_on_a_quantised_layer_runs_and_the_whole_block_is_fused_again_without_it():
