@@ -47,8 +47,8 @@ def assert_matches(queries, keys, inputs, *, seen=None, fill=None, is_causal=Fal
         return run_step("attention", query, key, value, options, enable_gqa=True)
 
     def stock(*wide):
-        band = CAUSAL if is_causal else None
-        return (attend_to_each(queries, keys, *wide, seen=seen, fill=fill, band=band, p=p, **window),)
+        masks = {"seen": seen, "fill": fill, "band": CAUSAL if is_causal else None}
+        return (attend_to_each(queries, keys, *wide, **masks, p=p, stored=actual[0], **window),)
 
     (upstream,) = random_like(inputs[:1])
     with fresh_memory_as_nan():

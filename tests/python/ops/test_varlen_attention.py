@@ -40,8 +40,9 @@ def assert_matches(queries, keys, inputs, p=P, is_causal=False, window=None):
     options = {"dropout_p": p, "is_causal": is_causal, "window": window, "dropout_key": torch.tensor(KEY)}
 
     def stock(*wide):
-        heads = (each.transpose(0, 1)[None] for each in wide)
-        return (attend_to_each(queries, keys, *heads, band=(left, 0 if is_causal else right), p=p)[0].transpose(0, 1),)
+        *heads, stored = (each.transpose(0, 1)[None] for each in (*wide, actual[0]))
+        output = attend_to_each(queries, keys, *heads, band=(left, 0 if is_causal else right), p=p, stored=stored)
+        return (output[0].transpose(0, 1),)
 
     with fresh_memory_as_nan():
         actual = step(lambda *inputs: (attention(queries, keys, *inputs, **options),), inputs)
@@ -204,11 +205,13 @@ def test_bad_offsets_are_an_error_in_a_graph_and_under_a_transform(name):
 )
 def test_bad_offsets_fail_an_assertion_on_a_gpu(name, dtype):
     script = f"""
-import torch, leanops
+import contextlib, torch, leanops
 x = torch.ones(9, 2, 8, device="cuda", dtype=torch.{dtype})
 offsets = torch.tensor({BAD_OFFSETS[name][0].tolist()}, device="cuda", dtype=torch.int32)
+with contextlib.suppress(RuntimeError):  # Any later launch may be the first to notice.
+    leanops.varlen_attention(x, x, x, offsets, offsets, 5, 5)
 try:
-    leanops.varlen_attention(x, x, x, offsets, offsets, 5, 5).sum().item()
+    torch.cuda.synchronize()
 except RuntimeError as error:
     print(error)
 """

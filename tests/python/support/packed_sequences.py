@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from agreement import COMPUTE_ULPS, assert_rows_round_from
+from agreement import COMPUTE_ULPS, assert_rows_round_from, is_flash_attention
 from leanops._plans import Sequences
 from op_table import KEY, reference_mask
 
@@ -45,15 +45,20 @@ def sequences_of(queries, keys, device):
     return Sequences(queries.offsets(device), keys.offsets(device), *starts, queries.padded_length, keys.padded_length)
 
 
-def attend_to_each(queries, keys, query, key, value, bias=None, *, seen=None, fill=None, band=None, p=0.0, **window):
-    """Operands are [1, heads, tokens, E]. `band` is (left, right), and it and the masks are in padded coordinates."""
+def attend_to_each(
+    queries, keys, query, key, value, bias=None, *, seen=None, fill=None, band=None, p=0.0, stored=None, **window
+):
+    """Operands are [1, heads, tokens, E]. `band` is (left, right), and it and the masks are in padded coordinates.
+
+    `stored` is our output. The flash kernels take the mean of the weights' gradient from it, as it was rounded.
+    """
     heads, device = query.size(1), query.device
     shape = len(queries.lengths), heads, queries.padded_length, keys.padded_length
     key, value = (each.repeat_interleave(heads // each.size(1), 1) for each in (key, value))
     kept = reference_mask(shape, p, torch.tensor(KEY), **window).to(device) if p else None
     ahead = torch.arange(shape[3], device=device) - torch.arange(shape[2], device=device)[:, None]
     parts = query[0].split(queries.lengths, 1), key[0].split(keys.lengths, 1), value[0].split(keys.lengths, 1)
-    outputs = []
+    is_flash, outputs = stored is not None and is_flash_attention(stored, stored), []
     for b, (q, k, v, rows, columns) in enumerate(zip(*parts, queries.positions(), keys.positions(), strict=True)):
         own = b, slice(None), rows, columns
         scores = q @ k.mT * q.size(-1) ** -0.5
@@ -64,8 +69,12 @@ def attend_to_each(queries, keys, query, key, value, bias=None, *, seen=None, fi
         if band is not None:
             scores = scores.where(((ahead >= -band[0]) & (ahead <= band[1]))[rows, columns], -torch.inf)
         sees = (scores != -torch.inf).any(-1, keepdim=True)
-        weights = scores.where(sees, 0).softmax(-1) * sees
-        outputs.append((weights if kept is None else weights * kept[own] / (1 - p)) @ v)
+        scores = scores.where(sees, 0)
+        weights = (scores - scores.logsumexp(-1, keepdim=True).detach()).exp() if is_flash else scores.softmax(-1)
+        output = (weights if kept is None else weights * kept[own] / (1 - p)) @ v
+        if is_flash:
+            output = output - (weights.sum(-1, keepdim=True) - 1) * stored[0].detach().split(queries.lengths, 1)[b]
+        outputs.append(output * sees)
     return torch.cat(outputs, 1)[None]
 
 
