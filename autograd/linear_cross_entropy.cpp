@@ -48,11 +48,12 @@ struct LinearCrossEntropy : DirectFunction<LinearCrossEntropy, ops::linear_cross
   static at::Tensor times_upstream(const at::Tensor& gradient, const at::Tensor& upstream, bool overwrites) {
     namespace op = ops::linear_cross_entropy;
     if (!is_kernel_readable(gradient) || !is_kernel_readable(upstream)) return op::rescaled(gradient, upstream);
-    at::Tensor out = overwrites ? internals::unchecked_alias(gradient) : gradient.clone(at::MemoryFormat::Contiguous);
+    at::Tensor out =
+        overwrites ? internals::unchecked_alias(gradient) : at::empty(gradient.sizes(), gradient.options());
     if constexpr (kWithCuda) {
-      if (out.is_cuda()) op::rescale_on_cuda(out, upstream);
+      if (out.is_cuda()) op::rescale_on_cuda(gradient.contiguous(), upstream, out);
     }
-    if (out.is_cpu()) op::rescale_on_cpu(out, upstream);
+    if (out.is_cpu()) op::rescale_on_cpu(gradient, upstream, out);
     return out;
   }
 };

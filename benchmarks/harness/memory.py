@@ -28,6 +28,14 @@ def gpu_bytes() -> tuple[int, int]:
     return torch.cuda.max_memory_allocated() + uncounted, torch.cuda.memory_allocated() + uncounted
 
 
+def extra_gpu_bytes(call: Callable[[], object]) -> int:
+    """The most that the GPU tensors made by a call ask for at once, without the allocator's rounding."""
+    torch.cuda.reset_peak_memory_stats()
+    before: int = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    call()
+    return int(torch.cuda.memory_stats()["requested_bytes.all.peak"]) - before
+
+
 def saved_bytes(model: nn.Module, forward: Callable[[], object]) -> int:
     """The memory that one forward pass holds for backward, parameters apart."""
     storages: dict[int, torch.UntypedStorage] = {}

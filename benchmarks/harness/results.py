@@ -32,7 +32,8 @@ class Target:
 
     def __str__(self) -> str:
         bound = f"{self.limit:.3g}x {self.against[0]}" if self.against else f"{self.limit:g}"
-        return f"{self.measure if self.ours == 'ours' else self.ours} {'<' if self.strict else '<='} {bound}"
+        subject = self.measure if self.ours == "ours" else f"{self.ours} {self.measure}".removesuffix(" wall")
+        return f"{subject} {'<' if self.strict else '<='} {bound}"
 
 
 @dataclass

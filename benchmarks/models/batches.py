@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.models.networks import CAUSAL, CLASSIFIER, IMAGE_CLASSIFIER, LAYERS, SEQ2SEQ
+from benchmarks.models.networks import CAUSAL, CLASSIFIER, IMAGE_CLASSIFIER, LAYERS, MASKED, SEQ2SEQ
 
 Batch = dict[str, Tensor]
 
 IGNORED = -100
 PROMPT_SHARE = 0.4
+MASKED_SHARE = 0.15
 SOURCE_TOKENS_A_TARGET_TOKEN = 4
 SPECIAL_TOKENS = 5
 
@@ -83,6 +84,7 @@ def _texts(head: str, config: Any, mask: Tensor, random: torch.Generator) -> Bat
     classes = torch.randint(config.num_labels, (len(mask),), generator=random)
     tokens = torch.randint(SPECIAL_TOKENS, config.vocab_size, mask.shape, generator=random)
     targets = tokens[:, : mask.size(1) // SOURCE_TOKENS_A_TARGET_TOKEN].contiguous()
-    labels = {CLASSIFIER: classes, CAUSAL: tokens, SEQ2SEQ: targets}
+    is_masked = mask & (torch.rand(mask.shape, generator=random) < MASKED_SHARE)
+    labels = {CLASSIFIER: classes, CAUSAL: tokens, SEQ2SEQ: targets, MASKED: tokens.where(is_masked, IGNORED)}
     batch = {"input_ids": tokens.masked_fill(~mask, config.pad_token_id or 0), "attention_mask": mask.long()}
     return batch | ({"labels": labels[head]} if head in labels else {})

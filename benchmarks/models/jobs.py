@@ -8,7 +8,9 @@ from benchmarks.models import networks
 from benchmarks.models.batches import Lengths
 from benchmarks.models.networks import Network
 
-OURS = ("ours", "portable", "known_lengths", "no_replay", "ours_p0")
+FLAGS: dict[str, dict[str, bool]] = {"portable": {"portable": True}, "lazy_logits": {"lazy_logits": True}}
+"""The contenders that pass keyword arguments to `convert`. A job has those that its targets or its `beside` name."""
+OURS = ("ours", *FLAGS, "known_lengths", "no_replay", "ours_p0")
 LIGER, LIGER_MODELS = ("liger", "liger_logits"), ("llama", "qwen3")
 COMPILE = ("compile", "compile_blocks")
 GRAPHS = ("compile_graphs", "compile_blocks_graphs")
@@ -111,6 +113,11 @@ AS_WITH_GRAPHS = Target(GRAPHS, "wall", 1)
 NEAR_ITS_KERNELS = Target([], "wall over kernels", 1.1)
 NO_SLOWER = Target(["eager"], "wall", 1.0)
 PORTABLE = Target(["ours"], "wall", 1.05, ours="portable")
+LAZY_LOGITS = [
+    Target(["ours"], "wall", 1.02, ours="lazy_logits"),
+    Target(["liger"], "peak", 1, strict=True, ours="lazy_logits"),
+]
+FEW_LABELS = Target(["ours"], "wall", 1 / 1.15, ours="lazy_logits")
 ONE_NODE = Target([], "nodes", 1)
 AT_NEW_LENGTHS = [NO_SLOWER, Target(["known_lengths"], "wall", 1.1), Target(["no_replay"], "wall", 1)]
 # The margin on memory is for the keys, and the allocator's rounding.
@@ -159,6 +166,7 @@ GLUE = ragged("model/glue", networks.BERT, 32, Lengths(39, 19, 128), gib=5, hand
 LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2, CHATS, gib=8, hand_tuned=NO_GRAPHS)
 LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS)
 QLORA = replace(LORA, name="model/qlora", network=replace(LORA.network, is_quantised=True))
+SFT = ragged("model/sft", networks.QWEN3, 8, Lengths(500, 400, 2048), gib=70, hand_tuned=NO_GRAPHS)
 FINE_TUNING = [
     replace(GLUE, steps=64, targets=[AS_WITH_GRAPHS]),
     replace(GLUE, name="model/glue/trainer", steps=16, accumulation=2, targets=[against_the_best(1.3)]),
@@ -167,7 +175,7 @@ FINE_TUNING = [
     replace(LORA, targets=[against_the_best(3, liger=True), Target(["eager"], "peak", 1)]),
     replace(LORA_SAVED, targets=[against_the_best(1.4, liger=True)]),
     replace(QLORA, targets=[against_the_best(2, liger=True)]),
-    replace(ragged("model/sft", networks.QWEN3, 8, Lengths(500, 400, 2048), gib=70, hand_tuned=NO_GRAPHS), steps=16),
+    replace(SFT, steps=16, beside=["lazy_logits"]),
 ]
 MAIN = [
     Job("model/bert/short", networks.BERT, 32, 128, [*speedups(2, 1.2), AS_WITH_GRAPHS, PORTABLE], padded=True),
@@ -176,8 +184,8 @@ MAIN = [
     Job("model/vit", networks.VIT, 128, 224, speedups(1.5, 1.15), 13),
     Job("model/t5", networks.T5, 32, 512, [*speedups(3, 1.5), against_the_best(1.25)], 30, padded=True),
     Job("model/modernbert", networks.MODERNBERT, 32, 512, speedups(2.2, 1.15, peak=0.75), 14, padded=True),
-    language_model("model/llama", networks.LLAMA, eager=1.4, peak=0.67),
-    language_model("model/qwen3", networks.QWEN3, against_the_best(1.1, liger=True), eager=2, peak=0.6),
+    language_model("model/llama", networks.LLAMA, *LAZY_LOGITS, eager=1.4, peak=0.67),
+    language_model("model/qwen3", networks.QWEN3, against_the_best(1.1, liger=True), *LAZY_LOGITS, eager=2, peak=0.6),
     language_model("model/llama/lora", networks.LLAMA_LORA, eager=1.7, peak=0.55),
 ]
 ONE_SEQUENCE = [
@@ -198,6 +206,7 @@ NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 _JOBS = [
     *FINE_TUNING,
     *MAIN,
+    Job("model/bert/masked", replace(networks.BERT, head=networks.MASKED), 32, 512, [FEW_LABELS], 16),
     Job("model/layers/short", networks.ENCODER_LAYERS, 32, 128, [*speedups(2.2, 1.3), ONE_NODE]),
     Job("model/layers", networks.ENCODER_LAYERS, 32, 512, speedups(1.6, 1.15), 11),
     replace(MAIN[0], name="model/bert/new_lengths", targets=AT_NEW_LENGTHS, gib=7, new_lengths=True),

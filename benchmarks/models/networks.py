@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CLASSIFIER, IMAGE_CLASSIFIER, CAUSAL, SEQ2SEQ = "SequenceClassification", "ImageClassification", "CausalLM", "Seq2SeqLM"
+MASKED = "MaskedLM"
 ENCODER, LAYERS = "encoder", "layers"
 """Not heads of transformers: a `MeanPooled`, and an `EncoderStack`."""
 LORA_RANK = 16

@@ -8,7 +8,7 @@ import torch
 
 import leanops
 from benchmarks.models.hand_tuned import Unpadded
-from benchmarks.models.jobs import LIGER, OURS, Job
+from benchmarks.models.jobs import FLAGS, LIGER, OURS, Job
 from benchmarks.models.networks import LAYERS, blocks
 from benchmarks.ops.arena import check_inductor_vectorises
 
@@ -20,7 +20,7 @@ def install(model: Any, job: Job, name: str, backend: str) -> Any:
     if name in OURS:
         if name == "no_replay":  # Each contender has a process of its own.
             os.environ["LEANOPS_REPLAY"] = "0"
-        leanops.convert(model, portable=name == "portable")
+        leanops.convert(model, **FLAGS.get(name, {}))
     elif name in LIGER:
         liger = importlib.import_module("liger_kernel.transformers")
         apply = getattr(liger, f"apply_liger_kernel_to_{job.network.model_type}")

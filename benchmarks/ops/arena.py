@@ -7,7 +7,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from benchmarks.harness.memory import cpu_bytes
+from benchmarks.harness.memory import cpu_bytes, extra_gpu_bytes
 from benchmarks.ops import bare_vendor, timing
 from benchmarks.ops.cases import DIRECTIONS, TWINS, Job
 from benchmarks.ops.inputs import Setting
@@ -82,9 +82,13 @@ class Arena:
         return sum(size for address, size in sizes.items() if address not in parameters)
 
     def peak_bytes(self, contender: str) -> int:
-        """The most CPU memory that one forward and backward hold at once, besides their inputs."""
+        """The most memory that one forward and backward hold at once, besides their inputs."""
         function, inputs, upstream = self._function(contender), self.inputs[0], self.upstream[0]
-        return cpu_bytes(lambda: torch.autograd.grad(function(*inputs), inputs, upstream))[0]
+
+        def step() -> object:
+            return torch.autograd.grad(function(*inputs), inputs, upstream)
+
+        return cpu_bytes(step)[0] if self.job.setting.device == "cpu" else extra_gpu_bytes(step)
 
     def _function(self, contender: str) -> Function:
         stock, key = self.workload.stock, (self.job.name, self.job.setting, contender)

@@ -32,7 +32,7 @@ class Plan:
     slow: bool = False
     """Whether a call takes up to seconds, bound by arithmetic. It then gets no floor, no warm-up and few samples."""
     peak: bool = False
-    """Whether to measure peak memory too. That takes the CPU and one thread."""
+    """Whether to measure peak memory too. On the CPU that takes one thread."""
     floor: bool = True
     """Whether memory bounds the op, so that a copy is worth timing."""
 
@@ -193,6 +193,13 @@ LOSS = [
     Plan(LANGUAGE, [Setting("cpu", dtype, 128, 50257) for dtype in ("float32", "bfloat16")], ahead_of("eager")),
 ]
 
+HEAD_TARGETS = [Target(["whole_logits"], TOTAL, 1.05), Target(["liger"], TOTAL, 1 / 1.1)]
+HEAD = [
+    Plan("Loss by the wall clock", VOCABULARIES[:1], HEAD_TARGETS, ["eager"], wall_clock=True),
+    # At this vocabulary the stock code, which gives each row its upstream gradient, still fits.
+    Plan("Memory of the loss", on_gpu([(8192, 32000), (81920, 32000)], ["bfloat16"]), wall_clock=True, peak=True),
+]
+
 FEW_ROWS = (1, 16, 128, 512, 2048)
 
 
@@ -286,6 +293,7 @@ CASES = [
         partial(workloads.cross_entropy, layout=inputs.padded_rows),
         [replace(LOSS[0], settings=VOCABULARIES[1:])],
     ),
+    Case("linear_cross_entropy", workloads.linear_cross_entropy, HEAD),
     *(Case(f"dropout/{layout.__name__}", partial(dropout, layout=layout), LAYOUT) for layout in LAYOUTS),
     Case("dropout/aligned_shard", workloads.dropout_shard, SHARD),
     Case("dropout/unaligned_shard", partial(workloads.dropout_shard, misalignment=3), SHARD),
@@ -333,6 +341,7 @@ CASES = [
     Case("rotary/few_rows", partial(workloads.rotary, group=4), few_rows(64, batch=(1, 32))),
     Case("attention/few_rows", gpu_attention, few_rows(64, batch=(1, 12))),
     Case("cross_entropy/few_rows", workloads.cross_entropy, few_rows(128256)),
+    Case("linear_cross_entropy/few_rows", workloads.linear_cross_entropy, few_rows(128256)),
     Case("lora_linear/2048/few_rows", partial(workloads.lora_linear, in_width=2048), few_adapted(2048, 8192)),
     Case("lora_linear/8192/few_rows", partial(workloads.lora_linear, in_width=8192), few_adapted(2048)),
     Case("dropout/small", dropout, small_call(within("eager", 1.1))),

@@ -24,6 +24,8 @@ P = 0.1
 EPS = 1e-5
 LIGER_EPS_OFFSET_CASTING_IN_PLACE = EPS, 0.0, "llama", False
 LORA_SCALE = 2.0
+HEAD_WIDTH = 2048
+SLICE_ROWS, HEAD_BYTES_A_ROW = 2048, 64
 KEY_BYTES = 16
 MOST_PADDED_ROWS = 63
 ROW_STATISTICS_BYTES = 8
@@ -351,6 +353,37 @@ def cross_entropy(setting: Setting, layout: Layout = dense) -> Workload:
         backward_bytes=2 * setting.x_bytes,
         saved_limit=setting.x_bytes + target.nbytes + ROW_STATISTICS_BYTES * setting.rows + torch.float32.itemsize,
         others={"liger": liger},
+    )
+
+
+def linear_cross_entropy(setting: Setting) -> Workload:
+    """A head and its mean loss, with no row ignored. The setting has the logits' shape."""
+    in_width, itemsize = min(HEAD_WIDTH, setting.width), setting.torch_dtype.itemsize
+    target = torch.randint(setting.width, (setting.rows,), device=setting.device)
+    operand_bytes = (setting.rows + setting.width) * in_width * itemsize
+    # Logits, x and its gradient for one slice, and the float32 sum of the weight's gradient.
+    extra_bytes = SLICE_ROWS * (setting.width + 2 * in_width) * itemsize + setting.width * in_width * 4
+
+    def inputs() -> Tensors:
+        return setting.random(setting.rows, in_width), setting.random(setting.width, in_width) / math.sqrt(in_width)
+
+    def liger(x: Tensor, weight: Tensor) -> Tensor:
+        """On an upstream gradient of 1 its backward does nothing."""
+        ops = importlib.import_module("liger_kernel.ops")
+        loss: Tensor = ops.LigerFusedLinearCrossEntropyFunction.apply(x, weight, target)[0].float()
+        if loss.requires_grad:
+            loss.register_hook(torch.ones_like)
+        return loss
+
+    return Workload(
+        inputs=inputs,
+        ours=lambda x, weight: leanops.linear_cross_entropy(x, weight, target),
+        stock=lambda x, weight: F.cross_entropy(F.linear(x, weight).float(), target),
+        forward_bytes=operand_bytes,
+        backward_bytes=3 * operand_bytes,
+        saved_limit=2 * (operand_bytes + target.nbytes),
+        others={"liger": liger, "whole_logits": lambda x, w: leanops.cross_entropy(leanops.linear(x, w), target)},
+        peak_limit=operand_bytes + extra_bytes + HEAD_BYTES_A_ROW * setting.rows,
     )
 
 

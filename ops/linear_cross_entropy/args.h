@@ -80,8 +80,8 @@ GradientArgs::Result gradients_in_slices(const GradientArgs& args);
 /// A gradient times a 0-dim upstream gradient in its compute type. Zeros stay, as an ignored row's do beside an inf.
 at::Tensor rescaled(const at::Tensor& gradient, const at::Tensor& upstream);
 
-/// The same in place, for a contiguous gradient. Only a build with CUDA defines the one for it.
-void rescale_on_cpu(const at::Tensor& gradient, const at::Tensor& upstream);
-void rescale_on_cuda(const at::Tensor& gradient, const at::Tensor& upstream);
+/// The same into `out`, which may be the gradient itself. Both are contiguous. Only a build with CUDA defines its own.
+void rescale_on_cpu(const at::Tensor& gradient, const at::Tensor& upstream, at::Tensor& out);
+void rescale_on_cuda(const at::Tensor& gradient, const at::Tensor& upstream, at::Tensor& out);
 
 }  // namespace leanops::ops::linear_cross_entropy

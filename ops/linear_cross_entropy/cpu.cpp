@@ -5,9 +5,9 @@
 
 namespace leanops::ops::linear_cross_entropy {
 
-void rescale_on_cpu(const at::Tensor& gradient, const at::Tensor& upstream) {
+void rescale_on_cpu(const at::Tensor& gradient, const at::Tensor& upstream, at::Tensor& out) {
   const auto factor = upstream.item<double>();
-  if (factor != 1) std::isfinite(factor) ? gradient.mul_(factor) : gradient.copy_(rescaled(gradient, upstream));
+  std::isfinite(factor) ? out.copy_(gradient).mul_(factor) : out.copy_(rescaled(gradient, upstream));
 }
 
 TORCH_LIBRARY_IMPL(leanops, CPU, library) {

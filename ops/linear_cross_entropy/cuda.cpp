@@ -5,13 +5,13 @@
 
 namespace leanops::ops::linear_cross_entropy {
 
-void rescale_on_cuda(const at::Tensor& gradient, const at::Tensor& upstream) {
+void rescale_on_cuda(const at::Tensor& gradient, const at::Tensor& upstream, at::Tensor& out) {
   if (gradient.numel() == 0) return;
   cuda::Call call(gradient);
-  const cuda::Buffer values = call.output(gradient);
+  const cuda::Buffer from = call.input(gradient), to = call.output(out);
   call.has_rows_of(gradient.numel());
   call.launch([&](const cuda::Launch& launch) {
-    cuda::launch_rescale(values, gradient.numel(), upstream.const_data_ptr(), launch);
+    cuda::launch_rescale(from, to, gradient.numel(), upstream.const_data_ptr(), launch);
   });
 }
 

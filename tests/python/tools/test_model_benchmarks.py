@@ -97,6 +97,11 @@ def test_a_language_model_learns_from_the_last_three_fifths_of_each_text():
         assert torch.equal(labels[labelled], tokens[labelled[0] : length])
 
 
+def test_a_masked_model_learns_from_fifteen_tokens_in_a_hundred():
+    ((batch,),) = stock_steps(JOBS["bert/masked"], transformers.BertConfig())
+    assert (batch["labels"] != IGNORED).float().mean() == pytest.approx(0.15, abs=0.01)
+
+
 def test_buckets_are_few_and_waste_little():
     assert all(length <= bucket(length) < max(length + 8, 1.125 * length) for length in range(1, 20000))
     assert len({bucket(length) for length in range(1025, 2049)}) == 8
@@ -211,6 +216,9 @@ def test_each_variant_differs_as_its_name_says(contender):
     assert kinds("gpt2", "eager") - kinds("gpt2", "eager_tanh") == {"NewGELUActivation"}
     assert kinds("llama/lora", "ours") - kinds("llama/lora", "ours_p0") == {"Dropout"}
     assert contender("gpt2", "portable").loop.model.transformer.drop.portable
+    for name in ("ours", "lazy_logits"):
+        masked = contender("bert/masked", name)
+        assert (type(masked.loop.model(**masked.steps[0][0]).logits) is torch.Tensor) == (name == "ours")
     assert not contender("minilm/embed_eval", "eager").loop.optimizer.state
     assert contender("lora", "eager").loop.model.is_gradient_checkpointing
     assert not contender("lora/saved", "eager").loop.model.is_gradient_checkpointing
