@@ -48,13 +48,11 @@ at::Tensor by_heads(const at::Tensor& tokens) {
   return tokens.transpose(0, 1).unsqueeze(0);
 }
 
-// NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value.
 at::Tensor public_op(const at::Tensor& given_query, const at::Tensor& given_key, const at::Tensor& given_value,
                      const at::Tensor& cu_seqlens_q, const at::Tensor& cu_seqlens_k, c10::SymInt max_q,
                      c10::SymInt max_k, double dropout_p, bool is_causal, at::OptionalIntArrayRef window,
                      std::optional<double> scale, const OptionalTensor& dropout_key,
                      const std::optional<at::Generator>& generator) {
-  // NOLINTEND(performance-unnecessary-value-param)
   check_storage(kOp, "query", given_query);
   check_storage(kOp, "key", given_key);
   check_storage(kOp, "value", given_value);
@@ -62,7 +60,8 @@ at::Tensor public_op(const at::Tensor& given_query, const at::Tensor& given_key,
   const at::Tensor query = autocast(given_query), key = autocast(given_key), value = autocast(given_value);
   check_operands(query, key, value);
   const attention::SlidingWindow sliding = checked_window(window);
-  const attention::Sequences sequences{{cu_seqlens_q, {}}, {cu_seqlens_k, {}}, std::vector{max_q, max_k}};
+  const attention::Sequences sequences{
+      {cu_seqlens_q, {}}, {cu_seqlens_k, {}}, std::vector{std::move(max_q), std::move(max_k)}};
   attention::Request request{{by_heads(query), by_heads(key), by_heads(value), {}, {}, sequences},
                              dropout_p,
                              is_causal,
