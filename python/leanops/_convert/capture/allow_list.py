@@ -80,7 +80,7 @@ _TENSOR_MEMBERS = _words("""
 _OPS_WITHOUT_RESULT = {"setitem", "_log_api_usage_once", *MODE_SWITCHES}
 
 MOST_CALLS = 600
-"""In one graph. A call takes Dynamo 5 to 20 ms, and a standard layer with adapters has under 200."""
+"""In one graph. T5's decoder layer, with an adapter on each GEMM, makes about 250."""
 TOO_LONG = "it makes too many calls for one graph"
 
 

@@ -71,7 +71,8 @@ def _take(result: Node, base: Node, branch: Any) -> bool:
     if gemm and gemm.x is x and effects.can_sink(base, result):
         lora = updated(lora, weight=gemm.weight, bias=gemm.bias)
     elif dtype_of(x) == dtype or dtype_of(low) == dtype:
-        lora = updated(lora, base=base)
+        # Under autocast a quantised base may stay in float32. Adapters of one input then share its 16-bit copy.
+        lora = updated(lora, base=base, dtype=min(dtype, dtype_of(low), key=lambda each: each.itemsize))
     else:
         return False
     new = lora.insert(result, like=example_of(result).to(dtype))

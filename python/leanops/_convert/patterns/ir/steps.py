@@ -113,7 +113,7 @@ class JoinedLinear(Step):
 
 @dataclass(frozen=True)
 class Lora(Step):
-    """`scale * dropout(x) @ down.T @ up.T`, added to `base` or else to `x @ weight.T + bias`, all in `dtype`."""
+    """`scale * dropout(x) @ down.T @ up.T`, added to `base` or else to `x @ weight.T + bias`. GEMMs are in `dtype`."""
 
     x: Node
     down: Node
