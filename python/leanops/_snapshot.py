@@ -69,6 +69,8 @@ class Snapshot:
         self.kept: list[object] = []
         """What must outlive the words."""
         self._seen: dict[int, object] = {}
+        self._bound: set[int] = set()
+        """The methods that a lookup has made. They are gone by the next check, and so have no words."""
 
     def root(self, value: object) -> None:
         """Watches an object that may die at any time."""
@@ -152,6 +154,8 @@ class Snapshot:
         if lookup is type.__getattribute__ and not _is_data_descriptor(_member(type(owner), name)):
             member = _member(owner, name)
             return self.watch(member) if type(member) is FunctionType else self._plain(member)
+        if name == "__getattribute__" and type(lookup) is FunctionType:  # Python takes it from the class, unasked.
+            return self._bind(lookup, owner)
         if not any(lookup is each for each in _ORDINARY_LOOKUPS):
             raise Unwatchable
         return self.generic_attribute(owner, name)
@@ -160,6 +164,10 @@ class Snapshot:
         """The result of `object.__getattribute__`."""
         cls = type(owner)
         member = _member(cls, name)
+        if id(owner) in self._bound:
+            if name not in ("__func__", "__self__"):
+                raise Unwatchable
+            return self.watch(getattr(owner, name))
         if name == "__dict__":
             return self.instance_dict(owner)
         if cls is FunctionType and name in _FUNCTION_FIELDS:
@@ -174,7 +182,7 @@ class Snapshot:
         self.watch(member)
         if not _is_data_descriptor(member) and cls.__dictoffset__ and name in (members := self.instance_dict(owner)):
             return self.entry(members, name)
-        return self._plain(member)
+        return self._bind(member, owner) if type(member) is FunctionType else self._plain(member)
 
     def absence(self, owner: Any, name: str) -> Any:
         """Watches that neither an instance nor its class has the attribute. Returns the class's `__getattr__`."""
@@ -184,6 +192,12 @@ class Snapshot:
         if cls.__dictoffset__:
             self.instance_dict(owner)
         return None if (fallback := _member(cls, "__getattr__")) is _ABSENT else self.watch(fallback)
+
+    def _bind(self, function: FunctionType, owner: object) -> MethodType:
+        method = MethodType(function, owner)
+        self._seen[id(method)] = method
+        self._bound.add(id(method))
+        return method
 
     def _plain(self, member: object) -> Any:
         """A member of a class, unless it is computed."""

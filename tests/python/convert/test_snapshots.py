@@ -62,6 +62,7 @@ def remember(owner):
             read(path)
         for field in ("__code__", "__defaults__.0", "__kwdefaults__", "__closure__.0.cell_contents"):
             read(f"function.{field}")
+        read("set_number.__func__.__code__")
         snapshot.contents(read("items"))
         snapshot.contents(read("pair.second"))
         snapshot.referent(read("reference"))
@@ -112,6 +113,7 @@ CHANGES = {
     "emptied_slot": lambda owner: delattr(owner.slotted, "value"),
     "global": lambda owner: exec("global value; value = 2", vars(owner.module)),
     "code": lambda owner: setattr(owner.function, "__code__", owner.function.__code__.replace(co_name="other")),
+    "method": lambda owner: setattr(type(owner).set_number, "__code__", (lambda self, number: None).__code__),
     "defaults": lambda owner: setattr(owner.function, "__defaults__", (2,)),
     "first_defaults": lambda owner: setattr(owner.bare, "__defaults__", (2,)),
     "keyword_default": lambda owner: owner.function.__kwdefaults__.update(named=3),
@@ -163,9 +165,6 @@ def test_what_it_watches_may_die():
 class Computes:
     by_property = property(lambda self: 1)
 
-    def method(self):
-        pass
-
     def __getattr__(self, name):
         return 1
 
@@ -179,7 +178,7 @@ class Intercepts:
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Computes(), "by_property"), (Computes(), "method"), (Computes(), "other"), (Intercepts(), "value")],
+    [(Computes(), "by_property"), (Computes(), "other"), (Intercepts(), "value")],
 )
 def test_a_computed_attribute_is_refused(owner, name):
     def watch(snapshot):
@@ -191,6 +190,22 @@ def test_a_computed_attribute_is_refused(owner, name):
     for _ in range(2):
         memo.renew(watch, lambda: True)
     assert memo.recall() == "refused"
+
+
+def test_a_custom_lookup_is_itself_found_without_running_it():
+    class Own:
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    def watch(snapshot):
+        return snapshot.attribute(snapshot.attribute(snapshot.watch(owner), "__getattribute__"), "__func__").__name__
+
+    memo, owner = Memo(), Own()
+    for _ in range(2):
+        memo.renew(watch, lambda: True)
+    assert memo.recall() == "__getattribute__"
+    del Own.__getattribute__
+    assert memo.recall() is None
 
 
 def test_a_snapshot_is_dropped_if_the_check_no_longer_passes():
