@@ -105,7 +105,6 @@ key_check = Feature(
 lazy_tensors = Feature(
     "lazy_logits",
     follow_write="torch.utils._python_dispatch:return_and_correct_aliasing",
-    hide_memory="torch._C:_set_throw_on_mutable_data_ptr",
     make_wrapper="torch:Tensor._make_wrapper_subclass",
     version_of="Tensor._version",
     without_overrides="torch._C:DisableTorchFunctionSubclass",

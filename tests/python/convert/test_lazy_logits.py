@@ -210,6 +210,8 @@ READERS = {
     "list": lambda z: torch.tensor(z.tolist()),
     "number": lambda z: torch.tensor(float(f"{z[0, 0, 0]:.8f}")),
     "data": lambda z: z.data,
+    "new_data": lambda z: setattr(z, "data", z.data * 2) or z + 0,
+    "shared_memory": lambda z: z.share_memory_() + 0,
     "file": saved_and_loaded,
     "no_grad": torch.no_grad()(lambda z: z.softmax(-1)),
     "inference_mode": torch.inference_mode()(lambda z: z[:, 1:].reshape(-1).exp()),
@@ -225,6 +227,15 @@ def test_every_way_to_read_them_gives_stocks_values(name):
     actual, expected = (READERS[name](each(tokens)) for each in (model, stock))
     assert (type(actual), actual.requires_grad) == (torch.Tensor, expected.requires_grad)
     torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="a torch without CUDA cannot forbid a read")
+def test_a_tensor_that_takes_their_memory_gets_an_error():
+    _, model, tokens = pair()
+    other = torch.zeros(3)
+    other.data = model(tokens)
+    with pytest.raises(RuntimeError, match=r"lazy_logits=True, logits have no memory"):
+        other.sum()
 
 
 def test_they_print_as_a_tensor():

@@ -126,3 +126,14 @@ def test_a_capped_loss_may_be_checkpointed_whole():
     checkpoint(model, **inputs, use_reentrant=False).loss.backward()
     stock(**inputs).loss.backward()
     assert_close(*({name: x.grad for name, x in each.named_parameters()} for each in (model, stock)))
+
+
+@pytest.mark.slow
+def test_a_patched_loss_gets_capped_logits_as_an_ordinary_tensor(monkeypatch):
+    _, model = capped_gemma()
+    monkeypatch.setattr(
+        "transformers.loss.loss_utils.fixed_cross_entropy",
+        lambda source, *_, **__: source.sum() * (type(source) is torch.Tensor),
+    )
+    output = model(**labelled(model))
+    torch.testing.assert_close(output.loss, output.logits.sum())

@@ -1,6 +1,7 @@
 """Captures the function behind transformers' `loss_function`, as if it were a block."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +14,12 @@ from leanops._convert.capture import runner
 from leanops._convert.dropout.mode import Scope, is_routing
 from leanops._convert.logits.tensor import LazyLogits
 from leanops._convert.state import state_of
+from leanops._patches import home_of, is_native
 from leanops._torch import routing
 
 _HOME = "transformers.loss.loss_utils"
 """Where the losses of language models and classifiers are. The others, such as detection's, have little to fuse."""
+_SHARED_LOSS = "fixed_cross_entropy"
 
 
 class LossFunction(nn.Module):
@@ -54,19 +57,20 @@ def _loss_function(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     function = type(self).loss_function.fget(_WithStockLoss(self))
     if torch.compiler.is_compiling() or state_of(self) is None or getattr(function, "__module__", None) != _HOME:
         return function(*args, **kwargs)
-    watcher = routing.top_mode().watcher if is_routing() else None
+    logits = args[0] if args else kwargs.get("logits")
+    capped = getattr(routing.top_mode().watcher, "capped", None) if is_routing() else None
     with Scope(None):
-        logits = args[0] if args else kwargs.get("logits")
-        if (
-            watcher is not None
-            and watcher.capped is not None
-            and (alias := watcher.capped.stand_in(logits)) is not None
-        ):
-            logits = alias
-            args, kwargs = ((alias, *args[1:]), kwargs) if args else (args, kwargs | {"logits": alias})
+        if capped is not None and _is_unpatched(function) and (alias := capped.stand_in(logits)) is not None:
+            return function(alias, *args[1:], **{name: x for name, x in kwargs.items() if name != "logits"})
         if type(logits) is LazyLogits:  # They find the loss themselves.
             return function(*args, **kwargs)
     return fused_loss(self, function)(*args, **kwargs)
+
+
+def _is_unpatched(function: Callable[..., Any]) -> bool:
+    """Without `lazy_logits`, no code but transformers' own may meet a lazy tensor."""
+    home = sys.modules[_HOME]
+    return home_of(function) == _HOME and hasattr(home, _SHARED_LOSS) and is_native(home, _SHARED_LOSS)
 
 
 class _WithStockLoss:

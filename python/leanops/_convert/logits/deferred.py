@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from leanops._torch.aten import COPIES, VIEWS
+from leanops._torch.wrappers import COPIES, VIEWS
 
 aten = torch.ops.aten
 MULTIPLY, DIVIDE, TANH = aten.mul.Tensor, aten.div.Tensor, aten.tanh.default

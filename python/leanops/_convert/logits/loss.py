@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from leanops._convert.logits.deferred import DIVIDE, MULTIPLY, TANH, Deferred
-from leanops._torch.aten import VIEWS
+from leanops._torch.wrappers import VIEWS
 
 
 def loss_of(logits: Deferred, class_dim: int, target: Tensor, options: dict[str, Any]) -> Tensor | None:

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.node import map_aggregate
 from torch.nn import functional as F
 
 from leanops._convert.dropout.losses import in_torchs_dtype, keywords_of
@@ -21,12 +20,14 @@ from leanops._ops.front import ops
 from leanops._patches import is_native
 from leanops._torch import MissingFromTorch, capture, capturing, fusion, lazy_tensors
 from leanops._torch.dynamo import only_inlined
+from leanops._torch.wrappers import forbid_memory
 
 _WATCHING = {Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_, Tensor.detach_}
 _KEEPING = {Tensor.detach, torch.detach, Tensor.clone, torch.clone, Tensor.data.__get__}
 """They could wait, but a program calls them to keep the values for later."""
 _NEEDING_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage}
 _NEEDING_MEMORY |= {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__dlpack__}
+_NEEDING_MEMORY |= {Tensor.__array__, Tensor.share_memory_, Tensor.is_shared, Tensor.is_set_to, Tensor.apply_}
 
 
 class LazyLogits(Tensor):
@@ -39,7 +40,7 @@ class LazyLogits(Tensor):
         tensor: LazyLogits = lazy_tensors.make_wrapper(
             cls, template.shape, template.stride(), template.storage_offset(), dtype=template.dtype, device=device
         )
-        lazy_tensors.hide_memory(tensor)  # An extension that asks for its address gets an error, and not null.
+        forbid_memory(tensor, "leanops.convert: with lazy_logits=True, logits have no memory; pass logits.clone()")
         tensor.deferred = deferred
         return tensor
 
@@ -55,9 +56,11 @@ class LazyLogits(Tensor):
                     return loss
                 if func in _WATCHING:
                     args[0].deferred.family.is_watched = True
+                elif func == Tensor.data.__set__ and type(args[0]) is cls:
+                    _value_of(args[0]).data = _value_of(args[1])
                 # DDP clones every output, only to hook its gradient.
                 elif func in _KEEPING and sys._getframe(1).f_globals is not vars(nn.parallel.distributed):
-                    map_aggregate((args, kwargs), _value_of)
+                    _with_each(_value_of, [*args, *kwargs.values()])
                 return func(*args, **kwargs)
             args, kwargs = _with_each(_ordinary, args), {name: _with_each(_ordinary, x) for name, x in kwargs.items()}
         return func(*args, **kwargs)
