@@ -8,7 +8,7 @@ namespace {
 /// The only vmap rule that leanops needs: every other op's definition is ATen calls on this one.
 at::Tensor batched_mask(const ops::dropout_mask::Args& args) {
   const OptionalTensor masks = internals::map_over_batch(args.key, [&](const at::Tensor& keys) {
-    return call(ops::dropout_mask::Args{keys, args.size, args.p, args.index_map});
+    return call(ops::dropout_mask::Args{keys, args.size, args.p, args.index_map, args.rows});
   });
   TORCH_CHECK_VALUE(masks, "leanops.dropout_mask: key was made inside vmap, and has escaped from it");
   return *masks;

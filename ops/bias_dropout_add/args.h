@@ -8,7 +8,7 @@ struct Args {
   static constexpr const char* kOp = "bias_dropout_add";
   static constexpr const char* kSchema =
       "_bias_dropout_add(Tensor x, Tensor? bias, Tensor? residual, Tensor? key, float p, SymInt[] index_map, "
-      "int activation) -> Tensor";
+      "int activation, Tensor? mask_rows=None) -> Tensor";
   using Result = at::Tensor;
 
   at::Tensor x;
@@ -16,7 +16,7 @@ struct Args {
   Mask mask;
   int64_t activation;
 
-  auto fields() { return std::tie(x, bias, residual, mask.key, mask.p, mask.index_map, activation); }
+  auto fields() { return std::tie(x, bias, residual, mask.key, mask.p, mask.index_map, activation, mask.rows); }
   void check(const char* op = kOp) const;
   at::Tensor allocate() const { return at::empty_like(x, dtype()); }
   bool is_empty() const { return x.numel() == 0; }
@@ -33,7 +33,7 @@ struct BackwardArgs {
   static constexpr const char* kOp = Args::kOp;
   static constexpr const char* kSchema =
       "_bias_dropout_add_backward(Tensor grad, Tensor? x, Tensor? bias, Tensor? key, float p, SymInt[] index_map, "
-      "int activation, ScalarType? x_dtype, ScalarType? bias_dtype) -> Tensor[]";
+      "int activation, ScalarType? x_dtype, ScalarType? bias_dtype, Tensor? mask_rows=None) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad;
@@ -42,7 +42,9 @@ struct BackwardArgs {
   int64_t activation;
   GradDtype x_dtype, bias_dtype;
 
-  auto fields() { return std::tie(grad, x, bias, mask.key, mask.p, mask.index_map, activation, x_dtype, bias_dtype); }
+  auto fields() {
+    return std::tie(grad, x, bias, mask.key, mask.p, mask.index_map, activation, x_dtype, bias_dtype, mask.rows);
+  }
   void check() const;
   EpilogueGradients allocate() const {
     return {gradient_like(x ? *x : grad, x_dtype), sums_along(grad, -1, bias_dtype)};

@@ -17,7 +17,7 @@ struct Args {
   static constexpr const char* kOp = "bias_dropout_add_norm";
   static constexpr const char* kSchema =
       "_bias_dropout_add_norm(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, Tensor? norm_bias, "
-      "Tensor? key, float p, SymInt[] index_map, bool centred, float eps, int out_dtype_id) "
+      "Tensor? key, float p, SymInt[] index_map, bool centred, float eps, int out_dtype_id, Tensor? mask_rows=None) "
       "-> (Tensor, Tensor, Tensor)";
   using Result = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
@@ -30,7 +30,7 @@ struct Args {
 
   auto fields() {
     return std::tie(total.x, total.bias, total.residual, norm_weight, norm_bias, total.mask.key, total.mask.p,
-                    total.mask.index_map, centred, eps, out_dtype_id);
+                    total.mask.index_map, centred, eps, out_dtype_id, total.mask.rows);
   }
   void check() const;
   Outputs allocate() const;
@@ -56,7 +56,7 @@ struct WithCopyArgs : Args {
   static constexpr const char* kSchema =
       "_bias_dropout_add_norm_with_copy(Tensor x, Tensor? bias, Tensor? residual, Tensor norm_weight, "
       "Tensor? norm_bias, Tensor? key, float p, SymInt[] index_map, bool centred, float eps, int out_dtype_id, "
-      "int copy_dtype_id) -> (Tensor, Tensor, Tensor, Tensor)";
+      "Tensor? mask_rows, int copy_dtype_id) -> (Tensor, Tensor, Tensor, Tensor)";
   using Result = std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>;
 
   int64_t copy_dtype_id;
@@ -76,7 +76,7 @@ struct BackwardArgs {
       "_bias_dropout_add_norm_backward(Tensor grad_normed, Tensor? grad_total, Tensor total, Tensor rstd_mean, "
       "Tensor norm_weight, Tensor? key, float p, SymInt[] index_map, float eps, ScalarType? x_dtype, "
       "ScalarType? bias_dtype, ScalarType? residual_dtype, ScalarType? norm_weight_dtype, "
-      "ScalarType? norm_bias_dtype, Tensor? grad_copy=None) -> Tensor[]";
+      "ScalarType? norm_bias_dtype, Tensor? grad_copy=None, Tensor? mask_rows=None) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad_normed;
@@ -89,7 +89,7 @@ struct BackwardArgs {
 
   auto fields() {
     return std::tie(grad_normed, grad_total, total, rstd_mean, norm_weight, mask.key, mask.p, mask.index_map, eps,
-                    x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype, grad_copy);
+                    x_dtype, bias_dtype, residual_dtype, norm_weight_dtype, norm_bias_dtype, grad_copy, mask.rows);
   }
   void check() const;
   NormGradients allocate() const { return NormGradients::empty(total, dtypes()); }

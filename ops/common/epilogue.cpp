@@ -64,7 +64,7 @@ Activation checked_activation(const char* op, int64_t id) {
 at::Tensor definition::dropped(const at::Tensor& x, const Mask& mask) {
   if (!mask.drops()) return x;
   const at::Tensor kept =
-      call(ops::dropout_mask::Args{mask.key->to(x.device()), x.sym_sizes().vec(), mask.p, mask.index_map});
+      call(ops::dropout_mask::Args{mask.key->to(x.device()), x.sym_sizes().vec(), mask.p, mask.index_map, mask.rows});
   return x.to(compute_dtype(x)).mul(kept).mul(math::scale_of(mask.p)).to(x.scalar_type());
 }
 

@@ -62,6 +62,12 @@ Walk MemoryOrder::walk(at::IntArrayRef strides, int64_t start) const {
 }
 
 Walk MemoryOrder::walk(const Mask& mask) const {
+  if (mask.rows) {
+    TORCH_CHECK_VALUE(std::is_sorted(dims_.rbegin(), dims_.rend()), "leanops: mask_rows needs row-major tensors");
+    const int64_t width = sizes_.back(), start = mask.index_map.empty() ? 0 : mask.index_map.back().expect_int();
+    return {
+        start, {{width, 1}, {mask.rows->numel(), width}}, static_cast<const uint32_t*>(mask.rows->const_data_ptr())};
+  }
   if (!mask.index_map.empty()) {
     const at::IntArrayRef index_map = C10_AS_INTARRAYREF_SLOW(mask.index_map);
     return walk(index_map.slice(0, index_map.size() - 1), index_map.back());

@@ -16,6 +16,8 @@ struct Axis {
 struct Walk {
   int64_t start = 0;
   c10::SmallVector<Axis, 4> axes;  // innermost first, merged where they can be; never empty
+  /// If given, there are two axes, and coordinate i of the outer one counts as `rows[i]`.
+  const uint32_t* rows = nullptr;
 
   /// Returns the walk of an operand that is missing.
   static Walk standing_still() { return {0, {{1, 0}}}; }

@@ -94,11 +94,23 @@ void check_index_map(const char* op, c10::SymIntArrayRef size, c10::SymIntArrayR
                       index_map);
 }
 
+void check_mask_rows(const char* op, c10::SymIntArrayRef size, at::Device device, const OptionalTensor& rows) {
+  if (!rows) return;
+  const bool is_table = rows->scalar_type() == at::kInt && rows->layout() == at::kStrided && rows->is_contiguous();
+  LEANOPS_CHECK_VALUE(is_table && rows->device() == device, op, "mask_rows must be contiguous int32 on ", device,
+                      ", but got ", dtype_name(rows->scalar_type()), " on ", rows->device());
+  c10::SymInt count = 1;
+  for (size_t d = 0; d + 1 < size.size(); ++d) count *= size[d];
+  LEANOPS_CHECK_VALUE(!size.empty() && rows->sym_numel() == count, op, "mask_rows needs an entry for each row of ",
+                      size, ", but got ", rows->sym_sizes());
+}
+
 void Mask::check(const char* op, c10::SymIntArrayRef size, at::Device device) const {
   check_probability(op, p);
   LEANOPS_CHECK_VALUE(key || p == 0, op, "p is ", p, ", but there is no key");
   check_key_source(op, device, key, std::nullopt);
   check_index_map(op, size, index_map);
+  check_mask_rows(op, size, device, rows);
 }
 
 Mask mask_for(const char* op, const at::Tensor& x, c10::SymIntArrayRef size, double p, bool training,

@@ -1,6 +1,6 @@
 #pragma once
 
-// Converts the mask arguments of a public op to the three that the private ops take: key, p and index_map.
+// Converts the mask arguments of a public op to those that the private ops take: key, p and index_map.
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
@@ -14,12 +14,20 @@
 namespace leanops {
 
 struct Mask {
+  // As an aggregate inside another, it draws false warnings from GCC 12.
+  Mask() = default;
+  Mask(OptionalTensor key, double p, std::vector<c10::SymInt> index_map, OptionalTensor rows = {})
+      : key(std::move(key)), p(p), index_map(std::move(index_map)), rows(std::move(rows)) {}
+
   /// Without a key nothing is dropped. A key on the CPU reaches a CUDA kernel by value.
   OptionalTensor key;
   double p = 0;
   /// An element's mask index is its coordinates times the leading entries, plus the last: that expresses windows and
   /// shared dimensions alike. Empty stands for the row-major position.
   std::vector<c10::SymInt> index_map;
+  /// For a tensor of packed rows: which row of the padded batch each one is. Of `index_map`, only the offset then
+  /// counts.
+  OptionalTensor rows;
 
   bool drops() const { return key.has_value(); }
 
@@ -41,6 +49,9 @@ std::vector<c10::SymInt> explicit_index_map(c10::SymIntArrayRef index_map, c10::
 
 /// Checks a private op's index map against a tensor of this size.
 void check_index_map(const char* op, c10::SymIntArrayRef size, c10::SymIntArrayRef index_map);
+
+/// Checks a mask's table of rows against a tensor of this size on this device.
+void check_mask_rows(const char* op, c10::SymIntArrayRef size, at::Device device, const OptionalTensor& rows);
 
 /// Checks every mask argument, then draws a key if the call needs one. Call it after all other checks, so that a
 /// refused call leaves the generator as it was.

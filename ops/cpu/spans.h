@@ -68,8 +68,8 @@ class Cursor {
     int64_t rest = flat / inner_.size;
     for (size_t a = 1; a < walk_.axes.size(); ++a) {
       const auto [size, stride] = walk_.axes[a];
-      if (a == 1) rows_left_ = size - rest % size;
-      row_offset_ += rest % size * stride;
+      if (a == 1 && !walk_.rows) rows_left_ = size - rest % size;
+      row_offset_ += (walk_.rows ? walk_.rows[rest % size] : rest % size) * stride;
       rest /= size;
     }
   }

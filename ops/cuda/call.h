@@ -43,6 +43,10 @@ inline void list_pointers(KeyArgs& key, Pointers& list) {
   list(key.stored_key, key.rule.key);
 }
 
+inline void list_pointers(MaskArgs& mask, Pointers& list) {
+  list(static_cast<KeyArgs&>(mask), mask.rows);
+}
+
 /// Runs `launcher(Launch)` on the current device and stream.
 template <class Launcher>
 void launch_with(Access access, const Launcher& launcher) {
@@ -116,12 +120,14 @@ class Call {
 
   MaskArgs mask(const Mask& mask, const Walk& walk) {
     const double scale = mask.drops() ? math::scale_of(mask.p) : 1;
-    MaskArgs args{key(mask), scale, static_cast<float>(scale), {}};
+    MaskArgs args{key(mask), scale, static_cast<float>(scale), {}, nullptr, 0};
     if (!mask.drops()) return args;
     constexpr int kMost = decltype(args.walk)::kCapacity;
     TORCH_CHECK_VALUE(walk.axes.size() <= kMost, "leanops: on CUDA a mask may have ", kMost,
                       " dimensions that cannot be merged, but this one has ", walk.axes.size());
     copy_walk(args.walk, walk);
+    args.rows = walk.rows;
+    args.last_row = walk.axes.back().size - 1;
     return args;
   }
 

@@ -84,9 +84,11 @@ struct KeyArgs {
 };
 
 struct MaskArgs : KeyArgs {
-  double scale;        // 1 if nothing is dropped
-  float float_scale;   // converting in a kernel is slow on GPUs with few double units
-  FixedWalk<25> walk;  // as many axes as torch's own CUDA kernels take
+  double scale;          // 1 if nothing is dropped
+  float float_scale;     // converting in a kernel is slow on GPUs with few double units
+  FixedWalk<25> walk;    // as many axes as torch's own CUDA kernels take
+  const uint32_t* rows;  // Walk::rows
+  int64_t last_row;
 };
 
 /// How a kernel reaches its operands. The first four need no index arithmetic.

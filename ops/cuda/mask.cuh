@@ -17,6 +17,18 @@ LEANOPS_INLINE math::Key key_of(const KeyArgs& mask, int64_t which = 0) {
   return key;
 }
 
+/// The mask index of a flat position, which may lie past the tensor's end.
+LEANOPS_INLINE Place locate_index(const MaskArgs& mask, int64_t flat) {
+  return locate(mask.walk, flat, [&](auto row) {
+    if (!mask.rows) return row;
+    uint32_t padded;
+    asm volatile("ld.global.u32 %0, [%1];"
+                 : "=r"(padded)
+                 : "l"(mask.rows + min(row, static_cast<decltype(row)>(mask.last_row))));
+    return static_cast<decltype(row)>(padded);
+  });
+}
+
 /// Decides by the high halves of the draws, two 16-bit lanes an instruction, and notes whether any was a tie.
 class Verdicts {
  public:
@@ -56,7 +68,7 @@ LEANOPS_INLINE uint32_t gather_bits(const MaskArgs& mask, int64_t flat, int64_t 
   int done = 0;
 #pragma unroll 1
   do {
-    const Place place = locate(mask.walk, flat + done);
+    const Place place = locate_index(mask, flat + done);
     const uint32_t block = block_bits(mask, static_cast<uint64_t>(place.offset) / kVecSize, which);
     const int lane = place.offset & (kVecSize - 1);
     const int length = stride == 0 ? place.run : stride == 1 ? min(place.run, kVecSize - lane) : 1;
@@ -91,7 +103,7 @@ class BatchMask {
       bool consecutive = mask.walk.axes[0].stride == 1;
 #pragma unroll
       for (int k = 0; k < kVecs; ++k) {
-        const Place place = locate(mask.walk, start + k * stride);
+        const Place place = locate_index(mask, start + k * stride);
         index[k] = place.offset;
         consecutive &= place.run == kVecSize;
       }

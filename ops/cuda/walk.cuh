@@ -19,8 +19,16 @@ struct Place {
   int run;  // how many positions from here, up to a vector, lie one innermost stride apart
 };
 
-template <class Walk>
-LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
+struct SameRow {
+  template <class Row>
+  LEANOPS_INLINE Row operator()(Row row) const {
+    return row;
+  }
+};
+
+/// `row_of` maps the outermost coordinate of a walk that has several.
+template <class Walk, class RowOf = SameRow>
+LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat, const RowOf& row_of = {}) {
   if (walk.kind == WalkKind::kDense) return {walk.start + flat, kVecSize};
   if (walk.kind == WalkKind::kMatrix) {
     const Divisor& width = walk.axes[0].size;
@@ -29,7 +37,7 @@ LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
     const auto along = [&](uint32_t steps, int axis) {
       return uint64_t{steps} * static_cast<uint32_t>(walk.axes[axis].stride);
     };
-    return {static_cast<int64_t>(walk.start + along(column, 0) + along(row, 1)),
+    return {static_cast<int64_t>(walk.start + along(column, 0) + along(row_of(row), 1)),
             static_cast<int>(min(static_cast<uint32_t>(width.value) - column, kVecSize))};
   }
   if (walk.rank == 1) return {walk.start + flat * walk.axes[0].stride, kVecSize};
@@ -39,7 +47,7 @@ LEANOPS_INLINE Place locate(const Walk& walk, int64_t flat) {
   int axis = 1;
 #pragma unroll 1
   for (; axis < walk.rank - 1; ++axis) offset += take_digit(flat, walk.axes[axis].size) * walk.axes[axis].stride;
-  return {offset + flat * walk.axes[axis].stride, left < kVecSize ? static_cast<int>(left) : kVecSize};
+  return {offset + row_of(flat) * walk.axes[axis].stride, left < kVecSize ? static_cast<int>(left) : kVecSize};
 }
 
 template <class A>

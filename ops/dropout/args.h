@@ -6,13 +6,14 @@ namespace leanops::ops::dropout {
 
 struct Args {
   static constexpr const char* kOp = "dropout";
-  static constexpr const char* kSchema = "_dropout(Tensor x, Tensor? key, float p, SymInt[] index_map) -> Tensor";
+  static constexpr const char* kSchema =
+      "_dropout(Tensor x, Tensor? key, float p, SymInt[] index_map, Tensor? mask_rows=None) -> Tensor";
   using Result = at::Tensor;
 
   at::Tensor x;
   Mask mask;
 
-  auto fields() { return std::tie(x, mask.key, mask.p, mask.index_map); }
+  auto fields() { return std::tie(x, mask.key, mask.p, mask.index_map, mask.rows); }
   void check(const char* op = kOp) const;
   at::Tensor allocate() const { return at::empty_like(x); }
   bool is_empty() const { return x.numel() == 0; }
@@ -32,7 +33,8 @@ struct Overwrite {
 
 struct InPlaceArgs : Args {
   static constexpr const char* kOp = "dropout_";
-  static constexpr const char* kSchema = "_dropout_(Tensor(a!) x, Tensor? key, float p, SymInt[] index_map) -> ()";
+  static constexpr const char* kSchema =
+      "_dropout_(Tensor(a!) x, Tensor? key, float p, SymInt[] index_map, Tensor? mask_rows=None) -> ()";
   using Result = void;
 
   void check() const { Args::check(kOp); }

@@ -16,6 +16,7 @@ void Args::check() const {
   check_probability(kOp, p);
   check_key(kOp, key, /*any_number=*/true);
   check_index_map(kOp, size, index_map);
+  check_mask_rows(kOp, size, key.device(), rows);
 }
 
 at::Tensor Args::allocate() const {
@@ -26,7 +27,7 @@ at::Tensor Args::allocate() const {
 
 // ATen has no Philox to call, so another device gets its mask by way of the CPU.
 at::Tensor Args::definition() const {
-  return call(Args{key.cpu(), size, p, index_map}).to(key.device());
+  return call(Args{key.cpu(), size, p, index_map, rows ? OptionalTensor(rows->cpu()) : rows}).to(key.device());
 }
 
 namespace {

@@ -71,7 +71,7 @@ struct Saved {
 
   auto fields() {
     return std::tie(x, weight, down, up, low, adapters, mask.key, mask.p, mask.index_map, scale, in, rank, dtype_id,
-                    is_column_major, ran_kernels);
+                    is_column_major, ran_kernels, mask.rows);
   }
 
   static Saved of(const Args& args, const Args::Result& result);

@@ -42,6 +42,20 @@ std::optional<at::Generator> generator_for(bool portable) {
   return portable ? std::optional(internals::default_cpu_generator()) : std::nullopt;
 }
 
+Mask mask_of(const char* op, const Draw& draw, const at::Tensor& x, c10::SymIntArrayRef size) {
+  if (!draw.rows) return mask_for(op, x, size, draw.p, /*training=*/true, draw.key, draw.generator, draw.window());
+  check_mask_rows(op, size, x.device(), draw.rows);
+  const std::vector<c10::SymInt> corner = index_map_of(op, at::SymDimVector(draw.global_size.size(), 1), draw.window());
+  Mask mask = mask_for(op, x, size, draw.p, /*training=*/true, draw.key, draw.generator, {});
+  if (!mask.drops()) return mask;
+  mask.rows = draw.rows;
+  if (!corner.empty()) {
+    mask.index_map = explicit_index_map({}, size);
+    mask.index_map.back() = corner.back();
+  }
+  return mask;
+}
+
 /// A forward pass that has been recorded. Its results are the plan's, and then the lists of its Segment.
 struct Forward {
   bool has_run = false;  // Until a signature comes again, it is not worth recording.
@@ -225,7 +239,7 @@ void Run::set(Out result, at::Tensor tensor) {
 }
 
 Draw Run::draw_of(const Dropout& dropout) const {
-  Draw draw{dropout.p, optional(dropout.key), generator_for(dropout.portable), {}, {}};
+  Draw draw{dropout.p, optional(dropout.key), generator_for(dropout.portable), {}, {}, optional(dropout.rows)};
   for (const Number size : dropout.global_size) draw.global_size.emplace_back((*this)[size]);
   for (const Number offset : dropout.global_offset) draw.global_offset.emplace_back((*this)[offset]);
   return draw;
@@ -235,7 +249,7 @@ Mask Run::mask(const char* op, const Draw& draw, const at::Tensor& x, c10::SymIn
   Recorder* recorder = Recorder::current();
   // A replay draws its keys first, and takes them as inputs.
   const at::RecordFunctionGuard unseen(recorder == nullptr && at::isRecordFunctionEnabled());
-  Mask mask = mask_for(op, x, size, draw.p, /*training=*/true, draw.key, draw.generator, draw.window());
+  Mask mask = mask_of(op, draw, x, size);
   if (recorder == nullptr || !mask.drops() || (draw.key && mask.key->is_same(*draw.key))) return mask;
   if (!mask.key->is_cpu()) recorder->refuse();
   recorder->add_input(*mask.key);

@@ -13,6 +13,7 @@ struct Draw {
   OptionalTensor key;
   std::optional<at::Generator> generator;
   at::SymDimVector global_size, global_offset;
+  OptionalTensor rows;
 
   Window window() const {
     return global_size.empty() ? Window{}

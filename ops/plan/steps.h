@@ -36,8 +36,9 @@ struct Dropout {
   In key;                 // Without one, the step draws its own.
   bool portable = false;  // on the CPU
   List<Number> global_size, global_offset;
+  In rows{};  // `Mask::rows`. The window is then the padded tensor's, and may cut only its first dimension.
 
-  auto fields() { return std::tie(p, key, portable, global_size, global_offset); }
+  auto fields() { return std::tie(p, key, portable, global_size, global_offset, rows); }
 };
 
 /// residual + dropout(activation(x @ weight^T + bias)), for each of the weights side by side.

@@ -41,6 +41,8 @@ class Dropout(NamedTuple):
     key: Any = None
     global_size: Any = None
     global_offset: Any = None
+    rows: Any = None
+    """For packed rows, which row of the padded batch each one is."""
 
 
 class Masking(NamedTuple):
@@ -262,8 +264,8 @@ class Plan:
         return _Rate(len(self._rates) - 1)
 
     def _dropout(self, dropout: Dropout | None) -> tuple[Any, ...]:
-        p, key, size, offset = dropout or Dropout()
-        return self._rate(p), *self._in(key), False, self._sizes(size), self._sizes(offset)
+        p, key, size, offset, rows = dropout or Dropout()
+        return self._rate(p), *self._in(key), False, self._sizes(size), self._sizes(offset), *self._in(rows)
 
     def _norm(self, norm: NormOptions) -> tuple[Any, ...]:
         return *self._in(norm.weight, norm.bias), norm.kind == "layer", norm.eps, norm.weight_offset, norm.dtype

@@ -119,7 +119,7 @@ def _expand_windows(graph: Graph) -> None:
     """A window may be one node that gives a shape, but a plan takes each number apart."""
     for node, step in Step.all_in(graph):
         if dropout := getattr(step, "dropout", None):
-            size, offset = (_entries(each, node) for each in dropout[2:])
+            size, offset = (_entries(each, node) for each in dropout[2:4])
             step.update(node, dropout=dropout._replace(global_size=size, global_offset=offset))
 
 

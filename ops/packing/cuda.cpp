@@ -1,0 +1,70 @@
+#include <ATen/cuda/CUDAEvent.h>
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "ops/common/private_op.h"
+#include "ops/cuda/call.h"
+#include "ops/packing/cuda/launch.h"
+#include "ops/packing/skipped_gradient.h"
+#include "ops/packing/take_rows.h"
+
+namespace leanops::ops::packing {
+namespace {
+
+void on_cuda(const Args& args, const at::Tensor& y) {
+  const at::Tensor x = args.x.contiguous();
+  const cuda::TableRows from{x.const_data_ptr(), args.rows.const_data_ptr<int32_t>(), args.rows.numel(),
+                             args.row_bytes()};
+  cuda::Call(y).launch([&](const cuda::Launch& launch) {
+    cuda::launch_take_rows(from, args.inverse.numel(), y.mutable_data_ptr(), launch);
+  });
+}
+
+/// A flag in pinned memory, which a kernel may set. Waiting for that kernel alone leaves later ones to keep the GPU
+/// busy.
+class PendingCheck {
+ public:
+  PendingCheck() { *flag() = 0; }
+  PendingCheck(const PendingCheck&) = delete;
+  PendingCheck& operator=(const PendingCheck&) = delete;
+  // Backward may have ended in another error, and the memory must outlive the kernel.
+  ~PendingCheck() {
+    if (launched_.isCreated()) C10_CUDA_CHECK_WARN(cudaEventSynchronize(launched_));
+  }
+
+  int32_t* flag() const { return memory_.mutable_data_ptr<int32_t>(); }
+  void note_launch() { launched_.record(); }
+
+  void finish() const {
+    launched_.synchronize();
+    if (*flag() != 0) refuse_skipped_gradient();
+  }
+
+ private:
+  at::Tensor memory_ = at::empty({1}, at::TensorOptions(at::kInt).pinned_memory(true));
+  at::cuda::CUDAEvent launched_;
+};
+
+}  // namespace
+
+void check_on_cuda(const at::Tensor& grad, const at::Tensor& packed_rows, const at::Tensor& packed_grad) {
+  cuda::Call call(grad);
+  const auto check = std::make_shared<PendingCheck>();
+  void* flag = nullptr;
+  C10_CUDA_CHECK(cudaHostGetDevicePointer(&flag, check->flag(), 0));
+  const cuda::TableRows rows{grad.const_data_ptr(), packed_rows.const_data_ptr<int32_t>(), packed_rows.numel(),
+                             static_cast<int64_t>(grad.nbytes()) / packed_rows.numel()};
+  call.launch([&](const cuda::Launch& launch) {
+    cuda::launch_check_skipped(rows, cuda::dtype_of(grad), packed_grad.mutable_data_ptr(), static_cast<int32_t*>(flag),
+                               launch);
+  });
+  check->note_launch();
+  if (!internals::is_inside_backward()) return check->finish();
+  torch::autograd::Engine::get_default_engine().queue_callback([check] { check->finish(); });
+}
+
+TORCH_LIBRARY_IMPL(leanops, CUDA, library) {
+  implement<Args, on_cuda>(library);
+}
+
+}  // namespace leanops::ops::packing
