@@ -136,7 +136,47 @@ struct LayerReader {
   }
 };
 
+layer::Layer read_layer(const TransformerEncoderLayerImpl& module, const at::Tensor& src, const at::Tensor& mask,
+                        const at::Tensor& padding) {
+  check_floating(kEncoderLayer, "src", src);
+  const LayerReader read{kEncoderLayer, module.portable};
+  layer::Attention self = read.attention(module.self_attn, module.dropout1, module.norm1,
+                                         read.added_mask("src_mask", mask, src, src), padding);
+  return {kEncoderLayer, std::move(self), std::nullopt, read.feed_forward(module, module.dropout2, module.norm2)};
+}
+
+layer::Layer read_layer(const TransformerDecoderLayerImpl& module, const at::Tensor& tgt, const at::Tensor& memory,
+                        const at::Tensor& tgt_mask, const at::Tensor& memory_mask, const at::Tensor& tgt_padding,
+                        const at::Tensor& memory_padding) {
+  check_floating(kDecoderLayer, "tgt", tgt);
+  check_floating(kDecoderLayer, "memory", memory);
+  const LayerReader read{kDecoderLayer, module.portable};
+  layer::Attention self = read.attention(module.self_attn, module.dropout1, module.norm1,
+                                         read.added_mask("tgt_mask", tgt_mask, tgt, tgt), tgt_padding);
+  layer::Attention cross = read.attention(module.multihead_attn, module.dropout2, module.norm2,
+                                          read.added_mask("memory_mask", memory_mask, tgt, memory), memory_padding);
+  return {kDecoderLayer, std::move(self), std::move(cross), read.feed_forward(module, module.dropout3, module.norm3)};
+}
+
+void take_packing(layer::Attention& attention, const Padding& padding) {
+  if (padding.packing() != nullptr) attention.packing = *padding.packing();
+}
+
 }  // namespace
+
+Padding::Padding(const at::Tensor& key_padding_mask) {
+  constexpr const char* kName = "nn.Padding";
+  check_supported(kName, "key_padding_mask", key_padding_mask);
+  LEANOPS_CHECK_VALUE(key_padding_mask.scalar_type() == at::kBool && key_padding_mask.dim() == 2, kName,
+                      "key_padding_mask must be bool [batch, length], but got ",
+                      dtype_name(key_padding_mask.scalar_type()), " ", key_padding_mask.sizes());
+  mask_ = key_padding_mask.clone();
+  const int64_t batch = mask_.size(0), length = mask_.size(1);
+  const at::Tensor spans =
+      ops::packing::real_spans({mask_.logical_not().view({batch, 1, 1, length}), std::nullopt}, batch, length);
+  packing_ = std::make_shared<ops::packing::Packing>(
+      ops::packing::Packing::of(spans, length, /*batch_first=*/false, mask_.device()));
+}
 
 TransformerEncoderLayerImpl::TransformerEncoderLayerImpl(TransformerEncoderLayerOptions options)
     : options(std::move(options)) {
@@ -158,13 +198,14 @@ void TransformerEncoderLayerImpl::reset_parameters() {
 
 at::Tensor TransformerEncoderLayerImpl::forward(const at::Tensor& src, const at::Tensor& src_mask,
                                                 const at::Tensor& src_key_padding_mask) {
-  check_floating(kEncoderLayer, "src", src);
-  const LayerReader read{kEncoderLayer, portable};
-  return layer::run({kEncoderLayer,
-                     read.attention(self_attn, dropout1, norm1, read.added_mask("src_mask", src_mask, src, src),
-                                    src_key_padding_mask),
-                     std::nullopt, read.feed_forward(*this, dropout2, norm2)},
-                    src, std::nullopt);
+  return layer::run(read_layer(*this, src, src_mask, src_key_padding_mask), src, std::nullopt);
+}
+
+at::Tensor TransformerEncoderLayerImpl::skip_padding(const at::Tensor& src, const Padding& src_padding,
+                                                     const at::Tensor& src_mask) {
+  layer::Layer described = read_layer(*this, src, src_mask, src_padding.mask());
+  take_packing(described.self_attention, src_padding);
+  return layer::run(described, src, std::nullopt);
 }
 
 void TransformerEncoderLayerImpl::pretty_print(std::ostream& stream) const {
@@ -199,16 +240,19 @@ at::Tensor TransformerDecoderLayerImpl::forward(const at::Tensor& tgt, const at:
                                                 const at::Tensor& tgt_mask, const at::Tensor& memory_mask,
                                                 const at::Tensor& tgt_key_padding_mask,
                                                 const at::Tensor& memory_key_padding_mask) {
-  check_floating(kDecoderLayer, "tgt", tgt);
-  check_floating(kDecoderLayer, "memory", memory);
-  const LayerReader read{kDecoderLayer, portable};
-  return layer::run({kDecoderLayer,
-                     read.attention(self_attn, dropout1, norm1, read.added_mask("tgt_mask", tgt_mask, tgt, tgt),
-                                    tgt_key_padding_mask),
-                     read.attention(multihead_attn, dropout2, norm2,
-                                    read.added_mask("memory_mask", memory_mask, tgt, memory), memory_key_padding_mask),
-                     read.feed_forward(*this, dropout3, norm3)},
-                    tgt, memory);
+  return layer::run(
+      read_layer(*this, tgt, memory, tgt_mask, memory_mask, tgt_key_padding_mask, memory_key_padding_mask), tgt,
+      memory);
+}
+
+at::Tensor TransformerDecoderLayerImpl::skip_padding(const at::Tensor& tgt, const at::Tensor& memory,
+                                                     const Padding& tgt_padding, const Padding& memory_padding,
+                                                     const at::Tensor& tgt_mask, const at::Tensor& memory_mask) {
+  layer::Layer described =
+      read_layer(*this, tgt, memory, tgt_mask, memory_mask, tgt_padding.mask(), memory_padding.mask());
+  take_packing(described.self_attention, tgt_padding);
+  take_packing(described.cross_attention.value(), memory_padding);
+  return layer::run(described, tgt, memory);
 }
 
 void TransformerDecoderLayerImpl::pretty_print(std::ostream& stream) const {

@@ -24,10 +24,16 @@ struct Stream {
 /// Builds the plan for one call of a layer.
 class Pass {
  public:
-  Pass(const Layer& layer, const at::Tensor& x) : layer_(layer), x_(x), gemm_dtype_(internals::autocast_dtype(x)) {}
+  /// With a packing, the plan runs on one row of packed sequences. x and memory are padded all the same.
+  Pass(const Layer& layer, const at::Tensor& x, const packing::Packing* packing)
+      : layer_(layer),
+        x_(x),
+        packing_(packing),
+        batch_first_(layer.batch_first || packing),
+        gemm_dtype_(internals::autocast_dtype(x)) {}
 
   Stream start() {
-    const In x = input(x_);
+    const In x = input(packing_ ? packing_->pack(x_) : x_);
     if (!layer_.norm_first) return {x, x, x_.scalar_type()};
     const Out normed = plan_.new_slot();
     plan_.add(plan::LoneNorm{x, norm_options(layer_.self_attention.norm, gemm_dtype_), normed});
@@ -37,40 +43,44 @@ class Pass {
   /// The input of self-attention's last GEMM.
   In attend(const Attention& attention, const Masks& masks, In x) {
     const In qkv = gemm(x, attention.in);
-    const plan::AttentionOptions options = attention_options(attention, masks, x_);
+    const plan::AttentionOptions options = attention_options(attention, masks, x_, packing_);
     const Out y = plan_.new_slot();
-    plan_.add(plan::FusedQkvAttention{qkv, attention.heads, attention.heads, layer_.batch_first, {}, options, y});
+    plan_.add(plan::FusedQkvAttention{qkv, attention.heads, attention.heads, batch_first_, {}, options, y});
     return y;
   }
 
   /// The input of cross-attention's last GEMM.
-  In attend(const Attention& attention, const Masks& masks, In x, const at::Tensor& memory) {
+  In attend(const Attention& attention, const Masks& masks, In x, const at::Tensor& memory,
+            const packing::Packing* keys) {
     const int64_t width = x_.size(-1);
     const auto [query_weight, other_weights] = split(input(attention.in.weight), 0, width);
     const auto [query_bias, other_biases] =
         attention.in.bias ? split(input(attention.in.bias), 0, width) : std::pair<In, In>();
-    const auto [key, value] = split(gemm(input(memory), other_weights, other_biases), -1, width);
+    const auto [key, value] =
+        split(gemm(input(keys ? keys->pack(memory) : memory), other_weights, other_biases), -1, width);
     const In query = gemm(x, query_weight, query_bias);
-    const int64_t first = layer_.batch_first ? 0 : 1;
+    const int64_t first = batch_first_ ? 0 : 1;
     const auto heads = [&](In rows, const at::Tensor& like) {
       const attention::HeadLayout layout{attention.heads, layer_.batch_first};
       plan::List<plan::Number> sizes{{layout.batch_of(like).expect_int()},
                                      {layout.length_of(like).expect_int()},
                                      {attention.heads},
                                      {width / attention.heads}};
-      if (!layer_.batch_first) std::swap(sizes[0], sizes[1]);
+      if (packing_) sizes[0] = {1}, sizes[1] = {-1};
+      if (!batch_first_) std::swap(sizes[0], sizes[1]);
       return permute(reshape(rows, sizes), {first, 2, 1 - first, 3});
     };
     plan::Attention step{heads(query, x_),
                          heads(key, memory),
                          heads(value, memory),
                          {},
-                         attention_options(attention, masks, memory),
+                         attention_options(attention, masks, memory, keys),
                          {}};
     step.y = plan_.new_slot();
     plan_.add(step);
     plan::List<plan::Number> rows;
     for (const int64_t size : x_.sizes()) rows.push_back({size});
+    if (packing_) rows = {{1}, {-1}, {width}};
     return reshape(permute(step.y, {2 * first, 2 - 2 * first, 1, 3}), rows);
   }
 
@@ -136,8 +146,9 @@ class Pass {
   }
 
   /// Places a tensor of this size in the whole batch.
-  static plan::Dropout dropout_of(const Dropout& dropout, at::IntArrayRef size, std::optional<int64_t> batch = {}) {
+  plan::Dropout dropout_of(const Dropout& dropout, at::IntArrayRef size, std::optional<int64_t> batch = {}) {
     plan::Dropout result{dropout.p, {}, dropout.portable, {}, {}};
+    if (packing_ && !batch && dropout.p > 0) result.rows = input(packing_->padded_rows);
     if (dropout.shard_count == 1) return result;
     const int64_t dim = batch.value_or(dropout.shard_dim), rank = static_cast<int64_t>(size.size());
     LEANOPS_CHECK_VALUE(dim >= -rank && dim < rank, "distributed.shard_batch", "dim is ", dim, ", but x has ", rank,
@@ -154,17 +165,28 @@ class Pass {
     return {input(norm.weight), input(norm.bias), /*centred=*/true, norm.eps, 0, dtype};
   }
 
-  plan::AttentionOptions attention_options(const Attention& attention, const Masks& masks, const at::Tensor& keys) {
+  plan::AttentionOptions attention_options(const Attention& attention, const Masks& masks, const at::Tensor& keys,
+                                           const packing::Packing* of_keys) {
     const attention::HeadLayout layout{attention.heads, layer_.batch_first};
     const std::array weights{layout.batch_of(x_).expect_int(), attention.heads, layout.length_of(x_).expect_int(),
                              layout.length_of(keys).expect_int()};
+    plan::Sequences sequences{};
+    if (packing_) {
+      sequences = {input(packing_->offsets),
+                   input(of_keys->offsets),
+                   input(packing_->starts),
+                   input(of_keys->starts),
+                   {weights[2]},
+                   {weights[3]}};
+    }
     return {input(masks.attn_mask),
             input(masks.padding),
             dropout_of(attention.weights_dropout, weights, 0),
             {masks.is_causal},
             {},
             {},
-            false};
+            false,
+            sequences};
   }
 
   In gemm(In x, In weight, In bias, Activation activation = Activation::kNone, const plan::Dropout& dropout = {},
@@ -201,6 +223,8 @@ class Pass {
 
   const Layer& layer_;
   const at::Tensor& x_;
+  const packing::Packing* packing_;
+  bool batch_first_;  // of the plan's tensors
   at::ScalarType gemm_dtype_;
   plan::Plan plan_;
   std::vector<at::Tensor> inputs_;
@@ -237,6 +261,22 @@ void check_memory(const Layer& layer, const at::Tensor& x, const at::Tensor& mem
                      dtype_name(x.scalar_type()), " like the input, but got ", dtype_name(memory.scalar_type()));
 }
 
+/// A function of the user's may mix tokens, and a table of rows places a shard only along the first dimension.
+bool skips_padding(const Layer& layer, const at::Tensor& x) {
+  const auto& [name, self, cross, feed_forward, batch_first, norm_first, saving] = layer;
+  const auto is_worthwhile = [](const Attention& each) { return each.packing && each.packing->is_worthwhile(); };
+  const auto has_rows = [](const Dropout& each) { return each.shard_count == 1 || each.shard_dim == 0 || each.p == 0; };
+  return (is_worthwhile(self) || (cross && is_worthwhile(*cross))) && x.dim() == 3 && !feed_forward.other_activation &&
+         has_rows(self.dropout) && (!cross || has_rows(cross->dropout)) && has_rows(feed_forward.inner_dropout) &&
+         has_rows(feed_forward.dropout);
+}
+
+packing::Packing packing_of(const Layer& layer, const Attention& attention, const at::Tensor& keys) {
+  if (attention.packing) return *attention.packing;
+  const int64_t batch = keys.size(!layer.batch_first), length = keys.size(layer.batch_first);
+  return packing::Packing::of(packing::real_spans({}, batch, length), length, layer.batch_first, keys.device());
+}
+
 }  // namespace
 
 at::Tensor run(const Layer& layer, const at::Tensor& x, const OptionalTensor& memory) {
@@ -250,13 +290,21 @@ at::Tensor run(const Layer& layer, const at::Tensor& x, const OptionalTensor& me
   const Masks own_masks = masks_of(layer, self, x, x);
   const Masks cross_masks = cross ? masks_of(layer, *cross, x, *memory) : Masks{};
 
-  Pass pass(layer, x);
+  std::optional<packing::Packing> rows, memory_rows;
+  if (skips_padding(layer, x)) rows = packing_of(layer, self, x);
+  if (rows && cross) memory_rows = packing_of(layer, *cross, *memory);
+
+  Pass pass(layer, x, rows ? &*rows : nullptr);
   const Sublayer& second = cross ? static_cast<const Sublayer&>(*cross) : feed_forward;
   Stream stream = pass.start();
   stream = pass.end(self, pass.attend(self, own_masks, stream.input), stream, &second);
-  if (cross) stream = pass.end(*cross, pass.attend(*cross, cross_masks, stream.input, *memory), stream, &feed_forward);
+  if (cross) {
+    const In attended = pass.attend(*cross, cross_masks, stream.input, *memory, memory_rows ? &*memory_rows : nullptr);
+    stream = pass.end(*cross, attended, stream, &feed_forward);
+  }
   const In activated = pass.activate(stream);
-  return pass.run({pass.end(feed_forward, activated, stream, nullptr).residual})[0];
+  const at::Tensor y = pass.run({pass.end(feed_forward, activated, stream, nullptr).residual})[0];
+  return rows ? rows->unpack(y) : y;
 }
 
 }  // namespace leanops::ops::transformer_layer

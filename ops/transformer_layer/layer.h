@@ -7,6 +7,7 @@
 
 #include "ops/common/optional.h"
 #include "ops/math/activation.h"
+#include "ops/packing/packing.h"
 #include "ops/plan/saving.h"
 
 namespace leanops::ops::transformer_layer {
@@ -45,6 +46,8 @@ struct Attention : Sublayer {
   OptionalTensor mask;     // [queries, keys] or [batch * heads, queries, keys]
   OptionalTensor padding;  // [batch, keys]
   bool is_causal = false;  // a promise about `mask`
+  /// The keys' real rows. Self-attention's are the layer's, and it then gives zeros at the others.
+  std::optional<packing::Packing> packing{};
 };
 
 struct FeedForward : Sublayer {

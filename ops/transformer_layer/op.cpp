@@ -30,9 +30,9 @@ struct DescribedLayer : torch::CustomClassHolder {
   }
 
   /// For each sublayer, `tensors` has the weight and bias of its first GEMM, of its last, and of its norm. An
-  /// attention's mask and padding follow its own.
+  /// attention's mask and padding follow its own. `packings` is empty, or has the tables of each attention's `Packing`.
   at::Tensor run(const at::Tensor& x, const OptionalTensor& memory, const c10::List<OptionalTensor>& tensors,
-                 int64_t saving) {
+                 int64_t saving, const std::vector<std::vector<at::Tensor>>& packings) {
     LEANOPS_CHECK_VALUE(tensors.size() == 8 * sublayers.size() - 2 && memory.has_value() == (sublayers.size() == 3),
                         kOp, "a layer of ", sublayers.size(), " sublayers got ", tensors.size(), " tensors");
     size_t position = 0;
@@ -48,6 +48,12 @@ struct DescribedLayer : torch::CustomClassHolder {
     };
     Layer layer{kOp, attention(sublayers[0]), {}, {}, batch_first, norm_first, plan::checked_saving(saving)};
     if (memory) layer.cross_attention = attention(sublayers[1]);
+    for (size_t i = 0; i < packings.size(); ++i) {
+      const std::vector<at::Tensor>& tables = packings[i];
+      LEANOPS_CHECK_VALUE(tables.size() == 4 && i + 1 < sublayers.size(), kOp,
+                          "each attention may have a packing of 4 tables, but got ", tables.size());
+      (i == 0 ? layer.self_attention : *layer.cross_attention).packing = {tables[0], tables[1], tables[2], tables[3]};
+    }
     const Affine in = affine();
     layer.feed_forward = {sublayer(sublayers.back()), in, activation, {}, sublayers.back().inner};
     return transformer_layer::run(layer, x, memory);

@@ -27,6 +27,8 @@ using Arguments = std::map<std::string, c10::IValue>;
 constexpr int64_t kHuge = std::numeric_limits<int64_t>::max();
 
 const std::set<std::string> kLeftOut = {
+    "_real_spans",                 // is ATen's calls on the masks
+    "_packing",                    // reads one small tensor, which it checks
     "_draw_key",                   // reads only the device of its one argument
     "_value_from_json",            // takes only text
     "_value_to_json",              // takes a tensor of any shape
@@ -97,6 +99,13 @@ Arguments rows_by_cublas(at::Device device) {
 Arguments rows_with_a_copy(at::Device device) {
   return with(rows(device),
               {{"copy_dtype_id", at::kBFloat16}, {"grad_copy", normal(device, {3, 5, 21}).to(at::kBFloat16)}});
+}
+
+Arguments packed_rows(at::Device device) {
+  const auto table = [&](at::IntArrayRef size) { return at::ones(size, at::kInt).to(device); };
+  return with(
+      rows(device),
+      {{"mask_rows", table({15})}, {"rows", table({1, 7})}, {"inverse", table({3, 5})}, {"checks_gradient", false}});
 }
 
 Arguments gated(at::Device device) {
@@ -226,6 +235,14 @@ std::vector<Sample> samples() {
       {{"dropout"}, "_dropout", rows, dropout},
       {{"dropout_in_place"}, "_dropout_", rows, dropout},
       {{"dropout_mask"}, "_dropout_mask", rows, {"key shape rank more", "key device"}},
+      {{"dropout_packed"},
+       "_dropout",
+       packed_rows,
+       {"x shape dim 2", "x precision", "mask_rows missing", "mask_rows dtype int32"}},
+      {{"take_rows"},
+       "_take_rows",
+       packed_rows,
+       {"x shape dim 2", "x precision", "x dtype", "rows shape dim", "rows dtype int32", "inverse dtype int32"}},
       {{"bias_add"}, "_bias_add", rows, bias_add},
       {{"bias_add_cublas"}, "_bias_add", rows_by_cublas, bias_add},
       {{"bias_add_backward"}, "_bias_add_backward", rows, bias_add_backward},

@@ -6,10 +6,30 @@
 #include <leanops/export.h>
 #include <torch/nn/modules/transformerlayer.h>
 
+namespace leanops::ops::packing {
+struct Packing;
+}  // namespace leanops::ops::packing
+
 namespace leanops::nn {
 
 using TransformerEncoderLayerOptions = torch::nn::TransformerEncoderLayerOptions;
 using TransformerDecoderLayerOptions = torch::nn::TransformerDecoderLayerOptions;
+
+/// A key padding mask, read once for all the layers that skip what it hides. Reading it waits for the device.
+class LEANOPS_API Padding {
+ public:
+  /// No position is padded.
+  Padding() = default;
+  /// `key_padding_mask` is bool [batch, length], and is true at the padded positions.
+  explicit Padding(const at::Tensor& key_padding_mask);
+
+  const at::Tensor& mask() const { return mask_; }
+  const ops::packing::Packing* packing() const { return packing_.get(); }
+
+ private:
+  at::Tensor mask_;
+  std::shared_ptr<const ops::packing::Packing> packing_;
+};
 
 /// Self-attention, then a feed-forward network, each followed by dropout, the residual and a LayerNorm.
 class LEANOPS_API TransformerEncoderLayerImpl : public torch::nn::Cloneable<TransformerEncoderLayerImpl> {
@@ -22,6 +42,10 @@ class LEANOPS_API TransformerEncoderLayerImpl : public torch::nn::Cloneable<Tran
   /// `src_key_padding_mask` is [batch, length], and is true at the keys to ignore.
   at::Tensor forward(const at::Tensor& src, const at::Tensor& src_mask = {},
                      const at::Tensor& src_key_padding_mask = {});
+
+  /// `forward` on the real positions alone, with the same dropout masks. The output at the others is finite and
+  /// otherwise unspecified, and backward raises if a gradient reaches one.
+  at::Tensor skip_padding(const at::Tensor& src, const Padding& src_padding, const at::Tensor& src_mask = {});
 
   void reset() override;
   void reset_parameters();
@@ -54,6 +78,11 @@ class LEANOPS_API TransformerDecoderLayerImpl : public torch::nn::Cloneable<Tran
   at::Tensor forward(const at::Tensor& tgt, const at::Tensor& memory, const at::Tensor& tgt_mask = {},
                      const at::Tensor& memory_mask = {}, const at::Tensor& tgt_key_padding_mask = {},
                      const at::Tensor& memory_key_padding_mask = {});
+
+  /// As the encoder's.
+  at::Tensor skip_padding(const at::Tensor& tgt, const at::Tensor& memory, const Padding& tgt_padding,
+                          const Padding& memory_padding, const at::Tensor& tgt_mask = {},
+                          const at::Tensor& memory_mask = {});
 
   void reset() override;
   void reset_parameters();
