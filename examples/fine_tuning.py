@@ -50,18 +50,24 @@ class FineTuning:
 
 
 def compare(stock: torch.nn.Module, loss: Loss, draw_batch: Callable[[], object], args: argparse.Namespace) -> None:
-    """Trains both models in turns on the same batches. Their dropout masks differ, so their losses do a little."""
+    """Trains both models in turns on the same batches. Their dropout masks differ, so their losses do a little.
+
+    With `--skip-padding` a third skips the padding. It draws the masks of the converted one.
+    """
     logging.basicConfig(format="%(message)s")
     logging.getLogger("leanops").setLevel(logging.INFO)
-    converted = leanops.convert(copy.deepcopy(stock.to(args.device)))
-    runs = {"stock": FineTuning(stock, loss, args), "converted": FineTuning(converted, loss, args)}
+    models = {"stock": stock.to(args.device), "converted": leanops.convert(copy.deepcopy(stock))}
+    if args.skip_padding:
+        models["skipping"] = leanops.convert(copy.deepcopy(stock), skip_padding=True)
+    runs = {name: FineTuning(model, loss, args) for name, model in models.items()}
     eval_batch = draw_batch()
     for run in runs.values():
         run.evaluate(eval_batch)
     progress = trange(args.steps, desc="fine-tuning", unit="step")
-    for _ in progress:
+    for step in progress:
         batch = draw_batch()
         for run in runs.values():
+            torch.manual_seed(step)
             run.step(batch)
         progress.set_postfix({name: f"{run.losses[-1]:.2f}" for name, run in runs.items()}, refresh=False)
     for run in runs.values():
@@ -80,6 +86,9 @@ def report(runs: dict[str, FineTuning], path: Path) -> None:
     print(f"\n{'One batch without dropout':26}{'before':>8}{'after':>12}")
     for name, run in runs.items():
         print(f"{name:22}{run.eval_losses[0]:12.4f}{run.eval_losses[-1]:12.4f}")
+    if "skipping" in runs:
+        gap = max(abs(a - b) for a, b in zip(runs["converted"].losses, runs["skipping"].losses, strict=True))
+        print(f"\nSkipping the padding moved a step's loss by at most {gap:.1e}.")
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
     print(f"\nLoss curves: {path}")
@@ -93,6 +102,7 @@ def make_parser(description: str, *, model: str, learning_rate: float, out: str)
     parser.add_argument("--model", default=model, help="a name on the Hugging Face Hub, or a folder")
     parser.add_argument("--steps", type=int, default=50, help="updates of each model")
     parser.add_argument("--learning-rate", type=float, default=learning_rate, help="AdamW's")
+    parser.add_argument("--skip-padding", action="store_true", help="also train a copy that skips the padding")
     parser.add_argument("--device", choices=devices, default=devices[0], help="where to train")
     parser.add_argument("--out", type=Path, default=Path(out), help="a folder for the plot")
     return parser

@@ -22,6 +22,7 @@ from leanops._convert.dropout.audit import Audit
 from leanops._convert.dropout.condition import MASK_SETTINGS, NEVER, DropoutCondition, read_settings
 from leanops._convert.dropout.scan import Scanner
 from leanops._convert.layers.replacing import replace_forward
+from leanops._convert.padding.stacks import Layer, Place, Stack
 from leanops._convert.state import ATTRIBUTE, ModelState, ModuleState, mask_settings_of, state_of
 from leanops.nn import Dropout, ScaledDotProductAttention
 
@@ -43,6 +44,10 @@ def module_state(settings: dict[str, Any]) -> ModuleState:
     state.lazy_weights = settings["lazy_weights"]
     state.replacement = rules.REPLACEMENTS.get(settings["replaces"])
     state.audit = settings["audit"] and Audit(*settings["audit"])
+    if place := settings.get("place"):
+        where, layers, index = place
+        stack = Stack(where, tuple(Layer(*each) for each in layers))
+        state.place = Place(state.model.stacks.setdefault((where, layers), stack), index)
     return state
 
 
@@ -64,6 +69,9 @@ def _reduce_state(state: ModuleState) -> tuple[Any, ...]:
         "replaces": state.replacement and state.replacement.stock,
         "audit": state.audit and (state.audit.batch_dims, state.audit.reported),
     }
+    if state.place:
+        stack, index = state.place
+        settings["place"] = stack.where, tuple(map(tuple, stack.layers)), index
     return module_state, (settings,)
 
 

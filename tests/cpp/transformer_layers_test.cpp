@@ -50,6 +50,10 @@ struct Encoder {
   static Tensor call(Layer& layer, const Inputs& in) {
     return layer->forward(in.x, in.mask, in.padding);
   }
+
+  static Tensor skip(Ours& layer, const Inputs& in) {
+    return layer->skip_padding(in.x, nn::Padding(in.padding), in.mask);
+  }
 };
 
 struct Decoder {
@@ -62,6 +66,11 @@ struct Decoder {
   template <class Layer>
   static Tensor call(Layer& layer, const Inputs& in) {
     return layer->forward(in.x, in.memory, in.mask, in.memory_mask, in.padding, in.memory_padding);
+  }
+
+  static Tensor skip(Ours& layer, const Inputs& in) {
+    return layer->skip_padding(in.x, in.memory, nn::Padding(in.padding), nn::Padding(in.memory_padding), in.mask,
+                               in.memory_mask);
   }
 };
 
@@ -454,6 +463,19 @@ TYPED_TEST(TransformerLayer, HasTorchsDefaultArgumentsInAnAnyModule) {
     expect_same_with(in.x);
     expect_same_with(in.x, in.mask);
   }
+}
+
+TYPED_TEST(TransformerLayer, SkipsPaddingWithTheSameMasks) {
+  this->build(this->options(kP));
+  const Inputs in = with_padding(with_biases(unmasked()));
+  const Tensor real = in.padding.logical_not().t().unsqueeze(2);
+  at::manual_seed(1);
+  const Results expected = this->results_of(TypeParam::call(this->ours, in) * real, *this->ours, in);
+  at::manual_seed(1);
+  const Tensor y = TypeParam::skip(this->ours, in);
+  EXPECT_TRUE(y.equal(y * real));
+  expect_close(this->results_of(y * real, *this->ours, in), expected);
+  EXPECT_THROW(TypeParam::skip(this->ours, in).sum().backward(), c10::Error);
 }
 
 TYPED_TEST(TransformerLayer, PrintsWhoseItIs) {

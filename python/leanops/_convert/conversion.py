@@ -20,6 +20,7 @@ from leanops._convert.layers.attention import ATTENTION
 from leanops._convert.layers.replacing import add_sdpa, replace_forward
 from leanops._convert.logits.heads import heads_of
 from leanops._convert.logits.tensor import missing_from_torch
+from leanops._convert.padding import stacks
 from leanops._convert.rules import Verdict
 from leanops._convert.state import (
     ATTRIBUTE,
@@ -42,7 +43,7 @@ _MANY_MODULES = 8
 """A child of this size is spared its parent's mode, which costs host time in each of its calls."""
 
 
-def convert(model: Model, *, portable: bool = False, lazy_logits: bool = False) -> Model:
+def convert(model: Model, *, portable: bool = False, skip_padding: bool = False, lazy_logits: bool = False) -> Model:
     """Speeds up a model in place, and returns it.
 
     Every dropout becomes leanops': modules, and the functions that a module's own code calls, attention among them.
@@ -53,8 +54,11 @@ def convert(model: Model, *, portable: bool = False, lazy_logits: bool = False) 
     Args:
         model: Any module.
         portable: Draw keys on the CPU, so that one seed gives the same masks on every device.
+        skip_padding: Run stacks of layers on a batch's real tokens alone. Outputs at padded positions are then finite
+            and otherwise unspecified, and backward raises if a gradient reaches one.
         lazy_logits: Compute a head's loss without its logits, and those only if they are read before backward.
-            A later call may turn this on, and only `restore` turns it off.
+
+    A later call may turn on either of the last two, and only `restore` turns them off.
     """
     if not isinstance(model, Module):
         raise TypeError(f"leanops.convert: model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -97,6 +101,8 @@ def convert(model: Model, *, portable: bool = False, lazy_logits: bool = False) 
         for module in names:
             if (own := state_of(module)) is not None and not own.methods.keys() <= vars(module).keys():
                 methods.rebind(module)  # Someone has deleted a patch of theirs, and ours with it.
+        if skip_padding:
+            _place_blocks(names)
         unwrapped.close()
     except BaseException:
         unwrapped.close()
@@ -123,6 +129,13 @@ def route(module: Module, state: ModuleState, conditions: Mapping[str, DropoutCo
     if is_attention or state.sdpa is not None:
         rates = (follow(module, path) for path in conditions["forward"].rates)
         add_sdpa(module, state, next((rate for rate in rates if isinstance(rate, float) and 0 <= rate <= 1), 0.0))
+
+
+def _place_blocks(names: dict[Module, str]) -> None:
+    layers = {module for module in names if _runs_apart(module, None)}
+    for module, place in stacks.places_in(names, layers):
+        if (state := state_of(module)) is not None and (state.is_block or module in layers):
+            state.place = place
 
 
 def _runs_apart(module: Module, verdict: object) -> bool:

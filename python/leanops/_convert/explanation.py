@@ -63,6 +63,7 @@ class Explanation:
     routed: list[Line]
     stock: list[Line]
     random: list[Line]
+    padding: list[Line]
 
     def __repr__(self) -> str:
         sections = {
@@ -70,6 +71,7 @@ class Explanation:
             "Dropout and attention by leanops": self.routed,
             "Stock": self.stock,
             "Random ops that are not leanops'": self.random,
+            **({"Padding": self.padding} if self.padding else {}),
         }
         text = []
         for title, lines in sections.items():
@@ -83,8 +85,8 @@ class Explanation:
 def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     """Runs `model(*args, **kwargs)` once, in the model's present mode, and returns a printable report.
 
-    It tells what ran fused, what stayed stock and why, and every random op that is not leanops'. The model, the
-    arguments and the generators of torch, Python and NumPy are left as they were.
+    It tells what ran fused, what stayed stock and why, every random op that is not leanops', and what share of the
+    batch was padding. The model, the arguments and the generators of torch, Python and NumPy are left as they were.
     """
     if not isinstance(model, Module):
         raise TypeError(f"leanops.explain: model must be a torch.nn.Module, but got {type(model).__name__}")
@@ -108,7 +110,7 @@ def explain(model: Module, /, *args: Any, **kwargs: Any) -> Explanation:
     return Explanation(
         *(
             [Line(kind, what, list(dict.fromkeys(calls)), len(calls)) for (kind, what), calls in sections[name].items()]
-            for name in ("fused", "routed", "stock", "random")
+            for name in ("fused", "routed", "stock", "random", "padding")
         )
     )
 

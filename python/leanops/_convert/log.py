@@ -14,6 +14,7 @@ class Summary(NamedTuple):
 
     fused: tuple[str, ...]
     stock: tuple[str, ...]
+    padding: tuple[str, ...] = ()
 
 
 Outcomes = dict[Module, list[Any]]

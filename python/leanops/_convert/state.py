@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch.nn import Module
 
 from leanops._convert.dropout.condition import DropoutCondition, MaskSettings
+from leanops._convert.padding.stacks import Place, Stack
 from leanops.nn import ScaledDotProductAttention
 
 ATTRIBUTE = "_leanops"
@@ -76,6 +77,8 @@ class ModelState:
     told: set[str] = field(default_factory=set)
     kinds: dict[str, Any] = field(default_factory=dict)
     """What the captures of each class of block share."""
+    stacks: dict[object, Stack] = field(default_factory=dict)
+    """Those that unpickling has made."""
 
 
 @dataclass(eq=False, repr=False)
@@ -103,6 +106,8 @@ class ModuleState:
     """Under `lazy_logits`, the weights by which its `forward` multiplies to make logits."""
     capture: BlockRunner | None = None
     audit: PendingAudit | None = None
+    place: Place | None = None
+    """A block or a transformer layer has one under `skip_padding`."""
 
     def __copy__(self) -> "ModuleState":
         own = {"methods": dict(self.methods), "conditions": dict(self.conditions), "capture": copy.copy(self.capture)}
@@ -111,6 +116,7 @@ class ModuleState:
     def __deepcopy__(self, memo: dict[int, Any]) -> "ModuleState":
         state = copy.copy(self)
         state.model, state.sdpa, state.capture = copy.deepcopy((self.model, self.sdpa, self.capture), memo)
+        state.place = copy.deepcopy(self.place, memo)
         return state
 
     def mask_settings(self) -> MaskSettings:
@@ -125,6 +131,12 @@ class ModuleState:
 def state_of(module: Module) -> ModuleState | None:
     """The module's own record. A wrapper that forwards attributes does not have its inner module's."""
     return module.__dict__.get(ATTRIBUTE)
+
+
+def place_of(module: Module) -> Place | None:
+    """Its place in a stack, if it may skip padding."""
+    state = module.__dict__.get(ATTRIBUTE)
+    return None if state is None else state.place
 
 
 def is_converted(module: Module) -> bool:

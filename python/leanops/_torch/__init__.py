@@ -120,6 +120,7 @@ onnx = Feature(
 routing = Feature(
     "routing a model's own dropout calls",
     DispatchMode="torch.utils._python_dispatch:TorchDispatchMode",
+    backward_pass_id="torch._C:_current_graph_task_id",
     has_mode="torch._C:_is_torch_function_mode_enabled",
     pop_mode="torch._C:_pop_torch_function_stack",
     push_mode="torch._C:_push_on_torch_function_stack",

@@ -67,6 +67,9 @@ _FOR_AOT_AUTOGRAD = "AUTOGRAD_SAVED_TENSORS_HOOKS"
 """That back end compiles saved-tensor hooks into a graph. Our graphs call whichever are set."""
 _serial = itertools.count()
 
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""From a graph's function, makes the one that is called in its place."""
+
 
 class _Captured(Exception):
     """Ends the call that captures, before the graph has run."""
@@ -85,7 +88,7 @@ class Client(Observer, Protocol):
     def route(self, site: CallSite, changed: Callable[[], list[object]]) -> Any:
         """Takes a call in one of the site's ways. `changed` gives the objects that the code has written to so far."""
 
-    def edit(self, graph: Graph, inputs: Sequence[object]) -> None:
+    def edit(self, graph: Graph, inputs: Sequence[object]) -> Wrapper:
         """Changes the graph in place, or raises. `inputs` are the real values of its tensors and sizes."""
 
     def takes_over(self, namespace: dict[str, Any], name: str) -> bool:
@@ -113,7 +116,7 @@ class Trace:
         if capturing.dispatch_modes():
             if is_tracing_dispatch():
                 return False
-            with _without_dispatch_modes():
+            with without_dispatch_modes():
                 return self.supports(method, module, args, kwargs)
         scope = {"method": method, "module": module, "args": args, "kwargs": kwargs}
         return present_modes() == self._modes and self._tree.holds(scope) and self.is_valid()
@@ -146,8 +149,8 @@ class Tracer:
             has_writes = bool(observation.changed())
             graph = copy.deepcopy(module.graph)  # Dynamo goes on to read the inputs of its own.
             finders[:] = take_objects(graph)
-            clients[0].edit(graph, inputs)
-            forward = restoring_modes(_function_of(module, graph), graph)
+            wrap = clients[0].edit(graph, inputs)
+            forward = restoring_modes(wrap(_function_of(module, graph)), graph)
 
             def run(*inputs: Any) -> Any:
                 if not is_armed:
@@ -164,7 +167,7 @@ class Tracer:
 
         routes = routing_calls(lambda site: clients[0].route(site, observation.changed))
         choice = symbols.chosen()
-        with _without_dispatch_modes(), _our_settings(), leaving_no_trace(), choice, observation.running(), routes:
+        with without_dispatch_modes(), _our_settings(), leaving_no_trace(), choice, observation.running(), routes:
             try:
                 capturing.optimize(backend, nopython=True, guard_filter_fn=needed)(entry)(*call)
             except _Captured:
@@ -215,7 +218,7 @@ def _our_settings() -> Iterator[None]:
 
 
 @contextmanager
-def _without_dispatch_modes() -> Iterator[None]:
+def without_dispatch_modes() -> Iterator[None]:
     """Dynamo does nothing under one, such as a FLOP counter or selective checkpointing's, and no guard holds."""
     modes = [capturing.pop_dispatch_mode(None) for _ in range(capturing.dispatch_modes())]
     try:

@@ -96,6 +96,20 @@ def test_a_sentence_model_without_dropout_reaches_the_stock_loss(run, device, ca
     assert "fused BertLayer" in caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("example", "build", "options"), [("finetune_lm.py", llama, ["--lora"]), ("finetune_sentences.py", bert, [])]
+)
+def test_skipping_the_padding_keeps_the_loss_curve(run, example, build, options, tmp_path, monkeypatch, caplog):
+    text = "".join(f"{f'{word} ' * (2 + index % 6)}\n\n" for index, word in enumerate(WORDS))
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+    runs, shared = {}, importlib.import_module("fine_tuning")
+    monkeypatch.setattr(shared, "report", lambda every, path, own=shared.report: (runs.update(every), own(every, path)))
+    run(example, build(), "--skip-padding", "--device", "cpu", *options)
+    assert runs["skipping"].losses == pytest.approx(runs["converted"].losses, abs=1e-3)
+    assert "did not skip" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("example", "build", "options", "message"),
     [

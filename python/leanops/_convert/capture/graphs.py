@@ -14,8 +14,9 @@ from leanops._convert.capture.callees import Callees
 from leanops._convert.capture.guards import CodeGuard
 from leanops._convert.capture.integration import Call
 from leanops._convert.log import Summary
+from leanops._convert.padding import skipping
 from leanops._torch.call_sites import CallSite, Untraceable
-from leanops._torch.capture import Trace, Tracer, reason_for
+from leanops._torch.capture import Trace, Tracer, Wrapper, reason_for
 from leanops._torch.isolation import capture_lock
 from leanops._torch.symbols import Symbols
 
@@ -61,16 +62,17 @@ class _Fuser(Inspector):
         except Untraceable as error:
             self._refuse(None, str(error))
 
-    def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> None:
+    def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> Wrapper:
         # Only a program that captures needs the patterns.
         from leanops._convert import patterns
         from leanops._convert.patterns.ir.effects import is_functional
 
         self.check_graph(graph, inputs)
         self.is_functional = is_functional(graph)
-        self.summary = patterns.fuse(graph)
+        self.summary, twin = patterns.fuse(graph)
         if not self.summary.fused:
             raise Refusal(NOTHING_TO_FUSE)
+        return functools.partial(skipping.entry_of, twin)
 
 
 class Graphs:

@@ -17,7 +17,8 @@ from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Gra
 from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.log import Reporter, Summary, listener
-from leanops._convert.state import state_of
+from leanops._convert.padding import skipping
+from leanops._convert.state import place_of, state_of
 from leanops._torch import MissingFromTorch, capturing, modules
 from leanops._torch.capture import has_dispatch_mode
 from leanops._torch.checkpoints import current_checkpoint
@@ -28,6 +29,8 @@ _MOST_FAILURES = 2
 """After that many layers of a kind have failed, the others are not tried."""
 _ONE_TOKEN = "it has one token and no gradients, as in a step of generation"
 _WRITES_IN_CHECKPOINT = "it changes Python objects inside a checkpoint, whose recomputation must repeat that"
+_FINAL_ERRORS = (torch.OutOfMemoryError, skipping.SkippedTooMuch)
+"""The stock code would only hide these."""
 
 _Mode = tuple[bool, bool]
 """Whether a block is training, and whether it has a stand-in. One that fails in one mode may well work in another."""
@@ -126,6 +129,8 @@ class Capture:
             decision = Decision(State.STOCK if stand_in.is_expected else State.IN_PARTS, stand_in.reason)
         else:
             decision = self._decide(call, mode, checkpoint is not None)
+        if decision.state is State.FUSED and ((place := place_of(block)) or listener.outcomes is not None):
+            decision = decision._replace(run=skipping.Visit(place, decision.run))
         if checkpoint is not None:
             checkpoints.note_path(checkpoint, block, decision.run)
         if decision.run is None:
@@ -207,6 +212,7 @@ class Capture:
             self._attach_parts(block, reason)
         if state is not State.STOCK and reason != NOTHING_TO_FUSE:
             self.kind.report.left(block, reason)
+            skipping.note_stock(place_of(block), reason)
         return output
 
     def _drop(self, graph: Graph | None) -> None:
@@ -245,7 +251,7 @@ def _can_start_again(decision: Decision, error: Exception) -> bool:
     """Whether a graph's op raised, and not the user's hook or signal handler, and no tensor has been written."""
     if isinstance(error, UnexpectedResult):
         return error.can_start_again
-    if decision.graph is None or not decision.graph.is_functional or isinstance(error, torch.OutOfMemoryError):
+    if decision.graph is None or not decision.graph.is_functional or isinstance(error, _FINAL_ERRORS):
         return False
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     homes = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}

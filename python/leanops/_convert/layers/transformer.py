@@ -18,7 +18,10 @@ from leanops._convert.dropout.functions import is_watched
 from leanops._convert.layers import attention, decomposed, dropout, fusible, scripts
 from leanops._convert.layers.decomposed import AttentionCall, Sublayer
 from leanops._convert.layers.replacing import LayerReplacement
-from leanops._convert.state import replacement_of
+from leanops._convert.log import listener
+from leanops._convert.padding import skipping
+from leanops._convert.padding.layers import packings_of
+from leanops._convert.state import place_of, replacement_of
 from leanops._torch.checkpoints import present_saving
 from leanops._torch.modules import children_of, keep_exported_path, script_only_method, weight_and_bias
 
@@ -35,7 +38,8 @@ def _encode(
 ) -> Any:
     # For inference torch has a fused path of its own, which skips padding.
     infers = not (self.training or torch.is_grad_enabled() or torch.jit.is_tracing())
-    if not (infers and getattr(self.self_attn, "batch_first", True)):
+    skips = src_key_padding_mask is not None and place_of(self) is not None
+    if skips or not (infers and getattr(self.self_attn, "batch_first", True)):
         output = ENCODER.run(self, src, None, [(src_mask, src_key_padding_mask, is_causal)])
         if output is not None:
             return output
@@ -140,7 +144,7 @@ class _Layer(LayerReplacement):
             memory = attention.as_stock_saves(memory, sublayers[1].first[0], batch_first)
         arguments = (memory, sublayers, calls, activation, batch_first, norm_first)
         is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        if not is_eager or (output := _run_in_one_call(x, *arguments)) is None:
+        if not is_eager or (output := _run_in_one_call(layer, x, *arguments)) is None:
             output = decomposed.run(decomposed.normalise(x, sublayers[0]) if norm_first else x, x, *arguments)
         return torch.zeros_like(x) + output if is_permuted else output
 
@@ -151,7 +155,7 @@ def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: A
 
 
 def _run_in_one_call(
-    x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], calls: list[AttentionCall], *form: Any
+    layer: Any, x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], calls: list[AttentionCall], *form: Any
 ) -> Tensor | None:
     """None for a tensor subclass, which must see public ops."""
     tensors: list[Tensor | None] = []
@@ -162,7 +166,14 @@ def _run_in_one_call(
         settings.append((sublayer.eps, *sublayer.inner_drop, *sublayer.last_drop, heads, is_causal))
     if not _REAL_TENSORS.issuperset(map(type, (x, memory, *tensors))):
         return None
-    return _layer_with(tuple(settings), *form)(x, memory, tensors, present_saving())
+    run = _layer_with(tuple(settings), *form)
+    if (place := place_of(layer)) is None and listener.outcomes is None:
+        return run(x, memory, tensors, present_saving(), [])
+    packings = packings_of(layer, place, [x] if memory is None else [x, memory], calls, batch_first=form[1])
+    output = run(x, memory, tensors, present_saving(), [each.tables for each in packings])
+    if place and packings and form[1]:
+        skipping.note_skipped(output, packings[0], place.stack)
+    return output
 
 
 @functools.lru_cache(maxsize=256)

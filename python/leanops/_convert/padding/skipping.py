@@ -42,6 +42,10 @@ class Unpackable(NamedTuple):
     has_attention: bool
 
 
+class SkippedTooMuch(RuntimeError):
+    """A layer needs positions that the layers before it have skipped."""
+
+
 class _Skipped(NamedTuple):
     """What is known of a tensor whose padded positions have no true values."""
 
@@ -96,7 +100,7 @@ def _refuse(place: Place, reason: str) -> None:
     """What is skipped is lost, so this pass cannot go on."""
     reason = f"{place.stack.layers[place.layer or 0].name} {reason}"
     place.stack.give_up(reason)
-    raise RuntimeError(
+    raise SkippedTooMuch(
         f"leanops.convert: skip_padding has skipped the padding of earlier layers, but {reason}. "
         f"From now on {place.stack.where} runs padded, so call the model again"
     )
@@ -111,7 +115,7 @@ def note_stock(place: Place | None, reason: str) -> None:
 class Visit:
     """One call of a block's graph. A checkpoint's recomputation calls it again, and gets the same choice."""
 
-    def __init__(self, place: Place | None, run: Callable[..., Any]) -> None:
+    def __init__(self, place: Place | None, run: Any) -> None:
         self._place, self._run = place, run
         self._packings: list[Packing] | None = None
 

@@ -3,6 +3,7 @@
 from torch.fx import Graph
 
 from leanops._convert.log import Summary
+from leanops._convert.padding.skipping import PackedGraph, Unpackable
 from leanops._convert.patterns import escapes
 from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
@@ -20,6 +21,7 @@ from leanops._convert.patterns.lora import find_lora
 from leanops._convert.patterns.losses import find_losses
 from leanops._convert.patterns.lowering import lower
 from leanops._convert.patterns.norms import find_norms
+from leanops._convert.patterns.packing import packed_twin
 from leanops._convert.patterns.planning import gather_plans
 from leanops._convert.patterns.rope import find_rope
 from leanops._convert.patterns.tidying import einsums_as_matmuls, remove_round_trips, tidy
@@ -52,8 +54,8 @@ _PASSES = (
 )
 
 
-def fuse(graph: Graph) -> Summary:
-    """Edits the graph. Its results stay the same to rounding, with the same dtypes and the same masks."""
+def fuse(graph: Graph) -> tuple[Summary, PackedGraph | Unpackable]:
+    """Edits the graph, and makes its packed twin. Results stay the same to rounding, with the same dtypes and masks."""
     note_routed_attention(graph)
     escapes.fence_grad_modes(graph)
     traced = set(graph.nodes)
@@ -66,8 +68,13 @@ def fuse(graph: Graph) -> Summary:
     escapes.copy_before_saving(graph)
     fused = lower(graph)
     effects.remove_unused(graph)
+    twin = packed_twin(graph, _finish)
+    _finish(graph)
+    return Summary(tuple(fused), tuple(leftovers(graph))), twin
+
+
+def _finish(graph: Graph) -> None:
     gather_plans(graph)
     escapes.remove_fences(graph)
     effects.remove_unused(graph)
     graph.lint()
-    return Summary(tuple(fused), tuple(leftovers(graph)))

@@ -151,20 +151,20 @@ def _fuse(path: list[_Step], result: Node) -> None:
             query, key = (_regroup(each, argument, node, result) for each in (query, key))
         scores = node
     is_regrouped = not same(shape_of(scores)[:-2], shape_of(value)[:-2])
-    own_value = _regroup(value, call(result, _batch_of, query), scores, result) if is_regrouped else value
+    own_value = _regroup(value, call(result, batch_of, query), scores, result) if is_regrouped else value
     seen = hidden and call(result, "logical_not", hidden[0], like=~example_of(hidden[0]))
     masking = Masking(hidden[1] if hidden and hidden[1] != -math.inf else None, is_decomposed=True)
     mask, padding = (mask, seen) if mask else (seen, None)
     output = Sdpa(query, key, own_value, mask, padding, drop, scale=scale, masking=masking).insert(result, like=result)
     if is_regrouped:
-        output = _regroup(output, call(result, _batch_of, value), result, result)
+        output = _regroup(output, call(result, batch_of, value), result, result)
     replace(result, output)
     for step in reversed(path):
         result.graph.erase_node(step.node)
 
 
 def _regroup(x: Node, batch: Any, like: Node, before: Node) -> Node:
-    return call(before, _regrouped, x, batch, like=_regrouped(example_of(x), shape_of(like)[:-2]))
+    return call(before, regrouped, x, batch, like=regrouped(example_of(x), shape_of(like)[:-2]))
 
 
 def _regroup_mask(mask: Node, query: Node, batch: Any, like: Node, before: Node) -> Node:
@@ -175,14 +175,16 @@ def _regroup_mask(mask: Node, query: Node, batch: Any, like: Node, before: Node)
 # The rest runs in the graph.
 
 
-def _batch_of(x: Tensor) -> tuple[int, ...]:
+def batch_of(x: Tensor) -> tuple[int, ...]:
+    """The sizes before those of its matrices."""
     return x.shape[:-2]
 
 
-def _regrouped(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+def regrouped(x: Tensor, batch: tuple[int, ...]) -> Tensor:
+    """The same matrices, with these leading sizes."""
     return x.reshape(*batch, *x.shape[-2:])
 
 
 def _regrouped_like_scores(x: Tensor, query: Tensor, batch: tuple[int, ...]) -> Tensor:
     x = torch.atleast_2d(x)
-    return _regrouped(x.expand(*query.shape[:-2], *x.shape[-2:]), batch)
+    return regrouped(x.expand(*query.shape[:-2], *x.shape[-2:]), batch)

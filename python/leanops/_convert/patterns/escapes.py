@@ -97,10 +97,11 @@ def _in_stock_strides(x: Node, fence: Node) -> Node:
     order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
     if is_contiguous(fence):
         return call(fence, "contiguous", x, like=fence)
-    return call(fence, _dense_in_order, x, order, like=fence) if is_contiguous(fence, order) else x
+    return call(fence, dense_in_order, x, order, like=fence) if is_contiguous(fence, order) else x
 
 
-def _dense_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+def dense_in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """x, laid out with its dimensions in this order."""
     if x.permute(order).is_contiguous():
         return x
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)

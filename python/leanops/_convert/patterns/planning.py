@@ -88,14 +88,15 @@ def _asks_inputs_for_sizes(node: Node) -> bool:
     """Has a call that reads a tensor's shape read the graph's inputs instead, if they tell."""
     if not isinstance(shape := example_of(node), torch.Size):
         return False
-    sizes = [_size_from_inputs(node.graph, each) for each in shape]
+    sizes = [size_from_inputs(node.graph, each) for each in shape]
     if None in sizes:
         return False
     node.op, node.target, node.args, node.kwargs = "call_function", torch.Size, (sizes,), {}
     return True
 
 
-def _size_from_inputs(graph: Graph, size: Any) -> int | Node | None:
+def size_from_inputs(graph: Graph, size: Any) -> int | Node | None:
+    """The size as a number or as one of the graph's inputs, if it is either."""
     if isinstance(size, int):
         return size
     symbols = (node for node in graph.find_nodes(op="placeholder") if isinstance(example_of(node), torch.SymInt))
@@ -131,7 +132,7 @@ def _entries(sizes: Any, before: Node) -> Any:
 
 def _is_glue(node: Node) -> bool:
     """Whether it is a view or a cast that a plan has a step for."""
-    return _is_copy(node) or (is_float(node) and (_permutation(node) is not None or _new_sizes(node) is not None))
+    return _is_copy(node) or (is_float(node) and (permutation(node) is not None or _new_sizes(node) is not None))
 
 
 def _is_copy(node: Node) -> bool:
@@ -139,7 +140,8 @@ def _is_copy(node: Node) -> bool:
     return is_clone or (is_cast(node) and dtype_of(node) != dtype_of(first(node)))
 
 
-def _permutation(node: Node) -> list[int] | None:
+def permutation(node: Node) -> list[int] | None:
+    """The order in which the call takes its operand's dimensions, if it only permutes them."""
     name, dims = name_of(node), list(range(len(shape_of(node))))
     if name == "contiguous":  # Steps take any strides.
         return dims
@@ -159,7 +161,9 @@ def _permutation(node: Node) -> list[int] | None:
 def _new_sizes(node: Node) -> list[Any] | None:
     if name_of(node) not in {*RESHAPES, "squeeze", "unsqueeze"} or not views.is_view(node):
         return None
-    sizes = [_size_from_inputs(node.graph, each) for each in shape_of(node)]
+    if name_of(node) == "reshape" and isinstance(given := node.args[-1], list) and len(node.all_input_nodes) == 1:
+        return list(given)  # A packed graph's examples are those of its padded tensors.
+    sizes = [size_from_inputs(node.graph, each) for each in shape_of(node)]
     if None in sizes and (sizes.count(None) > 1 or 0 in sizes):
         return None
     return [-1 if each is None else each for each in sizes]
@@ -208,7 +212,7 @@ def _add(plan: Plan, node: Node, slots: dict[Node, Any]) -> Slot | tuple[Slot, .
             return x[node.args[1]]  # type: ignore[no-any-return]
         if _is_copy(node):
             return plan.cast(x, dtype_of(node))
-        if (dims := _permutation(node)) is None:
+        if (dims := permutation(node)) is None:
             return plan.reshape(x, _new_sizes(node) or [])
         return x if dims == sorted(dims) and isinstance(x, Slot) else plan.permute(x, dims)
     step: Any = type(original)(*map_arg(node.args, lambda each: slots.get(each, each)))
@@ -229,7 +233,7 @@ def _add(plan: Plan, node: Node, slots: dict[Node, Any]) -> Slot | tuple[Slot, .
             return plan.gate(gate, up, activation, dropout)
         case Rope(query, key, cos, sin, interleaved, norms):
             return plan.rope(query, key, Rotation(cos, sin, interleaved, norms))
-    options = AttentionOptions(step.mask, step.padding, step.dropout, step.is_causal, step.scale, step.masking)
+    options = AttentionOptions._make(getattr(step, name) for name in AttentionOptions._fields)
     if isinstance(step, FusedQkvSdpa):
         rotation = Rotation(step.cos, step.sin, step.interleaved, step.norms)
         return plan.fused_qkv_attention(step.qkv, step.heads, step.key_heads, rotation, options)

@@ -45,6 +45,9 @@ PURE = frozenset(
 )
 """These give values that depend on their operands' values alone, unless an argument such as `out` says otherwise."""
 
+POINTWISE = frozenset(f"{_ARITHMETIC} {_LOGIC}".split()) - {"all", "any", "isin"}
+"""Of those, the arithmetic and logic that works element by element."""
+
 PURE_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "real", "imag", "values", "indices"})
 
 RANDOM = frozenset({"rand", "randn", "randint", "randperm"})

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import nodes
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad
-from leanops._plans import Dropout, HeadNorms, Masking, NormOptions
+from leanops._plans import Dropout, HeadNorms, Masking, NormOptions, Sequences
 
 _Self = TypeVar("_Self", bound="Step")
 
@@ -215,6 +215,7 @@ class Sdpa(Step):
     scale: float | None = None
     enable_gqa: Any = False
     masking: Masking = Masking()  # noqa: RUF009 (it is a tuple)
+    sequences: Sequences | None = None
 
     def effects(self) -> Effects:
         saves = (self.query, self.key, self.value, self.mask, self.padding)
@@ -238,6 +239,7 @@ class FusedQkvSdpa(Step):
     sin: Node | None = None
     interleaved: bool = False
     norms: HeadNorms | None = None
+    sequences: Sequences | None = None
 
     def effects(self) -> Effects:
         saves = (self.qkv, self.mask, self.padding, self.cos, self.sin, *(self.norms[:2] if self.norms else ()))

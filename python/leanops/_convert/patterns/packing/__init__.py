@@ -1,6 +1,7 @@
 """Makes the twin of a fused graph that runs on a batch's real rows alone. It takes and gives padded tensors."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -102,4 +103,4 @@ def _is_gemm(step: Step) -> bool:
 
 def _function_of(graph: Graph) -> Callable[..., Any]:
     """The graph's code without its nodes, which hold fake tensors."""
-    return type(GraphModule(nn.Module(), graph)).forward.__get__(graph.__class__)  # type: ignore[no-any-return]
+    return functools.partial(type(GraphModule(nn.Module(), graph)).forward, None)

@@ -225,8 +225,8 @@ class Packer:
         """Leaves padded a bias that is made of each query or key alone, as DeBERTa's is."""
         name, tokens = name_of(node), self._tokens_in(node)
         if name == "matmul" and len(node.args) == 2:
-            sides = zip(node.args, (-1, -2), strict=True)
-            if any(x in self._padded_biases or (x in tokens and has_tokens(self._layouts[x].dims[dim])) for x, dim in sides):
+            summed = [self._layouts[x].dims[dim] for x, dim in zip(node.args, (-1, -2), strict=True) if x in tokens]
+            if any(map(has_tokens, summed)) or not self._padded_biases.isdisjoint(node.all_input_nodes):
                 raise _mixes(node)
         elif self._padded_biases.isdisjoint(node.all_input_nodes):
             return False
@@ -243,7 +243,10 @@ class Packer:
         if sum(map(len, memories)) != len(set().union(*memories)):
             raise Refusal("returns tensors that share memory", may_mix=False)
         given: Any = output.args[0]
-        own = [x in results and self._layouts[x].batch == 0 and moves.has_tokens_first(self._layouts[x].dims) for x in given]
+        own = [
+            x in results and self._layouts[x].batch == 0 and moves.has_tokens_first(self._layouts[x].dims)
+            for x in given
+        ]
         for x in results:
             readers = [user for user in x.users if user is not output and user is not self._unpacked.get(x)]
             self._unpacked.pop(x, None)
