@@ -47,9 +47,7 @@ def with_lora(model: Any, args: argparse.Namespace) -> Any:
 def make_parser() -> argparse.ArgumentParser:
     """The command line."""
     parser = fine_tuning.make_parser(__doc__, model="distilbert/distilgpt2", learning_rate=1e-4, out="out/finetune")
-    parser.add_argument(
-        "--batch", type=int, default=4, help="windows of the text in each step, or with --skip-padding paragraphs"
-    )
+    parser.add_argument("--batch", type=int, default=4, help="windows or paragraphs in each step")
     parser.add_argument("--length", type=int, default=128, help="tokens in each window")
     parser.add_argument("--lora", action="store_true", help="train PEFT's LoRA adapters in place of the weights")
     parser.add_argument("--lora-rank", type=int, default=16, help="of each adapter")

@@ -112,7 +112,7 @@ MIXING = {
     "roll": lambda y: y.roll(-1, 1),
     "shift": lambda y: torch.cat([y[:, 1:], y[:, :1]], 1),
     "the last token": lambda y: y + y[:, -1:],
-    "a reshape across tokens": lambda y: y.reshape(y.size(0), WIDTH, -1).softmax(-1).reshape(y.shape),
+    "a reshape across tokens": lambda y: y.reshape(y.size(0), 8, -1).softmax(-1).reshape(y.shape),
     "a norm over tokens": lambda y: F.layer_norm(y, y.shape[1:]),
     "tokens for features": lambda y: y @ (y.transpose(1, 2) @ y),
     "convolution": lambda y: F.conv1d(y.transpose(1, 2), torch.ones(WIDTH, WIDTH, 3), padding=1).transpose(1, 2),

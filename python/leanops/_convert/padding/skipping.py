@@ -25,8 +25,8 @@ class PackedGraph(NamedTuple):
     """For each batch of tokens, one padded input. The block's own comes first, and then an encoder's."""
     sources: tuple[int, ...]
     """What the masks are made of."""
-    masks: Callable[..., Sequence[Sequence[Masks]]] | None
-    """From those, the masks over each batch's keys. None if there is no attention, as in a head."""
+    masks: Callable[..., Sequence[Sequence[Any]]] | None
+    """From those, the fields of the `Masks` over each batch's keys. None if there is no attention, as in a head."""
     recipe: str
     """Equal for two graphs whose `masks` do the same."""
     output: int | None
@@ -154,11 +154,14 @@ class Visit:
             return [earlier.packing] if self._place and earlier and is_worthwhile else []
         seeds, sources = [inputs[index] for index in graph.seeds], [inputs[index] for index in graph.sources]
 
+        def read_all() -> list[Packing]:
+            return [Packing(list(map(Masks._make, each)), x) for each, x in zip(masks(*sources), seeds, strict=True)]
+
         def read() -> list[Packing] | None:
             if graph.run is None:
                 return None
             how = graph.recipe, *[x.shape[:2] for x in seeds]
-            return read_once(block, how, sources, lambda: list(map(Packing, masks(*sources), seeds)))
+            return read_once(block, how, sources, read_all)
 
         return choose(block, self._place, seeds[0], read)
 

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from leanops._convert.dropout import unconverted_rng
-
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _ROW_WISE = (nn.Identity, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU)
 _SETTINGS = (bool, str, type(None))
@@ -71,7 +69,7 @@ class Stack:
         if not self._has_told:
             self._has_told = True
             message = "leanops.convert: did not skip the padding, because %s (%s)"
-            unconverted_rng.logger.log(logging.WARNING, message, reason, self.where)
+            logging.getLogger("leanops").warning(message, reason, self.where)
 
     def _first_unknown(self) -> str | None:
         return next((layer.name for layer in self.layers if not layer.traits <= self._proved), None)

@@ -57,14 +57,13 @@ class MaskReader:
                 return map_arg(self._sizes[node], copied)
             if node not in copies and node.op == "placeholder":
                 sources.append((node, is_tensor(node)))
-                with graph.inserting_before(next((each for each in graph.nodes if each.op != "placeholder"), None)):
-                    copies[node] = graph.placeholder(f"source{len(sources)}")
+                copies[node] = graph.placeholder(f"source{len(sources)}")
             elif node not in copies:
                 op, target, *arguments = self._calls[node]
                 copies[node] = graph.create_node(op, target, *map_arg(arguments, copied))
             return copies[node]
 
-        graph.output(map_arg(masks, copied))
+        graph.output(map_arg([list(map(tuple, each)) for each in masks], copied))  # Its code cannot name `Masks`.
         return sources, graph, graph.python_code("self").src
 
     def _has(self, node: Node) -> bool:

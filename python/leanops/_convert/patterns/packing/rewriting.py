@@ -90,6 +90,9 @@ class Packer:
             return
         if node in self._biases and self._stays_padded(node):
             return
+        if name == "getitem" and tokens == [first(node)] and _is_cached_tail(node):
+            node.replace_input_with(tokens[0], self._unpack(tokens[0], node))
+            return
         if name in row_wise.TAKE_A_DTYPE and first(node) not in tokens:
             return
         if not tokens or len({self._layouts[x].batch for x in tokens}) > 1 or effects.writes(node):
@@ -298,6 +301,16 @@ def _only_read_as_masks(graph: Graph) -> set[Node]:
         if readers and all(user in found or is_mask_of(node, user) for user in readers):
             found.add(node)
     return found
+
+
+def _is_cached_tail(node: Node) -> bool:
+    """Whether it only gives a sliding window's cache the last of the keys or values that attention reads."""
+    is_returned = all(user.op == "output" or (memory.is_fence(user) and _is_returned(user)) for user in node.users)
+    return is_returned and any(Sdpa.at(user) for user in first(node).users)
+
+
+def _is_returned(node: Node) -> bool:
+    return all(user.op == "output" for user in node.users)
 
 
 def _width_dropped(node: Node, step: Step) -> Any:
