@@ -14,6 +14,7 @@ PANELS = {
 }
 PEERS = [
     ("leanops", "#0072b2", ["ours"]),
+    ("with its flags", "#003a5c", ["skip_padding", "both_flags"]),
     ("floor (a copy)", "#999999", ["floor"]),
     ("eager", "#cc79a7", ["eager"]),
     ("TorchScript", "#009e73", ["script"]),

@@ -8,7 +8,10 @@ from benchmarks.models import networks
 from benchmarks.models.batches import Lengths
 from benchmarks.models.networks import Network
 
-FLAGS: dict[str, dict[str, bool]] = {"portable": {"portable": True}, "lazy_logits": {"lazy_logits": True}}
+FLAGS: dict[str, dict[str, bool]] = {
+    **{flag: {flag: True} for flag in ("portable", "skip_padding", "lazy_logits")},
+    "both_flags": {"skip_padding": True, "lazy_logits": True},
+}
 """The contenders that pass keyword arguments to `convert`. A job has those that its targets or its `beside` name."""
 OURS = ("ours", *FLAGS, "known_lengths", "no_replay", "ours_p0")
 LIGER, LIGER_MODELS = ("liger", "liger_logits"), ("llama", "qwen3")
@@ -104,9 +107,18 @@ def speedups(eager: float, compiled: float, *, liger: float | None = None, peak:
     ]
 
 
-def against_the_best(speedup: float, *, liger: bool = False) -> Target:
+def against_the_best(speedup: float, *, liger: bool = False, ours: str = "ours") -> Target:
     """How many times as fast as the best one-line peer we must be."""
-    return Target([*COMPILE, *GRAPHS, "eager", *(LIGER if liger else ())], "wall", 1 / speedup)
+    return Target([*COMPILE, *GRAPHS, "eager", *(LIGER if liger else ())], "wall", 1 / speedup, ours=ours)
+
+
+def without_padding(speedup: float, *, liger: bool = False, peak: bool = False) -> list[Target]:
+    """The targets of a job whose padding is worth skipping. With `peak`, its memory must halve."""
+    return [
+        against_the_best(speedup, liger=liger, ours="skip_padding"),
+        Target(["hand_tuned"], "wall", 1 / 1.2, ours="skip_padding"),
+        *([Target(["ours"], "peak", 0.5, ours="skip_padding")] if peak else []),
+    ]
 
 
 AS_WITH_GRAPHS = Target(GRAPHS, "wall", 1)
@@ -118,6 +130,13 @@ LAZY_LOGITS = [
     Target(["liger"], "peak", 1, strict=True, ours="lazy_logits"),
 ]
 FEW_LABELS = Target(["ours"], "wall", 1 / 1.15, ours="lazy_logits")
+BOTH_FLAGS = [
+    Target(["hand_tuned"], "wall", 1 / 1.4, ours="both_flags"),
+    Target(["hand_tuned"], "peak", 0.6, ours="both_flags"),
+]
+CHEAP_SKIPPING = Target(["ours"], "wall", 1.1, ours="skip_padding")
+NOTHING_TO_SKIP = Target(["ours"], "wall", 1.02, ours="skip_padding")
+ON_THE_CPU = [NO_SLOWER, Target(["eager", *COMPILE], "wall", 1 / 2, ours="skip_padding")]
 ONE_NODE = Target([], "nodes", 1)
 AT_NEW_LENGTHS = [NO_SLOWER, Target(["known_lengths"], "wall", 1.1), Target(["no_replay"], "wall", 1)]
 # The margin on memory is for the keys, and the allocator's rounding.
@@ -167,15 +186,17 @@ LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2,
 LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS)
 QLORA = replace(LORA, name="model/qlora", network=replace(LORA.network, is_quantised=True))
 SFT = ragged("model/sft", networks.QWEN3, 8, Lengths(500, 400, 2048), gib=70, hand_tuned=NO_GRAPHS)
+EMBED = ragged("model/embed", replace(networks.BERT, head=networks.ENCODER), 128, *PAIRS, gib=20, hand_tuned=BLOCKS)
+REVIEWS = ragged("model/reviews", networks.MODERNBERT, 16, Lengths(300, 225, 1024), gib=17, hand_tuned=BLOCKS)
 FINE_TUNING = [
-    replace(GLUE, steps=64, targets=[AS_WITH_GRAPHS]),
+    replace(GLUE, steps=64, targets=[AS_WITH_GRAPHS, CHEAP_SKIPPING]),
     replace(GLUE, name="model/glue/trainer", steps=16, accumulation=2, targets=[against_the_best(1.3)]),
-    ragged("model/embed", replace(networks.BERT, head=networks.ENCODER), 128, *PAIRS, gib=20, hand_tuned=BLOCKS),
-    ragged("model/reviews", networks.MODERNBERT, 16, Lengths(300, 225, 1024), gib=17, hand_tuned=BLOCKS),
-    replace(LORA, targets=[against_the_best(3, liger=True), Target(["eager"], "peak", 1)]),
+    replace(EMBED, targets=without_padding(2.2, peak=True)),
+    replace(REVIEWS, targets=without_padding(2.5, peak=True)),
+    replace(LORA, targets=[against_the_best(3, liger=True), Target(["eager"], "peak", 1)], beside=["skip_padding"]),
     replace(LORA_SAVED, targets=[against_the_best(1.4, liger=True)]),
     replace(QLORA, targets=[against_the_best(2, liger=True)]),
-    replace(SFT, steps=16, beside=["lazy_logits"]),
+    replace(SFT, steps=16, targets=[*without_padding(2.7, liger=True), *BOTH_FLAGS]),
 ]
 MAIN = [
     Job("model/bert/short", networks.BERT, 32, 128, [*speedups(2, 1.2), AS_WITH_GRAPHS, PORTABLE], padded=True),
@@ -184,7 +205,7 @@ MAIN = [
     Job("model/vit", networks.VIT, 128, 224, speedups(1.5, 1.15), 13),
     Job("model/t5", networks.T5, 32, 512, [*speedups(3, 1.5), against_the_best(1.25)], 30, padded=True),
     Job("model/modernbert", networks.MODERNBERT, 32, 512, speedups(2.2, 1.15, peak=0.75), 14, padded=True),
-    language_model("model/llama", networks.LLAMA, *LAZY_LOGITS, eager=1.4, peak=0.67),
+    language_model("model/llama", networks.LLAMA, *LAZY_LOGITS, NOTHING_TO_SKIP, eager=1.4, peak=0.67),
     language_model("model/qwen3", networks.QWEN3, against_the_best(1.1, liger=True), *LAZY_LOGITS, eager=2, peak=0.6),
     language_model("model/llama/lora", networks.LLAMA_LORA, eager=1.7, peak=0.55),
 ]
@@ -220,8 +241,8 @@ _JOBS = [
     ),
     Job("model/resnet", networks.RESNET, 128, 224, [NO_SLOWER], 9),
     *(step for job in ONE_SEQUENCE for step in small_steps(job)),
-    replace(MINILM_PAIRS, steps=8, targets=[NO_SLOWER], beside=COMPILE),
-    replace(MINILM_PAIRS, steps=8, targets=[NO_SLOWER], beside=COMPILE, name="model/minilm/embed_eval", training=False),
+    replace(MINILM_PAIRS, steps=8, targets=ON_THE_CPU),
+    replace(MINILM_PAIRS, steps=8, targets=ON_THE_CPU, name="model/minilm/embed_eval", training=False),
     *MINILM_STEPS,
     on_cpu(Job("model/minilm/no_dropout", networks.MINILMS[0].changed(**NO_DROPOUT), 16, 128, [NO_SLOWER])),
     *small_steps(on_cpu(Job("model/bert/two_layers", networks.BERT.changed(num_hidden_layers=2), 1, 128, [NO_SLOWER]))),
