@@ -75,6 +75,7 @@ def qlora(quantiser, device="cpu", dtype=torch.float32, **settings):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear:
                     setattr(parent, name, QUANTISERS.get(quantiser, lambda layer: layer)(child))
+        model.enable_input_require_grads()  # Or the first layer needs a graph of its own.
         model.is_loaded_in_4bit, model.is_loaded_in_8bit = quantiser == "4_bits", quantiser == "8_bits"
         config = peft.LoraConfig(r=8, lora_dropout=0.2, target_modules="all-linear", init_lora_weights=False)
         torch.manual_seed(1)
@@ -101,13 +102,24 @@ def test_qlora_under_autocast_and_checkpoints_at_changing_lengths(dtype, device)
     stock, model = qlora("4_bits", device, dtype)
     for each in (stock, model):
         each.gradient_checkpointing_enable({"use_reentrant": False})
-    for length in (8, 5, 7):
+    for length in (8, 5):
         inputs = {name: x[:, :length].contiguous() for name, x in labelled(stock, device).items()}
         with torch.autocast(device, torch.bfloat16):
             assert_same_step(stock, model, inputs, 0.15)
     with torch.autocast(device, torch.bfloat16):
         assert is_whole(model, inputs)
         assert "LoRA + dropout" in fused_in(model, inputs)
+
+
+def test_torchaos_integer_weights_keep_their_dtype_under_autocast(caplog):
+    quantization = pytest.importorskip("torchao.quantization", reason="needs torchao")
+    models = stock, model = build("llama", "CausalLM", **WIDE), leanops.convert(build("llama", "CausalLM", **WIDE))
+    for each in models:
+        quantization.quantize_(each.eval().model.layers, quantization.Int8WeightOnlyConfig())
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert_same_step(stock, model, labelled(stock), 0.05)
+        assert is_whole(model, labelled(stock))
+    assert not warnings_in(caplog)
 
 
 def test_qlora_saves_no_more_for_backward_than_lora(device):

@@ -24,8 +24,9 @@ class QuantisedLayers(Integration):
         if forward is nn.Linear.forward:
             if type(weight) in ORDINARY_TENSORS or not type(weight).__module__.startswith("torchao."):
                 return None
-            # Its other kinds of weight may quantise the input, with one scale for all rows.
-            name, predict, is_row_wise = "quantised", _in_autocasts_dtype, type(weight).__name__ == "NF4Tensor"
+            # NF4 is dequantised for torch's GEMM. Other kinds may quantise the input, with one scale for all rows.
+            is_row_wise = type(weight).__name__ == "NF4Tensor"
+            name, predict = "quantised", _in_autocasts_dtype if is_row_wise else _in_inputs_dtype
         elif home_of(forward) != _BITSANDBYTES:
             return None
         elif forward.__qualname__ == "Linear4bit.forward":
