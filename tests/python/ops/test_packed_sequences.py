@@ -251,7 +251,8 @@ def test_a_large_call_stores_its_dropout_bits(is_causal, width, kind):
     inputs += [torch.randn(8, 517, 517, device="cuda").bfloat16()] * (kind == "learned")
     seen = torch.rand(8, 1, 517, 517, device="cuda") < 0.8 if kind == "bool" else None
     kernels = kernels_of(lambda: assert_matches(side, side, inputs, seen=seen, is_causal=is_causal))
-    assert sum("make_dropout_bits" in kernel for kernel in kernels) == 2
+    # The output leaves the plan, so backward runs forward again.
+    assert sum("make_dropout_bits" in kernel for kernel in kernels) == 3
 
 
 @pytest.mark.cuda
