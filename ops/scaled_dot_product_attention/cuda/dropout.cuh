@@ -37,21 +37,29 @@ LEANOPS_INLINE uint32_t kept_in_blocks(const Dropout& dropout, uint64_t first) {
   return word;
 }
 
-/// The word whose first key has this mask index.
-LEANOPS_INLINE uint32_t word_at(const Dropout& dropout, uint64_t index) {
-  constexpr int kBlocks = kWordKeys / kVecSize;
-  const uint32_t word = kept_in_blocks<kBlocks>(dropout, index / kVecSize);
-  if (!dropout.is_skewed) return word;
-  const uint32_t next = kept_in_blocks<1>(dropout, index / kVecSize + kBlocks), skew = index % kVecSize;
+constexpr int kWordBlocks = kWordKeys / kVecSize;
+
+/// The word that starts `skew` elements into `word`, and ends in the block after that, `next`.
+LEANOPS_INLINE uint32_t skewed_word(uint32_t word, uint32_t next, uint32_t skew) {
   const uint32_t even = __byte_perm(word, next, 0x5410), odd = __byte_perm(word, next, 0x7632);
   return __byte_perm((skew % 2 ? odd : even) >> skew / 2, (skew % 2 ? even : odd) >> (skew + 1) / 2, 0x5410);
 }
 
+/// The word whose first key has this mask index.
+LEANOPS_INLINE uint32_t word_at(const Dropout& dropout, uint64_t index) {
+  const uint32_t word = kept_in_blocks<kWordBlocks>(dropout, index / kVecSize);
+  if (!dropout.is_skewed) return word;
+  return skewed_word(word, kept_in_blocks<1>(dropout, index / kVecSize + kWordBlocks), index % kVecSize);
+}
+
+LEANOPS_INLINE int64_t index_at(const Dropout& dropout, const Head& head, int query, int key) {
+  return dropout.first_index + head.offset(dropout.index) + query * dropout.index.row + key;
+}
+
 /// Returns the mask index of the first key of the word that this thread makes.
 LEANOPS_INLINE int64_t own_index(const Dropout& dropout, const Head& head, Tile tile) {
-  const int query = tile.query * kTile + group_thread() % kTile,
-            key = tile.key * kTile + group_thread() / kTile * kWordKeys;
-  return dropout.first_index + head.offset(dropout.index) + query * dropout.index.row + key;
+  return index_at(dropout, head, tile.query * kTile + group_thread() % kTile,
+                  tile.key * kTile + group_thread() / kTile * kWordKeys);
 }
 
 /// Brings a group the dropout bits of each tile in one row of them, or column. They are there after `finish_loads`.
