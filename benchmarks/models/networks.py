@@ -1,5 +1,6 @@
 """Models with random weights, nearly all from Hugging Face. Nothing is downloaded."""
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -125,7 +126,7 @@ def blocks(module: nn.Module) -> list[nn.Module]:
 
 def quantise(model: Any) -> None:
     """Does what `from_pretrained` does with `load_in_4bit`, NF4 and double quantisation."""
-    import bitsandbytes
+    bitsandbytes = importlib.import_module("bitsandbytes")
 
     for parent in [module for block in blocks(model) for module in block.modules()]:
         for name, old in parent.named_children():

@@ -164,7 +164,7 @@ class Plan:
         x: Any,
         down: Any,
         up: Any,
-        scale: float,
+        scale: Any,
         dropout: Dropout | None = None,
         *,
         weight: Any = None,

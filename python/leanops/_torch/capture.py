@@ -123,7 +123,10 @@ class Trace:
 
     def is_valid(self) -> bool:
         """Whether the guards still stand. Dynamo withdraws them when an object that they know by address dies."""
-        return self._guards.cache_entry is not None
+        if hasattr(self._guards, "cache_entry"):  # This is faster, but later torches keep no such link.
+            return self._guards.cache_entry is not None
+        cached = capturing.cache_entries(self._key)
+        return bool(cached) and cached[0].guard_manager is self._guards
 
     def was_reset(self) -> bool:
         """Whether `torch.compiler.reset` has dropped the graph."""

@@ -64,7 +64,8 @@ class Symbols:
 
 
 def _run_for_any_probability(run: Any, tracer: Any, node: Node, args: Any, kwargs: Any, module: Any) -> Any:
-    if (leanops_name(node.target) or getattr(node.target, "__name__", node.target)) in _TAKE_A_PROBABILITY:
+    target: Any = node.target
+    if (leanops_name(target) or getattr(target, "__name__", target)) in _TAKE_A_PROBABILITY:
         args, kwargs = tuple(map(_any_probability, args)), {key: _any_probability(x) for key, x in kwargs.items()}
     return run(tracer, node, args, kwargs, module)
 
