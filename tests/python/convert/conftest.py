@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from leanops._convert import rules
+from leanops._convert.padding import skipping
 from leanops._torch.capture import Tracer
 from plans import watching_plans
 
@@ -19,6 +20,12 @@ def report(caplog):
 @pytest.fixture(autouse=True)
 def _own_rules(monkeypatch):
     monkeypatch.setattr(rules, "_registered", dict(rules._registered))
+
+
+@pytest.fixture
+def _skipping_at_any_size(monkeypatch):
+    """On a GPU, a test's model is too small for skipping its padding to pay."""
+    monkeypatch.setattr(skipping, "LEAST_ON_TENSOR_CORES", 0)
 
 
 @pytest.fixture

@@ -14,7 +14,10 @@ from torch.utils.checkpoint import checkpoint
 
 import leanops
 from architectures import assert_close
+from leanops._convert.padding.packings import Packing
 from padded_batches import assert_same_with_the_flag, converted_pair, real_positions, real_results, skipping_layers
+
+pytestmark = pytest.mark.usefixtures("_skipping_at_any_size")
 
 WIDTH, HEADS = 16, 2
 
@@ -213,8 +216,6 @@ def test_two_passes_before_one_backward_under_checkpoints():
 
 
 def test_nothing_outlives_a_step():
-    from leanops._convert.padding.packings import Packing
-
     model = leanops.convert(Stack(), skip_padding=True)
     for _ in range(3):
         real_results(model, *batch())
@@ -248,6 +249,17 @@ def test_a_step_waits_for_the_gpu_only_to_read_the_mask():
             (model(x, inputs["mask"]) * weights).sum().backward()
     waits = [each for each in profile.events() if each.name == "cudaStreamSynchronize"]
     assert 1 <= len(waits) <= 2  # One copy each way.
+
+
+@pytest.mark.cuda
+def test_a_gpu_skips_only_what_pays_for_the_hosts_time(monkeypatch):
+    monkeypatch.undo()
+    layer = nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True, device="cuda", dtype=torch.float16)
+    leanops.convert(layer, skip_padding=True)
+    for count, layers in [(2, 0), (128, 1)]:
+        real = real_positions([256] + [32] * count).cuda()
+        inputs = {"src": torch.randn(*real.shape, 768).cuda().half(), "src_key_padding_mask": ~real}
+        assert skipping_layers(layer, inputs) == layers
 
 
 @pytest.mark.cuda

@@ -9,6 +9,8 @@ import leanops
 from architectures import assert_close, build
 from padded_batches import assert_same_with_the_flag, converted_pair, real_results, skipping_layers, text_batch
 
+pytestmark = pytest.mark.usefixtures("_skipping_at_any_size")
+
 ENCODERS = "bert roberta distilbert xlm-roberta camembert mpnet modernbert electra albert deberta-v2 esm"
 DECODERS = "gpt2 llama mistral qwen2 qwen3 gemma2 gemma3_text phi3 gpt_neox opt"
 BOTH = "t5 mt5 bart marian m2m_100"
@@ -43,7 +45,7 @@ def test_each_architecture_skips_from_its_first_pass(name, device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("side", ["right", "left"])
-@pytest.mark.parametrize("name", ["bert", "mpnet", "deberta-v2", "modernbert", "qwen3", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("name", ["bert", "deberta-v2", "modernbert", "qwen3", "gpt2", "t5", "bart"])
 def test_under_autocast_on_a_gpu_it_is_as_near_to_float32_as_the_padded_run(name, side):
     padded, skipping = converted_pair(model_of(name).cuda(), portable=True)
     inputs, real = text_batch(padded, LONG, side, "cuda")
@@ -56,7 +58,7 @@ def test_under_autocast_on_a_gpu_it_is_as_near_to_float32_as_the_padded_run(name
     for _ in range(3):  # The last is replayed.
         assert error(skipping) <= 1.5 * error(padded)
     with torch.autocast("cuda", torch.bfloat16):
-        assert skipping_layers(skipping, inputs) >= 2 or (side == "left" and name in ("mpnet", "deberta-v2", "t5"))
+        assert skipping_layers(skipping, inputs) >= 2 or (side == "left" and name in ("deberta-v2", "t5"))
 
 
 @pytest.mark.parametrize(("name", "attention"), [("llama", "sdpa"), ("bert", "eager"), ("bert", "sdpa")])

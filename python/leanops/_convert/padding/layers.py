@@ -1,6 +1,6 @@
 """The padding of a call of one of torch's transformer layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 from torch.nn import Module
@@ -24,7 +24,8 @@ def packings_of(
     sources = [each for call in calls for each in call]
 
     def read_all() -> list[Packing]:
-        masks = [_masks_of(call, *sizes[0], sizes[i][1], is_self=i == 0) for i, call in enumerate(calls)]
+        batch, queries = sizes[0]
+        masks = [_masks_of(call, batch, queries, sizes[i][1], is_self=i == 0) for i, call in enumerate(calls)]
         return [Packing([each], x, batch_first) for each, x in zip(masks, keys, strict=True)]
 
     def read() -> list[Packing] | None:
@@ -48,7 +49,7 @@ def _masks_of(call: AttentionCall, batch: int, queries: int, keys: int, is_self:
     return Masks(mask, padding, is_self=is_self)
 
 
-def _as_ours(mask: Tensor | None, views: dict[tuple[int, ...], tuple[int, ...]]) -> Tensor | None:
+def _as_ours(mask: Tensor | None, views: Mapping[tuple[int, ...], tuple[int, ...]]) -> Tensor | None:
     """One of torch's bool masks is true where a query may not look."""
     if mask is None or mask.shape not in views:
         return None

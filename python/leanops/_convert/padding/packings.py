@@ -37,10 +37,11 @@ class Packing:
         if any(each.is_partial for each in masks):
             spans[0][:, 0] = 0
         self.spans: list[list[int]] = spans[0].tolist()
-        self.tables, self.is_worthwhile = ops._packing(spans[0], self.length, batch_first, x.device)
+        self.tables, is_worthwhile = ops._packing(spans[0], self.length, batch_first, x.device)
         self.padded_rows, self.packed_rows = self.tables[:2]
         self.share = 1 - sum(end - start for start, end in self.spans) / max(self.batch * self.length, 1)
         """How much of the batch is padding."""
+        self.skipped_rows = self.packed_rows.numel() - self.padded_rows.numel() if is_worthwhile else 0
         self.constants: dict[object, tuple[Tensor, Tensor]] = {}
         """Inputs that all layers share, such as RoPE's cos and sin, each with its packed form."""
 

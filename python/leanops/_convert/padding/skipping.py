@@ -1,10 +1,12 @@
 """Chooses, for each call of a block, between its padded graph and its packed one."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Module
 
@@ -12,6 +14,8 @@ from leanops._convert.log import Summary, listener
 from leanops._convert.padding.packings import Masks, Packing, identity_of, read_once
 from leanops._convert.padding.stacks import Place, Stack
 
+LEAST_ON_TENSOR_CORES = 1.5e10
+"""Skipped rows times a layer's parameters. An H100 trains on fewer in less time than its host takes to pack them."""
 _LEAST_FOR_A_HEAD = 0.25
 """With less padding, moving a head's wide rows costs more than its GEMM saves."""
 
@@ -80,12 +84,26 @@ def choose(block: Module, place: Place | None, x: Tensor, read: Callable[[], lis
     packings = (read() if reason is None or earlier or listener.outcomes is not None else None) or []
     if earlier and place and earlier.stack is place.stack and not (packings and earlier.packing.covers(packings[0])):
         _refuse(place, "reads positions that the masks of earlier layers hide")
-    skips = place is not None and reason is None and any(each.is_worthwhile for each in packings)
+    skips = place is not None and reason is None and _pays(packings, place, x)
     if listener.outcomes is not None and packings and (share := max(each.share for each in packings)):
         fate = "skip_padding=True would skip" if place is None else "is skipped" if skips else "is computed"
         why = "" if place is None or skips else f", because {reason or 'that is too little to pay for packing'}"
         listener.note(block, Summary((), (), (f"{share:.0%} of the batch is padding, which {fate}{why}",)))
     return packings if skips else []
+
+
+def _pays(packings: list[Packing], place: Place, x: Tensor) -> bool:
+    saved = sum(each.skipped_rows for each in packings) * place.stack.layers[place.layer or 0].parameters
+    if not (x.is_cuda and saved) or (x.dtype.itemsize > 2 and not torch.is_autocast_enabled("cuda")):
+        return saved > 0
+    return saved >= LEAST_ON_TENSOR_CORES * _speed_of(x.device)
+
+
+@functools.cache
+def _speed_of(gpu: torch.device) -> float:
+    """Roughly that of its 16-bit GEMMs, in H100s."""
+    facts = torch.cuda.get_device_properties(gpu)
+    return facts.multi_processor_count / 132 / (1 if facts.major in (9, 10) else 4)
 
 
 def _reason_in_stack(place: Place) -> str | None:

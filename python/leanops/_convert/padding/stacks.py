@@ -20,6 +20,7 @@ class Layer(NamedTuple):
     """All that may steer its code. Where they are those of layers that work row by row, it is taken to do so too."""
     is_torchs: bool
     """Whether it is one of torch's transformer layers, which are known."""
+    parameters: int
 
 
 class Stack:
@@ -86,7 +87,8 @@ def places_in(names: Mapping[nn.Module, str], torchs: Collection[nn.Module]) -> 
     """Each module with its place in the nearest container around it. One that is in none is a stack of its own."""
 
     def layer(module: nn.Module) -> Layer:
-        return Layer(f"{names[module]} ({type(module).__name__})", frozenset(_traits(module)), module in torchs)
+        size = sum(each.numel() for each in module.parameters() if not nn.parameter.is_lazy(each))
+        return Layer(f"{names[module]} ({type(module).__name__})", frozenset(_traits(module)), module in torchs, size)
 
     places: dict[nn.Module, Place] = {}
     for module, name in names.items():

@@ -51,8 +51,8 @@ def filled(dims: Sequence[Dim], shape: Sequence[Any]) -> tuple[Dim, ...]:
 
 def sizes_of(dims: Iterable[Dim], batch: int, length: int) -> list[int]:
     """The shape, for these two sizes. A length of -1 gives -1 for its dimension, as `reshape` takes it."""
-    values: dict[Any, int] = {BATCH: batch, LENGTH: length}
-    return [max(math.prod(values.get(factor, factor) for factor in dim), -1) for dim in dims]  # type: ignore[arg-type]
+    values = {BATCH: batch, LENGTH: length}
+    return [max(math.prod(values[each] if isinstance(each, str) else each for each in dim), -1) for dim in dims]
 
 
 def reshaped(dims: Sequence[Dim], shape: Sequence[Any], batch: int, length: int) -> tuple[Dim, ...] | None:

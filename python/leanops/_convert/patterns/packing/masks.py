@@ -41,7 +41,8 @@ class MaskReader:
         """x is the block's input."""
         step: Any = Step.at(attention)
         (mask, mask_fills, is_mask_cut), (padding, _, is_padding_cut) = map(self._source, (step.mask, step.padding))
-        if padding and is_float(mask) and (requires_grad(mask) or not same(shape_of(mask)[-4:-3], shape_of(x)[:1])):
+        is_shared = mask is not None and not same(shape_of(mask)[-4:-3], shape_of(x)[:1])
+        if padding and is_float(mask) and (is_shared or requires_grad(mask)):
             mask, is_mask_cut = None, True  # It is a bias, and would only make the reading large.
         is_known = not isinstance(step.is_causal, Node) or self._has(step.is_causal)
         has_fill = mask_fills or step.masking.fill is not None

@@ -68,7 +68,8 @@ class Packer:
                 raise Refusal("has one token", may_mix=False)
             for seed in seeds:
                 packed = self._pack(seed, Layout(index, layouts.dims_of_input(seed)), self._start)
-                seed.replace_all_uses_with(packed, lambda user, packed=packed: user not in (packed, output))
+                for user in seed.users.keys() - {packed, output}:
+                    user.replace_input_with(seed, packed)
         for node in calls:
             if (opaque := OpaqueCall.at(node)) and not opaque.is_row_wise:
                 raise Refusal(f"calls a {opaque.name}, which runs as it is", may_mix=False)
@@ -132,7 +133,7 @@ class Packer:
             return found[0]
         if name == "expand":
             new_dims = filled([()] * (len(shape_of(node)) - len(dims)) + list(dims), shape_of(node))
-            _become(node, "expand", [-1 if has_tokens(dim) else dim[0] for dim in new_dims])
+            _become(node, "expand", [-1 if has_tokens(dim) else int(dim[0]) for dim in new_dims])
             return new_dims
         if name in ("transpose", "permute", "t") and (order := permutation(node)):
             return [dims[each] for each in order]
@@ -228,7 +229,8 @@ class Packer:
         """Leaves padded a bias that is made of each query or key alone, as DeBERTa's is."""
         name, tokens = name_of(node), self._tokens_in(node)
         if name == "matmul" and len(node.args) == 2:
-            summed = [self._layouts[x].dims[dim] for x, dim in zip(node.args, (-1, -2), strict=True) if x in tokens]
+            sides: Any = zip(node.args, (-1, -2), strict=True)
+            summed = [self._layouts[x].dims[dim] for x, dim in sides if x in tokens]
             if any(map(has_tokens, summed)) or not self._padded_biases.isdisjoint(node.all_input_nodes):
                 raise _mixes(node)
         elif self._padded_biases.isdisjoint(node.all_input_nodes):
@@ -304,9 +306,9 @@ def _only_read_as_masks(graph: Graph) -> set[Node]:
 
 
 def _is_cached_tail(node: Node) -> bool:
-    """Whether it only gives a sliding window's cache the last of the keys or values that attention reads."""
+    """Whether it only gives a sliding window's cache the last of its `[batch, heads, length, width]` keys or values."""
     is_returned = all(user.op == "output" or (memory.is_fence(user) and _is_returned(user)) for user in node.users)
-    return is_returned and any(Sdpa.at(user) for user in first(node).users)
+    return is_returned and is_tensor(first(node)) and len(shape_of(first(node))) == 4
 
 
 def _is_returned(node: Node) -> bool:
@@ -342,5 +344,5 @@ def _value_of(size: object) -> Any:
 
 
 def _mixes(node: Node) -> Refusal:
-    name = name_of(node) or getattr(node.target, "__name__", node.target)
+    name = name_of(node) or getattr(node.target, "__name__", str(node.target))
     return Refusal(f"may mix tokens in a call of `{name}`")
