@@ -36,7 +36,7 @@ struct LinearCrossEntropy : DirectFunction<LinearCrossEntropy, ops::linear_cross
     const at::Tensor upstream = forward.options.grad_of_rows(args.grad, forward.target);
     const bool overwrites = saved.owns_gradients && !internals::retains_graph() && !internals::is_watched();
     const auto finished = [&](bool is_needed, const at::Tensor& gradient) {
-      return is_needed ? times_upstream(gradient, upstream, overwrites) : at::Tensor();
+      return is_needed ? times_upstream(gradient, upstream, forward.x.scalar_type(), overwrites) : at::Tensor();
     };
     return {finished(args.needed.x, saved.of_x),
             finished(args.needed.weight, saved.of_weight),
@@ -45,11 +45,13 @@ struct LinearCrossEntropy : DirectFunction<LinearCrossEntropy, ops::linear_cross
   }
 
  private:
-  static at::Tensor times_upstream(const at::Tensor& gradient, const at::Tensor& upstream, bool overwrites) {
+  static at::Tensor times_upstream(const at::Tensor& gradient, const at::Tensor& upstream, at::ScalarType dtype,
+                                   bool overwrites) {
     namespace op = ops::linear_cross_entropy;
-    if (!is_kernel_readable(gradient) || !is_kernel_readable(upstream)) return op::rescaled(gradient, upstream);
-    at::Tensor out =
-        overwrites ? internals::unchecked_alias(gradient) : at::empty(gradient.sizes(), gradient.options());
+    if (!is_kernel_readable(gradient) || !is_kernel_readable(upstream)) return op::rescaled(gradient, upstream, dtype);
+    const bool is_in_place = overwrites && gradient.scalar_type() == dtype;
+    at::Tensor out = is_in_place ? internals::unchecked_alias(gradient)
+                                 : at::empty(gradient.sizes(), gradient.options().dtype(dtype));
     if constexpr (kWithCuda) {
       if (out.is_cuda()) op::rescale_on_cuda(gradient.contiguous(), upstream, out);
     }

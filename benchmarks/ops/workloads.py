@@ -362,7 +362,8 @@ def linear_cross_entropy(setting: Setting) -> Workload:
     target = torch.randint(setting.width, (setting.rows,), device=setting.device)
     operand_bytes = (setting.rows + setting.width) * in_width * itemsize
     # Logits, x and its gradient for one slice, and the float32 sum of the weight's gradient.
-    extra_bytes = SLICE_ROWS * (setting.width + 2 * in_width) * itemsize + setting.width * in_width * 4
+    sum_bytes = setting.width * in_width * torch.float32.itemsize
+    extra_bytes = SLICE_ROWS * (setting.width + 2 * in_width) * itemsize + sum_bytes
 
     def inputs() -> Tensors:
         return setting.random(setting.rows, in_width), setting.random(setting.width, in_width) / math.sqrt(in_width)
@@ -381,7 +382,7 @@ def linear_cross_entropy(setting: Setting) -> Workload:
         stock=lambda x, weight: F.cross_entropy(F.linear(x, weight).float(), target),
         forward_bytes=operand_bytes,
         backward_bytes=3 * operand_bytes,
-        saved_limit=2 * (operand_bytes + target.nbytes),
+        saved_limit=2 * (operand_bytes + target.nbytes) + sum_bytes - setting.width * in_width * itemsize,
         others={"liger": liger, "whole_logits": lambda x, w: leanops.cross_entropy(leanops.linear(x, w), target)},
         peak_limit=operand_bytes + extra_bytes + HEAD_BYTES_A_ROW * setting.rows,
     )

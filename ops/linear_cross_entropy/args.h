@@ -31,6 +31,7 @@ struct Args {
 
 struct Needed {
   bool x, weight, bias;
+  bool wide_weight = false;  // The weight's gradient stays in the compute type.
 };
 
 /// A gradient is row-major, and is undefined if it is not needed.
@@ -46,7 +47,7 @@ struct GradientArgs {
   static constexpr const char* kSchema =
       "_linear_cross_entropy_with_gradients(Tensor grad, Tensor x, Tensor weight, Tensor target, Tensor? bias, "
       "Tensor? counted_rows, int ignore_index, int reduction, float label_smoothing, float scale, float softcap, "
-      "bool for_x, bool for_weight, bool for_bias) -> Tensor[]";
+      "bool for_x, bool for_weight, bool for_bias, bool wide_weight) -> Tensor[]";
   using Result = std::vector<at::Tensor>;
 
   at::Tensor grad;
@@ -54,7 +55,8 @@ struct GradientArgs {
   Needed needed;
 
   auto fields() {
-    return std::tuple_cat(std::tie(grad), forward.fields(), std::tie(needed.x, needed.weight, needed.bias));
+    return std::tuple_cat(std::tie(grad), forward.fields(),
+                          std::tie(needed.x, needed.weight, needed.bias, needed.wide_weight));
   }
   void check() const;
   Outputs allocate() const;
@@ -73,12 +75,17 @@ struct TrainingArgs : Args {
   Result run() const;
 };
 
+/// Each slice reads and writes the float32 sum of the weight's gradient, which a shorter GEMM would not hide.
+inline int64_t rows_in_a_slice(at::Device device) {
+  return device.is_cpu() ? 512 : 2048;
+}
+
 /// The kernels of every device. They allocate their own outputs, so that a slice and a sum can be freed first.
 at::Tensor loss_in_slices(const Args& args);
 GradientArgs::Result gradients_in_slices(const GradientArgs& args);
 
 /// A gradient times a 0-dim upstream gradient in its compute type. Zeros stay, as an ignored row's do beside an inf.
-at::Tensor rescaled(const at::Tensor& gradient, const at::Tensor& upstream);
+at::Tensor rescaled(const at::Tensor& gradient, const at::Tensor& upstream, at::ScalarType dtype);
 
 /// The same into `out`, which may be the gradient itself. Both are contiguous. Only a build with CUDA defines its own.
 void rescale_on_cpu(const at::Tensor& gradient, const at::Tensor& upstream, at::Tensor& out);

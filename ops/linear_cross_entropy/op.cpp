@@ -1,6 +1,5 @@
 #include <ATen/ops/linear.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/where.h>
 #include <leanops/linear_cross_entropy.h>
 
 #include "ops/common/checks.h"
@@ -51,10 +50,10 @@ bool may_slice(const Args& args) {
   return internals::is_tracing() || args.x.is_meta() || all_are_direct(args);
 }
 
-/// Such logits are smaller than the weight's gradient, and cheaper to keep than that is to rescale.
+/// Such logits are smaller than the weight's gradient, and their GEMMs too short to repay slicing.
 bool has_few_rows(const Args& args) {
-  constexpr int64_t kFewRows = 256;
-  return args.target.numel() <= std::min(kFewRows, args.x.size(-1) / 4);
+  const int64_t few = args.x.is_cpu() ? 16 : 512;
+  return args.target.numel() <= std::min(few, args.x.size(-1) / 4);
 }
 
 /// Finding them waits for a GPU, which a capture forbids and small GEMMs do not repay.
@@ -126,10 +125,11 @@ void GradientArgs::check() const {
 }
 
 Outputs GradientArgs::allocate() const {
-  const auto gradient = [](bool is_needed, const at::Tensor& like) {
-    return is_needed ? at::empty_symint(like.sym_sizes(), like.options()) : at::Tensor();
+  const auto gradient = [&](bool is_needed, const at::Tensor& like, bool is_wide = false) {
+    return is_needed ? at::empty_symint(like.sym_sizes(), is_wide ? forward.wide() : like.options()) : at::Tensor();
   };
-  return {forward.allocate(), gradient(needed.x, forward.x), gradient(needed.weight, forward.weight),
+  return {forward.allocate(), gradient(needed.x, forward.x),
+          gradient(needed.weight, forward.weight, needed.wide_weight),
           gradient(needed.bias, or_undefined(forward.bias))};
 }
 
@@ -144,6 +144,7 @@ GradientArgs::Result GradientArgs::definition() const {
   Outputs out{loss, {}, {}, {}};
   if (needed.x) out.x = of_logits.matmul(forward.weight);
   if (needed.weight) out.weight = as_matrix(of_logits).t().mm(as_matrix(x));
+  if (needed.weight && needed.wide_weight) out.weight = out.weight.to(compute_dtype(x));
   if (needed.bias) out.bias = summed_along(of_logits, -1, x.scalar_type());
   return out.result();
 }
@@ -162,14 +163,15 @@ TrainingArgs::Result TrainingArgs::run() const {
   if (options.reduction == cross_entropy::kNone || x.scalar_type() == at::kHalf) return {call(args)};
   // The mean's count is part of that factor too. Rounded to 16 bits, it would put one error in every row.
   args.options = options.unreduced();
-  const Needed needed{x.requires_grad(), weight.requires_grad(), bias && bias->requires_grad()};
+  // A sum over several slices is rounded as backward rescales it, which spares a pass.
+  const bool has_sum = counted_rows && counted_rows->sym_size(0) > rows_in_a_slice(x.device());
+  const Needed needed{x.requires_grad(), weight.requires_grad(), bias && bias->requires_grad(), has_sum};
   Outputs out = GradientArgs{at::ones_symint(target.sym_sizes(), wide()), args, needed}.outputs();
   return {options.reduced(out.loss, target), std::move(out.x), std::move(out.weight), std::move(out.bias)};
 }
 
-at::Tensor rescaled(const at::Tensor& gradient, const at::Tensor& upstream) {
-  const at::Tensor product = gradient.to(upstream.scalar_type()).mul(upstream).to(gradient.scalar_type());
-  return at::where(gradient.eq(0), gradient, product);
+at::Tensor rescaled(const at::Tensor& gradient, const at::Tensor& upstream, at::ScalarType dtype) {
+  return gradient.to(upstream.scalar_type()).mul(upstream).masked_fill(gradient.eq(0), 0).to(dtype);
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

@@ -14,11 +14,6 @@ namespace {
 
 using gemm::Matrix;
 
-/// Each slice reads and writes the float32 sum of the weight's gradient, which a shorter GEMM would not hide.
-int64_t rows_in_a_slice(at::Device device) {
-  return device.is_cpu() ? 512 : 2048;
-}
-
 /// cuBLAS is slow at an odd extent, and searches for a kernel at each new one.
 int64_t padded_rows(int64_t rows, at::Device device) {
   const int64_t step = device.is_cpu() ? 1 : 128;
@@ -117,7 +112,7 @@ class SlicedLoss {
   void add_to_weight_gradient(const Matrix& of_logits, const Matrix& x) {
     if (!of_weight_.defined()) {
       const bool is_only_slice = multiplied_ <= rows_in_a_slice(x_.device());
-      const at::ScalarType dtype = is_only_slice ? dtype_ : losses_.scalar_type();
+      const at::ScalarType dtype = is_only_slice ? weight_gradient_dtype() : losses_.scalar_type();
       of_weight_ = gemm::multiply(of_logits, x, {}, dtype, {weight_.rows, weight_.columns});
     } else if (of_weight_.scalar_type() == dtype_) {
       of_weight_.addmm_(of_logits.tensor(), x.tensor());
@@ -126,10 +121,12 @@ class SlicedLoss {
     }
   }
 
+  at::ScalarType weight_gradient_dtype() const { return needed_.wide_weight ? losses_.scalar_type() : dtype_; }
+
   at::Tensor weight_gradient() const {
-    if (!of_weight_.defined()) return at::zeros({classes_, width_}, x_.options());
+    if (!of_weight_.defined()) return at::zeros({classes_, width_}, x_.options().dtype(weight_gradient_dtype()));
     const Matrix sums = Matrix::of(of_weight_.narrow(0, 0, classes_).narrow(1, 0, width_));
-    return padded(sums, dtype_, classes_, width_).tensor().contiguous();
+    return padded(sums, weight_gradient_dtype(), classes_, width_).tensor().contiguous();
   }
 
   const internals::WithoutAutocast without_autocast_;

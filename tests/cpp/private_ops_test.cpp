@@ -146,7 +146,8 @@ Arguments linear_loss(at::Device device) {
                              {"counted_rows", at::arange(15).to(device)},
                              {"for_x", true},
                              {"for_weight", true},
-                             {"for_bias", true}});
+                             {"for_bias", true},
+                             {"wide_weight", true}});
 }
 
 Arguments value(at::Device device) {

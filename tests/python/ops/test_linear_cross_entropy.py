@@ -104,7 +104,8 @@ def test_shifted_hidden_states_and_a_tied_weight(device):
 @each_reduction
 @pytest.mark.parametrize("width", [8, 256], ids=["sliced", "few_rows"])
 def test_nan_in_an_ignored_row_has_no_effect(reduction, width, device):
-    (x, *others), target = sample(40, width, 24, device)
+    (x, *others), target = sample(16, width, 24, device)
+    target[3] = -100
     spoilt = x.masked_fill((target == -100).unsqueeze(1), math.nan)
     call = ours(target, reduction=reduction)
     assert_identical(step(call, [spoilt, *others]), step(call, [x, *others]))
@@ -142,14 +143,24 @@ def test_a_loss_scale_keeps_small_probabilities_in_float16(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_rescaling_in_place_gives_the_bits_of_a_retained_graph(dtype, device):
-    inputs, target = sample(100, 8, 25, device, dtype)
+@pytest.mark.parametrize("rows", [100, 4000])
+def test_rescaling_in_place_gives_the_bits_of_a_retained_graph(dtype, rows, device):
+    inputs, target = sample(rows, 8, 25, device, dtype)
     inputs = leaves(inputs)
     (loss,) = ours(target)(*inputs)
     retained = torch.autograd.grad(loss / 3, inputs, retain_graph=True)
     assert_identical(torch.autograd.grad(loss / 3, inputs), retained)
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
+
+
+def test_the_upstream_gradient_is_not_rounded_to_16_bits(device):
+    inputs, target = sample(20000, 8, 25, device, torch.bfloat16)
+    factor = 1 + 2**-8 - 2**-12  # It would round to 1.
+    once, scaled = (
+        step(ours(target, reduction="sum"), inputs, [torch.tensor(x, device=device)]) for x in (1.0, factor)
+    )
+    assert (scaled[1].double().norm() / once[1].double().norm()).item() == pytest.approx(factor, abs=2**-9)
 
 
 def test_two_calls_before_one_backward_add_up(device):
@@ -182,6 +193,14 @@ def test_no_allocation_is_larger_than_a_slice_of_logits(reduction):
     assert max(event.self_cpu_memory_usage for event in profile.events()) == SLICE["cpu"] * classes * 4
 
 
+def test_the_op_that_keeps_a_float32_sum_says_so_on_fake_tensors():
+    (x, weight, bias), target = sample(2 * SLICE["cpu"], 4, 9, dtype=torch.bfloat16)
+    arguments = torch.ones(()), x, weight, target, bias, None, -100, 2, 0.0, 1.0, 0.0, True, True, True, True
+    op = torch.ops.leanops._linear_cross_entropy_with_gradients.default
+    assert [each.dtype for each in op(*arguments)] == [torch.float32, torch.bfloat16] * 2
+    torch.library.opcheck(op, arguments, test_utils="test_faketensor")
+
+
 @pytest.mark.cuda
 @each_reduction
 def test_extra_memory_does_not_grow_with_the_rows(reduction):
@@ -199,17 +218,18 @@ def test_extra_memory_does_not_grow_with_the_rows(reduction):
 @pytest.mark.cuda
 @each_reduction
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_a_large_call_skips_ignored_rows_and_waits_once(reduction, dtype):
+def test_a_large_call_skips_ignored_rows_and_waits_once(reduction, dtype, capfd, recwarn):
     inputs, target = sample(*LARGE, "cuda", dtype)
     call = ours(target, reduction=reduction, softcap=30.0)
     assert_within_twice_stocks_error(inputs, target, reduction=reduction, softcap=30.0)
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        with pytest.warns(UserWarning, match="synchronizing CUDA") as warnings:
-            step(call, inputs)
+        step(call, inputs)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in warnings) == 1
+    # A warning from inside `torch.ops` goes to stderr.
+    warnings = [capfd.readouterr().err, *(str(each.message) for each in recwarn)]
+    assert sum(each.count("called a synchronizing") for each in warnings) == 1
     with FlopCounterMode(display=False) as counter:
         call(*inputs)
     assert counter.get_total_flops() == 2 * (target != -100).sum() * inputs[1].numel()
