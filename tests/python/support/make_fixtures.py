@@ -2,7 +2,7 @@
 
 Run it once for a release that adds an op or a module, or changes a format, after listing what is new in `RELEASES`:
 
-    PYTHONPATH=python python tests/python/support/make_fixtures.py
+    PYTHONPATH=python python tests/python/support/make_fixtures.py [VERSION]
 
 It replaces no file. To add a format to an earlier release, build that commit elsewhere and put its python/ on the path.
 
@@ -13,6 +13,7 @@ import copy
 import io
 import math
 import pickle
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -135,6 +136,34 @@ class TransformerOps(torch.nn.Module):
         return torch.cat(outputs, -1)
 
 
+class RaggedOps(torch.nn.Module):
+    """The ops that skip padding and ignored rows, with every option off its default."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = (torch.nn.Parameter(torch.randn(shape) / 3) for shape in ((11, WIDTH), 11))
+
+    def forward(self, x):
+        heads, length = x.flatten(0, 1).unflatten(-1, (2, -1)), x.size(1)
+        offsets = torch.arange(3, dtype=torch.int32) * length
+        attended = leanops.varlen_attention(
+            heads, heads.flip(-1), heads, offsets, offsets, length, length, 0.3, True, window=(2, 0), scale=0.4
+        )
+        target = torch.arange(length).expand(x.size(0), -1)
+        loss = leanops.linear_cross_entropy(
+            x,
+            self.weight,
+            target,
+            self.bias,
+            ignore_index=2,
+            reduction="none",
+            label_smoothing=0.1,
+            scale=0.5,
+            softcap=3.0,
+        )
+        return torch.cat([attended.reshape(x.shape), loss.unsqueeze(-1)], -1)
+
+
 def write_programs(path, model_class, scripted=False):
     torch.manual_seed(0)
     model, x = model_class(), batch(rows=2)
@@ -165,16 +194,17 @@ RELEASES = {
         "rare_models.pt": write_rare_models,
         "exported.pt2": lambda path: write_programs(path, TransformerOps, scripted=True),
     },
+    "0.3.0": {"exported.pt2": lambda path: write_programs(path, RaggedOps, scripted=True)},
 }
 
 
-def main():
-    folder = FIXTURES / leanops.__version__
+def main(version=leanops.__version__):
+    folder = FIXTURES / version
     folder.mkdir(exist_ok=True)
-    for name, write in RELEASES[leanops.__version__].items():
+    for name, write in RELEASES[version].items():
         if not (folder / name).exists():
             write(folder / name)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
