@@ -35,8 +35,8 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
     "use_lamba_guard_for_object_aliasing": False,  # The C++ form is faster.
-    # Patterns read floats and widths as constants. Other sizes, and rates, become symbols once they are seen to change.
-    "specialize_float": True,
+    # Patterns read widths as constants. Other sizes become symbols once they are seen to change.
+    "specialize_float": False,  # `Symbols` decides for each.
     "allow_unspec_int_on_nn_module": False,
     "force_parameter_static_shapes": True,
     "assume_static_by_default": True,

@@ -47,9 +47,10 @@ class Symbols:
             yield
 
     def _build(self, build: Any, builder: Any, value: object) -> Any:
-        if type(value) is not float or value == 0 or self._fixes_rates or not _RATE.search(builder.source.name):
+        if type(value) is not float:
             return build(builder, value)
-        with capturing.config.patch(specialize_float=False):  # It is a symbol once it has had two values.
+        is_rate = value != 0 and not self._fixes_rates and _RATE.search(builder.source.name)
+        with capturing.config.patch(specialize_float=not is_rate):  # A rate is a symbol once it has had two values.
             variable = build(builder, value).realize()
         self.has_rates |= isinstance(variable, capturing.SymbolVariable)
         return variable

@@ -80,6 +80,15 @@ def test_a_rate_that_decides_a_shape_or_a_branch_gets_a_graph_for_each_outcome()
         assert_as_stock(stock, model)
 
 
+def test_any_other_float_stays_a_constant_for_the_patterns():
+    stock, model = stack(with_step(lambda self, x: x))
+    for eps in (0.1, 0.2, 0.3):
+        for layer in (*stock, *model):
+            layer.norm.eps = eps
+        assert_as_stock(stock, model)
+        assert is_fused(model)
+
+
 def test_a_rate_that_cannot_be_a_symbol_stays_a_constant(caplog):
     stock, model = stack(with_step(lambda self, x: x * {0.25: 2, 0.5: 3}[self.rate] * len(self.rate.hex())))
     for rate in (0.25, 0.5):

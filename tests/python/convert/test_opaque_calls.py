@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+import captured_blocks
 import leanops
 import own_models
 from architectures import assert_close, build, inputs_for
@@ -305,6 +306,17 @@ def test_a_compiled_function_runs_compiled_inside_a_fused_block(captures, caplog
     assert len(runs) == 4
     assert captures.call_count == 1
     assert is_fused(model)
+    assert not warnings_in(caplog)
+
+
+def test_a_compiled_global_runs_compiled_and_may_be_replaced(monkeypatch, caplog):
+    stock, model = stack(with_step(lambda self, x: x))
+    for function in (lambda x: x.sin(), lambda x: x.cos()):
+        runs = []
+        monkeypatch.setattr(captured_blocks, "finish", compiled(function, runs))
+        assert_as_stock(stock, model)
+        assert len(runs) == 4
+        assert is_fused(model)
     assert not warnings_in(caplog)
 
 

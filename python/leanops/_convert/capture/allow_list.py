@@ -27,6 +27,7 @@ from torch.nn import functional as F
 from leanops._convert.capture.guards import Reads, is_constant, is_pinned
 from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._patches import home_of, package_of
+from leanops._torch.call_sites import is_compiled_function
 from leanops._torch.graphs import example_of, has_subgraph
 from leanops._torch.modes import MODE_SWITCHES, may_record_gradients
 from leanops._torch.modules import ORDINARY_TENSORS
@@ -283,6 +284,8 @@ def _problem_with(value: Any) -> str | None:
 def _problem_with_function(function: Any) -> str | None:
     home, name = home_of(function), function.__name__
     if any(each.trusts(home, name) for each in INTEGRATIONS) or package_of(function) == "leanops":
+        return None
+    if is_compiled_function(function):  # The function inside it is checked as it is traced.
         return None
     if _is_cached(function):
         return f"it calls {name}, whose result is cached"
