@@ -1,7 +1,6 @@
 #include "ops/packing/take_rows.h"
 
 #include "autograd/function.h"
-#include "ops/packing/skipped_gradient.h"
 
 namespace leanops::autograd {
 
@@ -19,12 +18,9 @@ struct TakeRows : torch::autograd::Function<TakeRows> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     if (!grads[0].defined()) return {{}, {}};
-    const at::Tensor grad = grads[0].contiguous(), rows = context->saved_data["rows"].toTensor();
-    const at::Tensor result = call(Args{grad, context->saved_data["inverse"].toTensor(), rows, false});
-    if (context->saved_data["checks"].toBool() && is_direct(grad) && internals::holder_of_memory(grad)) {
-      ops::packing::check_skipped_gradient(grad, rows, result);
-    }
-    return {result, {}};
+    auto& data = context->saved_data;
+    const Args args{{}, data["rows"].toTensor(), data["inverse"].toTensor(), data["checks"].toBool()};
+    return {args.gradient(grads[0]), {}};
   }
 };
 

@@ -129,7 +129,8 @@ def quantise(model: Any) -> None:
     bitsandbytes = importlib.import_module("bitsandbytes")
 
     for parent in [module for block in blocks(model) for module in block.modules()]:
-        for name, old in parent.named_children():
+        children: list[tuple[str, Any]] = list(parent.named_children())
+        for name, old in children:
             if type(old) is nn.Linear:
                 sizes = old.in_features, old.out_features, old.bias is not None
                 new = bitsandbytes.nn.Linear4bit(*sizes, old.weight.dtype, quant_type="nf4", device="meta")

@@ -1,5 +1,6 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "ops/common/private_op.h"
@@ -8,6 +9,18 @@
 #include "ops/packing/skipped_gradient.h"
 #include "ops/packing/take_rows.h"
 
+namespace leanops::cuda {
+
+void list_pointers(TakeRowsArgs& args, Pointers& list) {
+  list(args.from.data, args.from.table, args.to);
+}
+
+void list_pointers(SkippedGradientArgs& args, Pointers& list) {
+  list(args.grad.data, args.grad.table, args.overflow);
+}
+
+}  // namespace leanops::cuda
+
 namespace leanops::ops::packing {
 namespace {
 
@@ -15,9 +28,7 @@ void on_cuda(const Args& args, const at::Tensor& y) {
   const at::Tensor x = args.x.contiguous();
   const cuda::TableRows from{x.const_data_ptr(), args.rows.const_data_ptr<int32_t>(), args.rows.numel(),
                              args.row_bytes()};
-  cuda::Call(y).launch([&](const cuda::Launch& launch) {
-    cuda::launch_take_rows(from, args.inverse.numel(), y.mutable_data_ptr(), launch);
-  });
+  cuda::Call(y).launch(cuda::launch_take_rows, {from, args.inverse.numel(), y.mutable_data_ptr()});
 }
 
 /// A flag in pinned memory, which a kernel may set. Waiting for that kernel alone leaves later ones to keep the GPU
@@ -45,22 +56,24 @@ class PendingCheck {
   at::cuda::CUDAEvent launched_;
 };
 
-}  // namespace
-
-void check_on_cuda(const at::Tensor& grad, const at::Tensor& packed_rows, const at::Tensor& packed_grad) {
-  cuda::Call call(grad);
+/// A replay calls this too, and so gets a flag of its own.
+void launch_and_watch(const cuda::SkippedGradientArgs& args, const cuda::Launch& launch) {
+  const at::RecordFunctionGuard unrecorded(false);
   const auto check = std::make_shared<PendingCheck>();
   void* flag = nullptr;
   C10_CUDA_CHECK(cudaHostGetDevicePointer(&flag, check->flag(), 0));
-  const cuda::TableRows rows{grad.const_data_ptr(), packed_rows.const_data_ptr<int32_t>(), packed_rows.numel(),
-                             static_cast<int64_t>(grad.nbytes()) / packed_rows.numel()};
-  call.launch([&](const cuda::Launch& launch) {
-    cuda::launch_check_skipped(rows, cuda::dtype_of(grad), packed_grad.mutable_data_ptr(), static_cast<int32_t*>(flag),
-                               launch);
-  });
+  cuda::launch_check_skipped(args, static_cast<int32_t*>(flag), launch);
   check->note_launch();
   if (!internals::is_inside_backward()) return check->finish();
   torch::autograd::Engine::get_default_engine().queue_callback([check] { check->finish(); });
+}
+
+}  // namespace
+
+void check_on_cuda(const at::Tensor& grad, const at::Tensor& packed_rows, const at::Tensor& packed_grad) {
+  const cuda::TableRows rows{grad.const_data_ptr(), packed_rows.const_data_ptr<int32_t>(), packed_rows.numel(),
+                             static_cast<int64_t>(grad.nbytes()) / packed_rows.numel()};
+  cuda::Call(grad).launch(launch_and_watch, {rows, cuda::dtype_of(grad), packed_grad.mutable_data_ptr()});
 }
 
 TORCH_LIBRARY_IMPL(leanops, CUDA, library) {

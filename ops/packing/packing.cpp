@@ -148,14 +148,6 @@ bool Packing::is_worthwhile() const {
   return skipped > 0 && skipped >= packed_rows.numel() / 16;
 }
 
-at::Tensor Packing::pack(const at::Tensor& padded) const {
-  return call(Args{padded, padded_rows, packed_rows, /*checks_gradient=*/false});
-}
-
-at::Tensor Packing::unpack(const at::Tensor& packed) const {
-  return call(Args{packed, packed_rows, padded_rows, /*checks_gradient=*/true});
-}
-
 TORCH_LIBRARY_FRAGMENT(leanops, library) {
   define_query(library,
                "_real_spans(Tensor? mask, Tensor? padding, bool is_causal, bool has_fill, bool is_self, int batch, "

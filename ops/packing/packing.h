@@ -28,11 +28,6 @@ struct Packing {
 
   /// Whether enough rows go to pay for moving the others.
   bool is_worthwhile() const;
-
-  /// [1, rows, ...] from the padded tensor, with zeros for fillers.
-  at::Tensor pack(const at::Tensor& padded) const;
-  /// Gives zeros at padded positions. Backward raises if a finite gradient other than zero reaches one.
-  at::Tensor unpack(const at::Tensor& packed) const;
 };
 
 }  // namespace leanops::ops::packing

@@ -5,6 +5,7 @@
 
 #include "ops/common/checks.h"
 #include "ops/common/private_op.h"
+#include "ops/packing/skipped_gradient.h"
 
 namespace leanops::ops::packing {
 namespace {
@@ -41,6 +42,14 @@ at::Tensor Args::definition() const {
   return at::cat({x.reshape_symint(with_rows({count}, x)), zeros})
       .index_select(0, index.where(index.ge(0).logical_and(index.lt(count)), count))
       .reshape_symint(with_rows(rows.sym_sizes(), x));
+}
+
+at::Tensor Args::gradient(const at::Tensor& upstream) const {
+  const at::Tensor grad = upstream.contiguous();
+  at::Tensor result = call(Args{grad, inverse, rows, /*checks_gradient=*/false});
+  if (checks_gradient && is_direct(grad) && internals::holder_of_memory(grad))
+    check_skipped_gradient(grad, rows, result);
+  return result;
 }
 
 TORCH_LIBRARY_FRAGMENT(leanops, library) {

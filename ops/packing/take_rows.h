@@ -22,6 +22,8 @@ struct Args {
   at::Tensor allocate() const;
   bool is_empty() const { return rows.numel() == 0 || row_bytes() == 0; }
   Result definition() const;
+  /// That of x, which it does not read.
+  at::Tensor gradient(const at::Tensor& upstream) const;
 
   int64_t row_bytes() const { return c10::multiply_integers(x.sizes().slice(2)) * x.element_size(); }
 };

@@ -34,8 +34,8 @@ void for_each_scalar(Step& step, const Body& body) {
 
 bool reads_values_in_backward(const Step& step) {
   if (const auto* sum = std::get_if<BiasDropoutAdd>(&step)) return sum->activation != Activation::kNone;
-  return !(std::holds_alternative<Cast>(step) || std::holds_alternative<Reshape>(step) ||
-           std::holds_alternative<Permute>(step));
+  return !(std::holds_alternative<Cast>(step) || std::holds_alternative<TakeRows>(step) ||
+           std::holds_alternative<Reshape>(step) || std::holds_alternative<Permute>(step));
 }
 
 std::optional<at::Generator> generator_for(bool portable) {

@@ -88,6 +88,7 @@ void run_step(const Rope& step, Run& run);
 void run_step(const Attention& step, Run& run);
 void run_step(const FusedQkvAttention& step, Run& run);
 void run_step(const Cast& step, Run& run);
+void run_step(const TakeRows& step, Run& run);
 void run_step(const Reshape& step, Run& run);
 void run_step(const Permute& step, Run& run);
 void run_step(const Split& step, Run& run);

@@ -9,6 +9,7 @@
 #include "autograd/rotary.h"
 #include "ops/bias_dropout_add_norm/args.h"
 #include "ops/common/checks.h"
+#include "ops/packing/take_rows.h"
 #include "ops/plan/run.h"
 #include "ops/rotary/normed.h"
 
@@ -112,6 +113,23 @@ struct NormedRotaryRule : StepRule<rotary::NormedArgs, 2> {
   static variable_list gradients(const Saved& saved, const variable_list& grads, const Wanted& wanted) {
     const auto [query, key, query_weight, key_weight] = saved.gradients({grads[0], grads[1]}, wanted[4], wanted[5]);
     return {query, key, {}, {}, query_weight, key_weight};
+  }
+};
+
+struct TakeRowsRule {
+  using Args = packing::Args;
+  using Saved = Args;
+  using Result = at::Tensor;
+  static constexpr size_t kDifferentiable = 1;
+
+  static Result run(const Args& args) { return autograd::call_below_autograd(args); }
+  static Result by_ops(const Args& args) { return call(args); }
+  static Saved saved(const Args& args, const Result& /*y*/) {
+    return {{}, args.rows, args.inverse, args.checks_gradient};
+  }
+
+  static variable_list gradients(const Saved& saved, const variable_list& grads, const Wanted& /*wanted*/) {
+    return {saved.gradient(grads[0])};
   }
 };
 
@@ -347,6 +365,10 @@ void run_step(const Cast& step, Run& run) {
   check_floating("plan", "x", run[step.x]);
   check_floating("plan", "dtype", step.dtype);
   run.set(step.y, run.apply<CastRule>({run[step.x], step.dtype}));
+}
+
+void run_step(const TakeRows& step, Run& run) {
+  run.set(step.y, run.apply<TakeRowsRule>({run[step.x], run[step.rows], run[step.inverse], step.checks_gradient}));
 }
 
 void run_step(const Reshape& step, Run& run) {

@@ -202,6 +202,16 @@ struct Cast {
   auto fields() { return std::tie(x, dtype, y); }
 };
 
+/// Packs or unpacks, as `packing::Args` does.
+struct TakeRows {
+  static constexpr const char* kName = "take_rows";
+  In x, rows, inverse;
+  bool checks_gradient;
+  Out y;
+
+  auto fields() { return std::tie(x, rows, inverse, checks_gradient, y); }
+};
+
 // Autograd does not know the results of the last three for views, so only other steps may read them.
 
 struct Reshape {
@@ -233,6 +243,6 @@ struct Split {
 };
 
 using Step = std::variant<Linear, BiasDropoutAdd, Lora, LoneNorm, AddNorm, Gate, Rope, Attention, FusedQkvAttention,
-                          Cast, Reshape, Permute, Split>;
+                          Cast, TakeRows, Reshape, Permute, Split>;
 
 }  // namespace leanops::ops::plan

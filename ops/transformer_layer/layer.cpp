@@ -33,7 +33,7 @@ class Pass {
         gemm_dtype_(internals::autocast_dtype(x)) {}
 
   Stream start() {
-    const In x = input(packing_ ? packing_->pack(x_) : x_);
+    const In x = packed(x_, packing_);
     if (!layer_.norm_first) return {x, x, x_.scalar_type()};
     const Out normed = plan_.new_slot();
     plan_.add(plan::LoneNorm{x, norm_options(layer_.self_attention.norm, gemm_dtype_), normed});
@@ -56,8 +56,7 @@ class Pass {
     const auto [query_weight, other_weights] = split(input(attention.in.weight), 0, width);
     const auto [query_bias, other_biases] =
         attention.in.bias ? split(input(attention.in.bias), 0, width) : std::pair<In, In>();
-    const auto [key, value] =
-        split(gemm(input(keys ? keys->pack(memory) : memory), other_weights, other_biases), -1, width);
+    const auto [key, value] = split(gemm(packed(memory, keys), other_weights, other_biases), -1, width);
     const In query = gemm(x, query_weight, query_bias);
     const int64_t first = batch_first_ ? 0 : 1;
     const auto heads = [&](In rows, const at::Tensor& like) {
@@ -130,6 +129,11 @@ class Pass {
     plan_.add(step);
     return layer_.norm_first ? Stream{step.for_gemms, step.total, total_dtype}
                              : Stream{step.for_gemms, step.normed, dtype};
+  }
+
+  /// Gives zeros at padded positions. Backward raises if a finite gradient other than zero reaches one.
+  In unpacked(In x) {
+    return packing_ ? take_rows(x, packing_->packed_rows, packing_->padded_rows, /*checks_gradient=*/true) : x;
   }
 
   /// Runs the steps so far, and starts afresh.
@@ -213,6 +217,17 @@ class Pass {
     const Out y = plan_.new_slot();
     plan_.add(plan::Reshape{x, sizes, y});
     return y;
+  }
+
+  In packed(const at::Tensor& padded, const packing::Packing* packing) {
+    const In x = input(padded);
+    return packing ? take_rows(x, packing->padded_rows, packing->packed_rows, /*checks_gradient=*/false) : x;
+  }
+
+  In take_rows(In x, const at::Tensor& rows, const at::Tensor& inverse, bool checks_gradient) {
+    const plan::TakeRows step{x, input(rows), input(inverse), checks_gradient, plan_.new_slot()};
+    plan_.add(step);
+    return step.y;
   }
 
   In permute(In x, const plan::List<int64_t>& dims) {
@@ -303,8 +318,7 @@ at::Tensor run(const Layer& layer, const at::Tensor& x, const OptionalTensor& me
     stream = pass.end(*cross, attended, stream, &feed_forward);
   }
   const In activated = pass.activate(stream);
-  const at::Tensor y = pass.run({pass.end(feed_forward, activated, stream, nullptr).residual})[0];
-  return rows ? rows->unpack(y) : y;
+  return pass.run({pass.unpacked(pass.end(feed_forward, activated, stream, nullptr).residual)})[0];
 }
 
 }  // namespace leanops::ops::transformer_layer

@@ -212,6 +212,10 @@ class Plan:
         """A copy of x in this dtype."""
         return self._add("cast", *self._in(x), dtype)[0]
 
+    def take_rows(self, x: Any, rows: Any, inverse: Any, checks_gradient: bool) -> Slot:
+        """Packs or unpacks a batch's real rows."""
+        return self._add("take_rows", *self._in(x, rows, inverse), checks_gradient)[0]
+
     def reshape(self, x: Any, sizes: Sequence[Any]) -> Slot:
         """Only other steps may read the result."""
         return self._add("reshape", *self._in(x), self._sizes(sizes))[0]

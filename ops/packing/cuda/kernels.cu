@@ -83,22 +83,23 @@ void with_unit(const TableRows& rows, const void* other, const Body& body) {
 
 }  // namespace
 
-void launch_take_rows(const TableRows& from, int64_t available, void* to, const Launch& launch) {
-  with_unit(from, to, [&](auto unit, dim3 grid, const Divisor& width) {
+void launch_take_rows(const TakeRowsArgs& args, const Launch& launch) {
+  with_unit(args.from, args.to, [&](auto unit, dim3 grid, const Divisor& width) {
     using U = decltype(unit);
-    launch_overlapped(take_rows_kernel<U>, grid, kThreads, 0, launch, from, width, available, static_cast<U*>(to));
+    launch_overlapped(take_rows_kernel<U>, grid, kThreads, 0, launch, args.from, width, args.available,
+                      static_cast<U*>(args.to));
   });
 }
 
-void launch_check_skipped(const TableRows& grad, DType dtype, void* overflow, int32_t* is_bad, const Launch& launch) {
+void launch_check_skipped(const SkippedGradientArgs& args, int32_t* is_bad, const Launch& launch) {
   constexpr FloatFormat kFormats[] = {{16, 0x7C00, 0x8000800080008000},
                                       {16, 0x7F80, 0x8000800080008000},
                                       {32, 0x7F800000, 0x8000000080000000},
                                       {64, 0x7FF0000000000000, 0x8000000000000000}};
-  const FloatFormat format = kFormats[static_cast<int>(dtype)];
-  with_unit(grad, nullptr, [&](auto unit, dim3 grid, const Divisor& width) {
-    launch_overlapped(check_skipped_kernel<decltype(unit)>, grid, kThreads, 0, launch, grad, width, format,
-                      static_cast<uint8_t*>(overflow), is_bad);
+  const FloatFormat format = kFormats[static_cast<int>(args.dtype)];
+  with_unit(args.grad, nullptr, [&](auto unit, dim3 grid, const Divisor& width) {
+    launch_overlapped(check_skipped_kernel<decltype(unit)>, grid, kThreads, 0, launch, args.grad, width, format,
+                      static_cast<uint8_t*>(args.overflow), is_bad);
   });
 }
 

@@ -12,9 +12,21 @@ struct TableRows {
 };
 
 /// Row i of `to` is row `table[i]` of the `available` ones, or zeros.
-void launch_take_rows(const TableRows& from, int64_t available, void* to, const Launch& launch);
+struct TakeRowsArgs {
+  TableRows from;
+  int64_t available;
+  void* to;
+};
+
+void launch_take_rows(const TakeRowsArgs& args, const Launch& launch);
+
+struct SkippedGradientArgs {
+  TableRows grad;
+  DType dtype;
+  void* overflow;
+};
 
 /// In a row whose entry is negative, a finite number other than zero sets `is_bad`, and any other `overflow` to NaN.
-void launch_check_skipped(const TableRows& grad, DType dtype, void* overflow, int32_t* is_bad, const Launch& launch);
+void launch_check_skipped(const SkippedGradientArgs& args, int32_t* is_bad, const Launch& launch);
 
 }  // namespace leanops::cuda

@@ -1,6 +1,7 @@
 """`skip_padding` on transformers' models: the results of the padded run, with its dropout masks."""
 
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import leanops
 from architectures import assert_close, build
 from padded_batches import assert_same_with_the_flag, converted_pair, real_results, skipping_layers, text_batch
+from plans import nodes_behind
 
 pytestmark = pytest.mark.usefixtures("_skipping_at_any_size")
 
@@ -167,3 +169,29 @@ def test_a_stack_that_mixes_tokens_in_another_way_runs_padded(name, settings, re
         everywhere = torch.ones_like(real)
         assert_close(real_results(skipping, inputs, everywhere), real_results(padded, inputs, everywhere))
     assert "WARNING leanops.convert: did not skip the padding, because" in report()
+
+
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_packing_and_unpacking_add_no_autograd_node(name):
+    pair = converted_pair(model_of(name, use_cache=False))
+    inputs, _ = text_batch(pair[0])
+    padded, skipping = (nodes_behind(model(**inputs)[0]) for model in pair)
+    assert skipping_layers(pair[1], inputs) == 2
+    assert len(skipping) <= len(padded), skipping
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["bert", "modernbert", "qwen3"])
+def test_a_packed_layer_is_replayed_with_new_tables_and_still_checks_its_gradient(name, monkeypatch):
+    model = leanops.convert(model_of(name, use_cache=False).cuda().bfloat16(), skip_padding=True)
+    for turn in range(4):
+        inputs, real = text_batch(model, LONG[turn:] + LONG[:turn], device="cuda")
+        with torch.profiler.profile(acc_events=True) as profile:
+            replayed = real_results(model, inputs, real)
+    counts = Counter(event.name for event in profile.events())
+    assert min(counts["leanops::replay"], counts["leanops::replay_backward"]) >= 2, counts
+    with pytest.raises(RuntimeError, match="skip_padding has skipped the padded positions"):
+        model(**inputs)[0].backward(torch.rand_like(model(**inputs)[0]))
+    monkeypatch.setenv("LEANOPS_REPLAY", "0")
+    torch.testing.assert_close(replayed["output"], real_results(model, inputs, real)["output"], rtol=0, atol=0)
+    assert_close(replayed, real_results(model, inputs, real), 1e-2)

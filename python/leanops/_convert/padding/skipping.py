@@ -73,8 +73,7 @@ def _skipped_in(x: object) -> _Skipped | None:
 
 def arguments_of(packing: Packing) -> tuple[Any, ...]:
     """What a packed graph takes of each packing."""
-    padded_rows, _, offsets, starts = packing.tables
-    return packing, padded_rows, offsets, starts, packing.length
+    return packing, *packing.tables, packing.length
 
 
 def choose(block: Module, place: Place | None, x: Tensor, read: Callable[[], list[Packing] | None]) -> list[Packing]:

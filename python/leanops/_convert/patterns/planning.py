@@ -13,6 +13,7 @@ from torch.fx import Graph, Node, map_arg
 from leanops._convert.patterns.ir import effects, views
 from leanops._convert.patterns.ir.gradients import StockGradients
 from leanops._convert.patterns.ir.nodes import RESHAPES, call, first, name_of, named, operand
+from leanops._convert.patterns.ir.rows import take_rows
 from leanops._convert.patterns.ir.steps import (
     AddNorm,
     FusedQkvSdpa,
@@ -73,7 +74,7 @@ def _has_gradient(node: Node) -> bool:
 
 def _only_feeds_steps(node: Node) -> bool:
     """Such as a weight's transpose, which would be a node of its own."""
-    return requires_grad(node) and all(map(Step.at, node.users))
+    return (requires_grad(node) or node.target is take_rows) and all(map(Step.at, node.users))
 
 
 def _must_follow(node: Node, members: dict[Node, None]) -> bool:
@@ -131,13 +132,13 @@ def _entries(sizes: Any, before: Node) -> Any:
 
 
 def _is_glue(node: Node) -> bool:
-    """Whether it is a view or a cast that a plan has a step for."""
+    """Whether it is a view or a copy that a plan has a step for."""
     return _is_copy(node) or (is_float(node) and (permutation(node) is not None or _new_sizes(node) is not None))
 
 
 def _is_copy(node: Node) -> bool:
     is_clone = name_of(node) == "clone" and is_float(node) and len(node.args) == 1 and not node.kwargs
-    return is_clone or (is_cast(node) and dtype_of(node) != dtype_of(first(node)))
+    return is_clone or node.target is take_rows or (is_cast(node) and dtype_of(node) != dtype_of(first(node)))
 
 
 def permutation(node: Node) -> list[int] | None:
@@ -171,6 +172,9 @@ def _new_sizes(node: Node) -> list[Any] | None:
 
 def _replace(members: dict[Node, None], before: Node) -> None:
     """Makes the members one call, and forgets them."""
+    for node in [each for each in members if each.target is take_rows and first(each) not in members]:
+        if not members.keys() >= node.users.keys():  # A backward pass through its other readers must not enter here.
+            del members[node]
     before = _move_glue_out(members, before)
     if not members:
         return
@@ -210,6 +214,8 @@ def _add(plan: Plan, node: Node, slots: dict[Node, Any]) -> Slot | tuple[Slot, .
         x = slots.get(first(node), first(node))
         if name_of(node) == "getitem":
             return x[node.args[1]]  # type: ignore[no-any-return]
+        if node.target is take_rows:
+            return plan.take_rows(x, node.args[1], node.args[2], bool(node.args[3]))
         if _is_copy(node):
             return plan.cast(x, dtype_of(node))
         if (dims := permutation(node)) is None:

@@ -6,33 +6,21 @@ import torch
 from torch import Tensor
 
 from leanops._convert.padding.packings import Packing, identity_of
+from leanops._convert.patterns.ir.rows import take_rows
 from leanops._convert.patterns.packing.layouts import BATCH, LENGTH, Dim, has_tokens, sizes_of
-from leanops._ops.front import ops
 from leanops._torch.capture import without_dispatch_modes
-
-_take_rows = ops._take_rows.default
-
-
-def pack_rows(x: Tensor, packing: Packing) -> Tensor:
-    """For `[batch, length, ...]`."""
-    return _take_rows(x, packing.padded_rows, packing.packed_rows, False)  # type: ignore[no-any-return]
-
-
-def unpack_rows(x: Tensor, packing: Packing) -> Tensor:
-    """Undoes `pack_rows`, with zeros for padding. Backward checks that no gradient reaches those."""
-    return _take_rows(x, packing.packed_rows, packing.padded_rows, True)  # type: ignore[no-any-return]
 
 
 def pack(x: Tensor, packing: Packing, dims: Sequence[Dim]) -> Tensor:
     """For any layout. x need only broadcast to it."""
     sizes = packing.batch, packing.length
-    rows = pack_rows(_tokens_first(x.expand(sizes_of(dims, *sizes)), dims, *sizes), packing)
-    return _in_layout(rows, dims)
+    padded = _tokens_first(x.expand(sizes_of(dims, *sizes)), dims, *sizes)
+    return _in_layout(take_rows(padded, packing.padded_rows, packing.packed_rows, False), dims)
 
 
 def unpack(x: Tensor, packing: Packing, dims: Sequence[Dim]) -> Tensor:
     """Undoes `pack`."""
-    return _in_layout(unpack_rows(_tokens_first(x, dims, 1, -1), packing), dims)
+    return _in_layout(take_rows(_tokens_first(x, dims, 1, -1), packing.packed_rows, packing.padded_rows, True), dims)
 
 
 def pack_constant(x: Tensor, packing: Packing, dims: Sequence[Dim]) -> Tensor:
@@ -68,5 +56,5 @@ def _in_layout(rows: Tensor, dims: Sequence[Dim]) -> Tensor:
 
 
 def has_tokens_first(dims: Sequence[Dim]) -> bool:
-    """Whether `pack_rows` and `unpack_rows` suit the layout."""
+    """Whether `take_rows` suits the layout as it is."""
     return dims[0] in ((BATCH,), (1,)) and tuple(dims[1:2]) == ((LENGTH,),) and not any(map(has_tokens, dims[2:]))

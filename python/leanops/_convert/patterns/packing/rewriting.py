@@ -9,6 +9,7 @@ from leanops._convert.patterns import decomposed_attention, escapes, joined_gemm
 from leanops._convert.patterns.ir import effects, memory, steps
 from leanops._convert.patterns.ir.nodes import call, first, is_helper, name_of, operand
 from leanops._convert.patterns.ir.opaque import OpaqueCall
+from leanops._convert.patterns.ir.rows import take_rows
 from leanops._convert.patterns.ir.steps import FusedQkvSdpa, Sdpa, Step
 from leanops._convert.patterns.ir.tensors import is_contiguous, is_tensor, requires_grad, same, shape_of
 from leanops._convert.patterns.packing import layouts, moves, row_wise
@@ -35,6 +36,7 @@ class _Batch(NamedTuple):
 
     packing: Node
     rows: Node
+    inverse: Node
     offsets: Node
     starts: Node
     length: Node
@@ -253,6 +255,10 @@ class Packer:
             for x in given
         ]
         for x in results:
+            if memory.is_fence(x) and len(x.users) == 1 and moves.has_tokens_first(self._layouts[x].dims):
+                self._unpacked.pop(first(x), None)
+                x.update_arg(0, self._unpack(first(x), x))  # Before the fence, it may join the last plan.
+                continue
             readers = [user for user in x.users if user is not output and user is not self._unpacked.get(x)]
             self._unpacked.pop(x, None)
             padded = self._unpack(x, after := x.next)
@@ -269,7 +275,8 @@ class Packer:
         sizes = sizes_of(layout.dims, *self._batches[layout.batch].sizes)
         is_constant = memory.base_of(x).op == "placeholder" and not requires_grad(x) and before is not self._start
         if not is_constant and moves.has_tokens_first(layout.dims) and list(sample_of(tuple(shape_of(x)))) == sizes:
-            packed = call(before, moves.pack_rows, x, self._batches[layout.batch].packing, like=x)
+            batch = self._batches[layout.batch]
+            packed = call(before, take_rows, x, batch.rows, batch.inverse, False, like=x)
         else:
             packed = self._call(before, moves.pack_constant if is_constant else moves.pack, layout, x, like=x)
         self._layouts[packed] = layout
@@ -279,7 +286,8 @@ class Packer:
         if x not in self._unpacked:
             layout = self._layouts[x]
             if moves.has_tokens_first(layout.dims):
-                self._unpacked[x] = call(before, moves.unpack_rows, x, self._batches[layout.batch].packing, like=x)
+                batch = self._batches[layout.batch]
+                self._unpacked[x] = call(before, take_rows, x, batch.inverse, batch.rows, True, like=x)
             else:
                 self._unpacked[x] = self._call(before, moves.unpack, layout, x, like=x)
         return self._unpacked[x]
