@@ -100,9 +100,9 @@ Step normed_attention() {
             const at::Tensor cos = cos_or_sin(3, kWidth, t[0]), sin = cos_or_sin(5, kWidth, t[0]);
             const c10::IValue none, whole = tuple_of({});
             std::vector<c10::IValue> step{"fused_qkv_attention", 0, kHeads, /*key_heads=*/1, /*batch_first=*/true};
-            step.insert(step.end(), {1, 2, false, 3, 4, kEps, 0.0});       // RoPE
-            step.insert(step.end(), {kNoSlot, kNoSlot});                   // masks
-            step.insert(step.end(), {0.0, kNoSlot, false, whole, whole});  // dropout
+            step.insert(step.end(), {1, 2, false, 3, 4, kEps, 0.0});                         // RoPE
+            step.insert(step.end(), {kNoSlot, kNoSlot});                                     // masks
+            step.insert(step.end(), {0.0, kNoSlot, false, whole, whole, /*rows=*/kNoSlot});  // dropout
             step.insert(step.end(), {/*is_causal=*/1, /*scale=*/none, /*fill=*/none, /*is_decomposed=*/false});
             step.insert(step.end(), {kNoSlot, kNoSlot, kNoSlot, kNoSlot, /*max_q=*/0, /*max_k=*/0});  // no sequences
             return run_plan(step, {t[0], cos, sin, t[1], t[2]}, 1)[0];
