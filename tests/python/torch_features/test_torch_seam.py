@@ -26,7 +26,7 @@ from programs import PACKAGE, run_python
 from ranks import on_ranks
 
 FEATURES = [each for each in vars(_torch).values() if isinstance(each, _torch.feature.Feature)]
-TRANSFORMERS_NAMES = {"_attn_implementation"}
+TRANSFORMERS_NAMES = {"_attn_implementation", "_experts_implementation"}
 OUR_CLASSES = {"_Layer", "_Plan"}
 
 
@@ -76,6 +76,7 @@ def test_no_other_file_touches_a_private_name_of_torch():
         "_device",
         "_asdict",
         "_fields",
+        "_make",
         "_replace",
     }
     uses = {path: set(private_uses(tree, ours)) for path, tree in trees.items()}

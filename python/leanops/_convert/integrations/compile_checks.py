@@ -6,9 +6,9 @@ Its other branches on that skip a check of the input, a warning or a cache, and 
 from leanops._convert.capture.integration import INTEGRATIONS, Integration
 
 _FEATURE_TESTS = "transformers.utils.import_utils"
+"""Its `is_` functions tell which packages and versions there are, and cache the answer."""
 _GQA_CHOICE = ("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa")
 """It may read the environment, to choose between two ways of computing the same attention."""
-"""Its `is_` functions tell which packages and versions there are, and cache the answer."""
 _ASK = ("is_torchdynamo_compiling", "is_torchdynamo_exporting", "is_tracing", "is_fake_tensor")
 
 

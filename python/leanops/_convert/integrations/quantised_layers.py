@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from leanops._convert.capture.integration import INTEGRATIONS, Integration, Opaque, Result
 from leanops._patches import home_of
-from leanops._torch.modules import ORDINARY_TENSORS, weight_and_bias
+from leanops._torch.modules import ORDINARY_TENSORS, children_of, weight_and_bias
 
 _BITSANDBYTES = "bitsandbytes.nn.modules"
 
@@ -17,7 +17,7 @@ class QuantisedLayers(Integration):
 
     def opaque(self, callee: Any) -> Opaque | None:
         """Is asked of each such layer in each call."""
-        if not isinstance(callee, nn.Linear) or callee._modules:
+        if not isinstance(callee, nn.Linear) or children_of(callee):
             return None
         forward = type(callee).forward
         weight, bias = weight_and_bias(callee)
