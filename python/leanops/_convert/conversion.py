@@ -133,7 +133,8 @@ def route(module: Module, state: ModuleState, conditions: Mapping[str, DropoutCo
 
 def _place_blocks(names: dict[Module, str]) -> None:
     layers = {module for module in names if _runs_apart(module, None)}
-    for module, place in stacks.places_in(names, layers):
+    known = {each for each in layers if not any(replacement_of(each).unfused_parts(each))}  # type: ignore[union-attr]
+    for module, place in stacks.places_in(names, known):
         if (state := state_of(module)) is not None and (state.is_block or module in layers):
             state.place = place
 

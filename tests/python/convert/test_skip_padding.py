@@ -149,15 +149,105 @@ def test_unlike_layers_skip_once_each_has_run():
     assert not model.layers[0](**inputs)[~real].any()
 
 
-def test_a_layer_that_reads_what_was_skipped_raises_once():
-    class HalfMasked(Stack):
-        def forward(self, x, mask):
-            return self.layers[1](self.layers[0](x, mask), None)
+class Shifted(Block):
+    def __init__(self, shift):
+        super().__init__()
+        self.shift = shift
 
-    padded, skipping = converted_pair(HalfMasked())
+    def forward(self, x, mask):
+        return x + super().forward(x.roll(self.shift, 1) if self.shift else x, mask)
+
+
+class Convolution(nn.Conv1d):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH, 3, padding=1)
+
+    def forward(self, x, mask=None):
+        return super().forward(x.mT).mT
+
+
+class Pairs(nn.Module):
+    """Its layers are in a list of lists, or in two lists. The loop adds the residual."""
+
+    def __init__(self, pairs, is_nested):
+        super().__init__()
+        first, second = map(nn.ModuleList, pairs if is_nested else zip(*pairs, strict=True))
+        self.lists = nn.ModuleList([first, second]) if is_nested else None
+        self.first, self.second = (None, None) if is_nested else (first, second)
+
+    def forward(self, x, mask):
+        for pair in self.lists or zip(self.first, self.second, strict=True):
+            for layer in pair:
+                x = x + layer(x, mask)
+        return x
+
+
+class Torchs(Stack):
+    def __init__(self, masked=2, batch_first=True):
+        super().__init__(*[nn.TransformerEncoderLayer(WIDTH, HEADS, WIDTH, batch_first=batch_first) for _ in range(2)])
+        self.masked, self.batch_dim = masked, 0 if batch_first else 1
+
+    def forward(self, x, mask):
+        x = x.movedim(0, self.batch_dim).contiguous()
+        for index, layer in enumerate(self.layers):
+            x = layer(x, src_key_padding_mask=~mask[:, 0, 0] if index < self.masked else None)
+        return x.movedim(self.batch_dim, 0)
+
+
+def with_a_convolution_in_torchs_layer():
+    model = Torchs()
+    model.layers[1].linear1 = Convolution()
+    return model
+
+
+HIDDEN_MIXING = {
+    "nested lists": lambda: Pairs([(Block(), Block()), (Block(), Convolution())], is_nested=True),
+    "zipped lists": lambda: Pairs([(Block(), Convolution()), (Block(), Convolution())], is_nested=False),
+    "a number": lambda: Stack(Shifted(0), Shifted(-1)),
+    "a tuple": lambda: Stack(Shifted(()), Shifted((-1,))),
+    "torch's layer": with_a_convolution_in_torchs_layer,
+}
+
+
+@pytest.mark.parametrize("make", HIDDEN_MIXING.values(), ids=HIDDEN_MIXING)
+def test_mixing_anywhere_in_the_loop_keeps_the_stack_padded_from_its_first_pass(make, report):
+    padded, skipping = converted_pair(make())
     inputs, real = batch()
-    with pytest.raises(RuntimeError, match=r"skip_padding has skipped .* model.layers.1 \(Block\) reads positions"):
-        skipping(**inputs)
+    for _ in range(2):
+        assert_close(real_results(skipping, inputs, real), real_results(padded, inputs, real))
+    assert "did not skip the padding, because" in report()
+
+
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_nested_and_zipped_lists_skip(is_nested):
+    assert_same_with_the_flag(Pairs([(Block(), Block()), (Block(), Block())], is_nested), *batch(), layers=4)
+
+
+def test_a_stack_runs_padded_while_a_layer_is_not_fused():
+    model, (inputs, real) = leanops.convert(Stack(), skip_padding=True), batch()
+    with model.layers[1].out.register_forward_hook(lambda *_: None):
+        model(**inputs)
+        assert model.layers[0](**inputs)[~real].all()
+    model(**inputs)
+    assert skipping_layers(model, inputs) == 2
+
+
+class HalfMasked(Stack):
+    def forward(self, x, mask):
+        return self.layers[1](self.layers[0](x, mask), None)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [HalfMasked, lambda: Torchs(1), lambda: Torchs(1, batch_first=False)],
+    ids=["own", "torch's", "length first"],
+)
+def test_a_layer_that_reads_what_was_skipped_raises_once(make, training):
+    padded, skipping = converted_pair(make().train(training))
+    inputs, real = batch()
+    with pytest.raises(RuntimeError, match=r"skip_padding has skipped .* model.layers.1 \(\w+\) reads positions"):
+        real_results(skipping, inputs, real)
     assert_close(real_results(skipping, inputs, real), real_results(padded, inputs, real))
 
 
@@ -205,6 +295,15 @@ def test_a_mask_that_is_refilled_behind_torchs_back_is_read_again():
         assert_close(real_results(skipping, inputs, real), real_results(padded, inputs, real))
 
 
+def test_a_mask_that_is_refilled_for_another_stack_under_inference_mode_is_read_again():
+    padded, skipping = converted_pair(nn.ModuleDict({"query": Stack(), "document": Stack()}).eval())
+    with torch.inference_mode():
+        (inputs, _), real = batch(), real_positions((3, 24, 20))
+        skipping.query(**inputs)
+        inputs["mask"][:, 0, 0] = real
+        torch.testing.assert_close(skipping.document(**inputs)[real], padded.document(**inputs)[real])
+
+
 def test_two_passes_before_one_backward_under_checkpoints():
     batches, gradients = [batch(), batch((4, 9, 17))], []
     for model in converted_pair(Stack()):
@@ -215,11 +314,18 @@ def test_two_passes_before_one_backward_under_checkpoints():
     assert_close(*gradients)
 
 
-def test_nothing_outlives_a_step():
-    model = leanops.convert(Stack(), skip_padding=True)
+class ZeroingPads(Block):
+    def forward(self, x, mask):
+        return super().forward(x, mask) * mask[:, 0, 0, :, None]
+
+
+@pytest.mark.parametrize("layer", [Block, ZeroingPads])
+def test_nothing_outlives_a_step(layer):
+    model = leanops.convert(Stack(layer(), layer()), skip_padding=True)
     for _ in range(3):
-        real_results(model, *batch())
-    assert not [each for each in gc.get_objects() if type(each) is Packing and each.length == 24 and each.batch == 3]
+        real_results(model, *batch((23, 7, 12)))
+    assert not model(**batch((23, 7, 12))[0])[1, -1].any()
+    assert not [each for each in gc.get_objects() if type(each) is Packing and each.length == 23 and each.batch == 3]
     alive = weakref.ref(model.layers[0])
     del model
     assert alive() is None

@@ -38,7 +38,7 @@ def _encode(
 ) -> Any:
     # For inference torch has a fused path of its own, which skips padding.
     infers = not (self.training or torch.is_grad_enabled() or torch.jit.is_tracing())
-    skips = src_key_padding_mask is not None and place_of(self) is not None
+    skips = place_of(self) is not None and (src_key_padding_mask is not None or _follows_skipping(src))
     if skips or not (infers and getattr(self.self_attn, "batch_first", True)):
         output = ENCODER.run(self, src, None, [(src_mask, src_key_padding_mask, is_causal)])
         if output is not None:
@@ -46,6 +46,11 @@ def _encode(
     return type(self).forward(
         self, src, src_mask=src_mask, src_key_padding_mask=src_key_padding_mask, is_causal=is_causal
     )
+
+
+def _follows_skipping(x: Tensor) -> bool:
+    """The layer's own path then checks that it does not read what was skipped."""
+    return not torch.compiler.is_compiling() and skipping.skipped_in(x) is not None
 
 
 def _decode(
@@ -138,13 +143,14 @@ class _Layer(LayerReplacement):
         ]
         calls = [AttentionCall(each.num_heads, *own) for each, own in zip(attentions, masks)]  # noqa: B905
         batch_first, norm_first = bool(attentions[0].batch_first), bool(layer.norm_first)
+        given = x
         if not norm_first:
             x = attention.as_stock_saves(x, sublayers[0].first[0], batch_first)
         if memory is not None:
             memory = attention.as_stock_saves(memory, sublayers[1].first[0], batch_first)
         arguments = (memory, sublayers, calls, activation, batch_first, norm_first)
         is_eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-        if not is_eager or (output := _run_in_one_call(layer, x, *arguments)) is None:
+        if not is_eager or (output := _run_in_one_call(layer, given, x, *arguments)) is None:
             output = decomposed.run(decomposed.normalise(x, sublayers[0]) if norm_first else x, x, *arguments)
         return torch.zeros_like(x) + output if is_permuted else output
 
@@ -155,9 +161,15 @@ def _sublayer(first: Any, last: Any, inner_drop: Any, last_dropout: Any, norm: A
 
 
 def _run_in_one_call(
-    layer: Any, x: Tensor, memory: Tensor | None, sublayers: list[Sublayer], calls: list[AttentionCall], *form: Any
+    layer: Any,
+    given: Tensor,
+    x: Tensor,
+    memory: Tensor | None,
+    sublayers: list[Sublayer],
+    calls: list[AttentionCall],
+    *form: Any,
 ) -> Tensor | None:
-    """None for a tensor subclass, which must see public ops."""
+    """x is the `given` input or a copy. None for a tensor subclass, which must see public ops."""
     tensors: list[Tensor | None] = []
     settings = []
     for sublayer, call in zip(sublayers, (*calls, None)):  # noqa: B905
@@ -169,9 +181,9 @@ def _run_in_one_call(
     run = _layer_with(tuple(settings), *form)
     if (place := place_of(layer)) is None and listener.outcomes is None:
         return run(x, memory, tensors, present_saving(), [])
-    packings = packings_of(layer, place, [x] if memory is None else [x, memory], calls, batch_first=form[1])
+    packings = packings_of(layer, place, [given] if memory is None else [given, memory], calls, batch_first=form[1])
     output = run(x, memory, tensors, present_saving(), [each.tables for each in packings])
-    if place and packings and form[1]:
+    if place and packings:
         skipping.note_skipped(output, packings[0], place.stack)
     return output
 

@@ -33,7 +33,7 @@ def packings_of(
         is_sound = all(size[0] == sizes[0][0] for size in sizes)
         is_sound = is_sound and all(each.device == keys[0].device for each in sources if isinstance(each, Tensor))
         has_padding = any(call.padding is not None or (call.mask is not None and call.mask.dim() > 2) for call in calls)
-        return read_once(layer, (sizes, batch_first), sources, read_all) if is_sound and has_padding else None
+        return read_once(layer, place, (sizes, batch_first), sources, read_all) if is_sound and has_padding else None
 
     return skipping.choose(layer, place, keys[0], read)
 

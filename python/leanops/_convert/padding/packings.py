@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, UntypedStorage
 
+from leanops._convert.padding.stacks import Place
 from leanops._ops.front import ops
 from leanops._torch import routing
 from leanops._torch.capture import without_dispatch_modes
@@ -30,6 +31,7 @@ class Packing:
 
     def __init__(self, masks: Sequence[Masks], x: Tensor, batch_first: bool = True) -> None:
         """A position of x is real if it is to any of the attentions that read x's keys."""
+        self.batch_first = batch_first
         self.batch, self.length = x.shape[:2] if batch_first else x.shape[1::-1]
         spans = [ops._real_spans(*each[:5], self.batch, self.length) for each in masks or [Masks()]]
         for others in spans[1:]:
@@ -42,8 +44,8 @@ class Packing:
         self.share = 1 - sum(end - start for start, end in self.spans) / max(self.batch * self.length, 1)
         """How much of the batch is padding."""
         self.skipped_rows = self.packed_rows.numel() - self.padded_rows.numel() if is_worthwhile else 0
-        self.constants: dict[object, tuple[Tensor, Tensor]] = {}
-        """Inputs that all layers share, such as RoPE's cos and sin, each with its packed form."""
+        self.constants: dict[object, Tensor] = {}
+        """The packed forms of inputs that all layers share. To hold one that is the mask would keep both for ever."""
 
     def covers(self, other: "Packing") -> bool:
         """Whether each real position of the other is real here too."""
@@ -70,14 +72,15 @@ _MOST_READINGS = 8
 
 
 def read_once(
-    reader: object, how: object, sources: Sequence[Any], read: Callable[[], list[Packing]]
+    reader: object, place: Place | None, how: object, sources: Sequence[Any], read: Callable[[], list[Packing]]
 ) -> list[Packing] | None:
     """What `read` gives, or gave another layer that read these masks and sizes in this way. None if it cannot wait."""
     mask = next(each for each in sources if isinstance(each, Tensor))
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return None
     known = _readings.setdefault(mask.untyped_storage(), {})
-    key = how, *[identity_of(each) if isinstance(each, Tensor) else each for each in sources]
+    stack = place.stack if place and mask.is_inference() else None  # Such a mask may be refilled for the next stack.
+    key = how, stack, *[identity_of(each) if isinstance(each, Tensor) else each for each in sources]
     reading = known.get(key)
     # An edit through `.data` or NumPy leaves the version as it was, so no reading serves two forward passes.
     if reading is None or (id(reader) in reading.readers and routing.backward_pass_id() < 0):

@@ -66,7 +66,8 @@ def note_skipped(output: Tensor, packing: Packing, stack: Stack) -> None:
     _skipped[output.untyped_storage()] = _Skipped(identity_of(output), packing, stack)
 
 
-def _skipped_in(x: object) -> _Skipped | None:
+def skipped_in(x: object) -> _Skipped | None:
+    """What a layer has skipped, if x is its output."""
     found = _skipped.get(x.untyped_storage()) if _skipped and type(x) is Tensor and not x.is_sparse else None
     return found if found and found.identity == identity_of(x) else None  # type: ignore[arg-type]
 
@@ -79,7 +80,7 @@ def arguments_of(packing: Packing) -> tuple[Any, ...]:
 def choose(block: Module, place: Place | None, x: Tensor, read: Callable[[], list[Packing] | None]) -> list[Packing]:
     """The packings of a layer that mixes tokens only by attention, or none if it runs padded. x is its input."""
     reason = None if place is None else _reason_in_stack(place)
-    earlier = _skipped_in(x)
+    earlier = skipped_in(x)
     packings = (read() if reason is None or earlier or listener.outcomes is not None else None) or []
     if earlier and place and earlier.stack is place.stack and not (packings and earlier.packing.covers(packings[0])):
         _refuse(place, "reads positions that the masks of earlier layers hide")
@@ -124,8 +125,9 @@ def _refuse(place: Place, reason: str) -> None:
 
 
 def note_stock(place: Place | None, reason: str) -> None:
-    """The block runs its stock code, which the user may not expect."""
+    """The block runs its stock code, which the user may not expect, and which may mix tokens in any way."""
     if place is not None and place.layer is not None and len(place.stack.layers) > 1:
+        place.stack.note_mixing(place.layer, f"is not fused: {reason}")
         place.stack.tell(f"{place.stack.layers[place.layer].name} is not fused: {reason}")
 
 
@@ -151,7 +153,7 @@ class Visit:
                 self._note_unpackable(block, graph, inputs)
             return padded(*inputs)
         x, place = inputs[graph.seeds[0]], self._place
-        earlier = _skipped_in(x) if graph.masks is None else None
+        earlier = skipped_in(x) if graph.masks is None else None
         if self._packings is None:
             self._packings = self._choose(block, graph, inputs, earlier)
         if self._packings and graph.run:
@@ -167,7 +169,7 @@ class Visit:
         if (masks := graph.masks) is None:
             if self._place and self._place.layer is not None:
                 self._place.stack.note_proof(self._place.layer)
-            is_worthwhile = earlier and earlier.packing.share >= _LEAST_FOR_A_HEAD
+            is_worthwhile = earlier and earlier.packing.batch_first and earlier.packing.share >= _LEAST_FOR_A_HEAD
             return [earlier.packing] if self._place and earlier and is_worthwhile else []
         seeds, sources = [inputs[index] for index in graph.seeds], [inputs[index] for index in graph.sources]
 
@@ -178,7 +180,7 @@ class Visit:
             if graph.run is None:
                 return None
             how = graph.recipe, *[x.shape[:2] for x in seeds]
-            return read_once(block, how, sources, read_all)
+            return read_once(block, self._place, how, sources, read_all)
 
         return choose(block, self._place, seeds[0], read)
 
@@ -188,7 +190,7 @@ class Visit:
             return
         stack, is_layer = place.stack, graph.has_attention or len(place.stack.layers) > 1
         if graph.may_mix and is_layer:
-            if any(each and each.stack is stack for each in map(_skipped_in, inputs)):
+            if any(each and each.stack is stack for each in map(skipped_in, inputs)):
                 _refuse(place, graph.reason)
             stack.note_mixing(place.layer, graph.reason)
         if graph.has_attention or (is_layer and any(type(x) is Tensor and x.dim() == 3 for x in inputs)):

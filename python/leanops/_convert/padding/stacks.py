@@ -1,5 +1,6 @@
 """Whether a stack may skip its padding. Any one layer that mixes tokens would read what the others have skipped."""
 
+import enum
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -8,12 +9,12 @@ from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 _ROW_WISE = (nn.Identity, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Embedding, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU)
-_SETTINGS = (bool, str, type(None))
+_SETTINGS = (int, float, str, enum.Enum, type(None))
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class Layer(NamedTuple):
-    """One item of a stack's container."""
+    """One item of a stack's containers."""
 
     name: str
     traits: frozenset[str]
@@ -24,7 +25,7 @@ class Layer(NamedTuple):
 
 
 class Stack:
-    """The layers of one container, and what their graphs have shown. It holds no reference to them."""
+    """The layers that one loop runs, and what their graphs have shown. It holds no reference to them."""
 
     def __init__(self, where: str, layers: tuple[Layer, ...]) -> None:
         self.where, self.layers = where, layers
@@ -91,15 +92,34 @@ def places_in(names: Mapping[nn.Module, str], torchs: Collection[nn.Module]) -> 
         return Layer(f"{names[module]} ({type(module).__name__})", frozenset(_traits(module)), module in torchs, size)
 
     places: dict[nn.Module, Place] = {}
+    zipped: dict[nn.Module, list[nn.Module]] = {}
+    opened: set[nn.Module] = set()
     for module, name in names.items():
         around = places.get(module)
         yield module, around or Place(Stack(name, (layer(module),)), 0)
-        children = list(module.children())
-        if isinstance(module, _CONTAINERS):
-            stack = Stack(name, tuple(map(layer, children)))
-            places |= {child: Place(stack, index) for index, child in enumerate(children)}
-        elif around:
-            places |= dict.fromkeys(children, Place(around.stack, None))
+        zipped |= _zipped_lists(module)
+        if isinstance(module, _CONTAINERS) and module not in opened:
+            containers = [inner for each in zipped.get(module, [module]) for inner in _with_inner_lists(each)]
+            opened.update(containers)
+            layers = [child for each in containers for child in each.children() if child not in containers]
+            stack = Stack(name, tuple(map(layer, layers)))
+            places |= {child: Place(stack, index) for index, child in enumerate(layers)}
+        elif around and module not in opened:
+            places |= dict.fromkeys(module.children(), Place(around.stack, None))
+
+
+def _zipped_lists(owner: nn.Module) -> dict[nn.Module, list[nn.Module]]:
+    """For each of its lists, those of the same length, whose items one loop may run in turn."""
+    lists = [each for each in owner.children() if isinstance(each, nn.ModuleList)]
+    return {own: [each for each in lists if len(each) == len(own)] for own in lists}
+
+
+def _with_inner_lists(container: nn.Module) -> Iterator[nn.Module]:
+    """A loop over a list also runs the items of each list in it, as in `for attention, mlp in layers`."""
+    yield container
+    for child in container.children() if isinstance(container, nn.ModuleList) else ():
+        if isinstance(child, _CONTAINERS) and type(child).forward is nn.Module.forward:
+            yield from _with_inner_lists(child)
 
 
 def _traits(layer: nn.Module) -> Iterator[str]:
@@ -112,5 +132,9 @@ def _traits(layer: nn.Module) -> Iterator[str]:
         if not cls.__module__.startswith("transformers."):
             yield from (f"{kind}.{name}: {type(child).__name__}" for name, child in module.named_children())
             for name in vars(module).keys() - _OF_EVERY_MODULE:
-                if isinstance(value := vars(module)[name], _SETTINGS) or (callable(value) and name[0] != "_"):
+                if _is_setting(value := vars(module)[name]) or (callable(value) and name[0] != "_"):
                     yield f"{kind}.{name} = {getattr(value, '__qualname__', type(value)) if callable(value) else value}"
+
+
+def _is_setting(value: object) -> bool:
+    return all(map(_is_setting, value)) if isinstance(value, tuple | list) else isinstance(value, _SETTINGS)

@@ -29,8 +29,8 @@ def pack_constant(x: Tensor, packing: Packing, dims: Sequence[Dim]) -> Tensor:
         return pack(x, packing, dims)
     if (key := (identity_of(x), dims)) not in packing.constants:
         with without_dispatch_modes(), torch.inference_mode(False):
-            packing.constants[key] = x, pack(x, packing, dims)
-    return packing.constants[key][1]
+            packing.constants[key] = pack(x, packing, dims)
+    return packing.constants[key]
 
 
 def padded_stand_in(packing: Packing, dims: Sequence[Dim]) -> Tensor:
