@@ -79,6 +79,20 @@ class Reversal(torch.autograd.Function):
         return -grad
 
 
+class ReversalInPlace(Reversal):
+    @staticmethod
+    def forward(context, x):
+        context.mark_dirty(x)
+        return x
+
+
+class ReversalWithGradMode(Reversal):
+    @staticmethod
+    def forward(context, x):
+        with torch.enable_grad():
+            return x * 1
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(context, x):
@@ -93,6 +107,15 @@ class Square(torch.autograd.Function):
 def hooked(logits, tokens):
     logits.register_hook(lambda grad: 3 * grad)
     return flat_loss(logits, tokens)
+
+
+def hooked_at_the_node(logits, tokens):
+    logits.grad_fn.register_prehook(lambda grads: (3 * grads[0],))
+    return flat_loss(logits, tokens)
+
+
+def checkpointed_loss(logits, tokens):
+    return checkpoint(lambda z: flat_loss(z.tanh(), tokens), logits, use_reentrant=False)
 
 
 def edited_after_a_copy(logits, tokens):
@@ -141,6 +164,12 @@ READ = {
     "reshaped_in_place": lambda z, t: z.unsqueeze_(0).transpose_(1, 2)[0].square().sum(-1),
     "hooked": hooked,
     "reversed_gradient": lambda z, t: flat_loss(Reversal.apply(z), t),
+    "reversed_in_place": lambda z, t: flat_loss(ReversalInPlace.apply(z) * 2, t),
+    "reversed_with_grad_mode": lambda z, t: flat_loss(ReversalWithGradMode.apply(z), t),
+    "detached_in_place": lambda z, t: flat_loss(z.tanh().detach_().requires_grad_(), t),
+    "hooked_at_the_node": hooked_at_the_node,
+    "checkpointed_loss": checkpointed_loss,
+    "checkpointed_loss_and_penalty": lambda z, t: checkpointed_loss(z, t) + z.square().mean(),
     "own_function": lambda z, t: Square.apply(z.tanh()).sum(),
     "new_leaf": through_a_new_leaf,
     "gradient_penalty": with_a_gradient_penalty,
@@ -209,6 +238,8 @@ READERS = {
     "forced_numpy": lambda z: torch.from_numpy(z.numpy(force=True)),
     "list": lambda z: torch.tensor(z.tolist()),
     "number": lambda z: torch.tensor(float(f"{z[0, 0, 0]:.8f}")),
+    "list_of_scalars": lambda z: torch.tensor([z[0, 0, 0], z[1, 2, 3]]),
+    "set": torch.no_grad()(lambda z: torch.empty(0).set_(z) + 0),
     "data": lambda z: z.data,
     "new_data": lambda z: setattr(z, "data", z.data * 2) or z + 0,
     "shared_memory": lambda z: z.share_memory_() + 0,
@@ -273,6 +304,31 @@ def test_a_first_read_is_never_stale_and_an_earlier_one_lasts(name, autocast, de
             read(late)
     assert late.shape == expected.shape
     torch.testing.assert_close([early, kept, cloned], [expected] * 3)
+
+
+GRADIENT_REQUESTS = {
+    "hook": lambda logits, loss: logits.register_hook(torch.neg),
+    "retain": lambda logits, loss: logits.retain_grad(),
+    "grad": lambda logits, loss: torch.autograd.grad(loss + logits.square().sum(), logits),
+}
+
+
+@pytest.mark.parametrize("ask", GRADIENT_REQUESTS.values(), ids=GRADIENT_REQUESTS)
+def test_a_gradient_that_would_lack_the_losss_part_is_refused(ask):
+    _, model, tokens = pair()
+    loss = flat_loss(logits := model(tokens), tokens)
+    with pytest.raises(RuntimeError, match="lazy_logits=True, a loss has been computed without these logits"):
+        ask(logits, loss)
+
+
+def test_logits_that_are_read_before_the_loss_get_its_gradient():
+    stock, model, tokens = pair()
+
+    def gradient(logits):
+        logits.detach()
+        return torch.autograd.grad(flat_loss(logits, tokens), logits)
+
+    torch.testing.assert_close(gradient(model(tokens)), gradient(stock(tokens)))
 
 
 def test_a_bad_target_gets_torchs_error():
@@ -353,6 +409,13 @@ def test_a_checkpoint_may_end_anywhere(reentrant, inside):
 
     stock, model, tokens = pair()
     assert_close(trained(model, tokens, use_of(model)), trained(stock, tokens, use_of(stock)))
+
+
+def test_a_checkpoint_around_the_head_and_the_loss_spares_the_logits():
+    _, model, tokens = pair()
+    with Ops() as ops:
+        checkpoint(lambda: flat_loss(model(tokens), tokens), use_reentrant=False).backward()
+    assert ops.has_fused_loss
 
 
 def test_a_step_leaves_nothing_for_the_collector():

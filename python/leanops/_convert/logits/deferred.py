@@ -35,6 +35,8 @@ class Family:
         """None once they have been computed."""
         self.is_watched = False
         """Whether the gradient of a member is hooked or kept, so that a loss must flow through it."""
+        self.is_bypassed = False
+        """Whether a loss has gone straight to the source, so that no member gets its gradient."""
         self.members: list[weakref.ref[Deferred]] = []
 
     def compute(self) -> None:
@@ -60,8 +62,6 @@ class Deferred:
         self.op: Any = None
         self.args: Sequence[Any] = ()
         self.kwargs: Mapping[str, Any] = {}
-        self.is_recorded = True
-        """Whether autograd has the call. It has not inside an autograd Function, whose own backward takes its place."""
         family.members.append(weakref.ref(self))
 
     @staticmethod
@@ -89,7 +89,6 @@ class Deferred:
             return None
         child = Deferred(self.family, template)
         child.parent, child.op, child.args, child.kwargs = self, op, args, kwargs
-        child.is_recorded = torch.is_grad_enabled() and op is not aten.detach.default
         return child
 
     def lineage(self) -> list["Deferred"]:

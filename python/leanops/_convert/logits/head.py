@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from leanops._convert.dropout.losses import FLOATS
-from leanops._convert.logits.deferred import Deferred
-from leanops._convert.logits.tensor import LazyLogits, may_defer
+from leanops._convert.logits.tensor import may_defer, result_of
 from leanops._ops.linear import linear
 from leanops._ops.linear_cross_entropy import linear_cross_entropy
 from leanops._torch import lazy_tensors
+from leanops._torch.checkpoints import current_checkpoint
 
 
 def lazy_linear(x: Any, weight: Any, bias: Any = None) -> Tensor | None:
@@ -65,12 +65,17 @@ class _Head:
         self.shape, self.dtype, self.device = torch.Size([*x.shape[:-1], len(weight)]), x.dtype, x.device
         self._stamps = [(each, _stamp(each)) for each in watched]
         self._step, self.backward_has_begun = _steps().last, False
+        checkpoint, _ = current_checkpoint()
+        self._checkpoint = None if checkpoint is None else weakref.ref(checkpoint)
 
     def logits(self) -> Tensor:
         self._check()
         return linear(*self._operands)
 
     def loss(self, target: Tensor, **options: Any) -> Tensor | None:
+        # Any other checkpoint would repeat the loss in backward, on logits that are by then computed or refused.
+        if current_checkpoint()[0] not in (None, self._checkpoint and self._checkpoint()):
+            return None
         self._check()
         x, weight, bias = self._operands
         try:
@@ -110,7 +115,7 @@ class _LazyLinear(torch.autograd.Function):
         for_x, for_weight, *_ = context.needs_input_grad
         context.save_for_backward(x if for_weight else None, weight if for_x else None)
         context.set_materialize_grads(False)
-        return LazyLogits(Deferred.of(head), x.device)
+        return result_of(context, head)
 
     @staticmethod
     def backward(context: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -13,7 +13,7 @@ from leanops._torch.wrappers import VIEWS
 def loss_of(logits: Deferred, class_dim: int, target: Tensor, options: dict[str, Any]) -> Tensor | None:
     """The loss, or None if it needs the logits' values. `options` are the keywords of `leanops.cross_entropy`."""
     source, calls = logits.family.source, logits.lineage()
-    if source is None or logits.family.is_watched or not all(call.is_recorded for call in calls):
+    if source is None or logits.family.is_watched:
         return None
     if type(target) is not Tensor or target.dtype != torch.int64 or target.device != source.device or target.is_nested:
         return None
@@ -34,6 +34,7 @@ def loss_of(logits: Deferred, class_dim: int, target: Tensor, options: dict[str,
     # A row that a slice has left out is ignored, which spares a copy of the hidden states.
     every_target = target.new_full([count], options["ignore_index"]).scatter_(0, rows.flatten(), target.flatten())
     loss = source.loss(every_target.view(source.shape[:-1]), **options, **transform)
+    logits.family.is_bypassed |= loss is not None and loss.requires_grad
     if loss is None or options["reduction"] != "none":
         return loss
     return loss.flatten().gather(0, rows.flatten()).reshape(target.shape).clone()

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from leanops._convert.dropout.losses import FLOATS
-from leanops._convert.logits.deferred import Deferred
-from leanops._convert.logits.tensor import LazyLogits, may_defer
+from leanops._convert.logits.tensor import may_defer, result_of
 from leanops._ops.front import ops
 from leanops._torch import lazy_tensors
 
@@ -52,8 +51,8 @@ class Capped:
 
 class _Alias(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Tensor, source: Capped) -> Tensor:
-        return LazyLogits(Deferred.of(source), logits.device)
+    def forward(context: Any, _logits: Tensor, source: Capped) -> Tensor:
+        return result_of(context, source)
 
     @staticmethod
     def backward(context: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
