@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from leanops._convert import methods, rules
 from leanops._convert.capture import blocks, runner
-from leanops._convert.capture.integration import INTEGRATIONS
+from leanops._convert.capture.integration import unwrapping
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.dropout.condition import NEVER, DropoutCondition, follow
 from leanops._convert.dropout.scan import Scanner
@@ -71,8 +71,7 @@ def convert(model: Model, *, portable: bool = False, skip_padding: bool = False,
         return methods.attach(module, ModuleState(names[module], shared, bool(portable)))
 
     try:
-        for context in filter(None, (each.unwrapped(module) for module in names for each in INTEGRATIONS)):
-            unwrapped.enter_context(context)
+        unwrapped.enter_context(unwrapping(names))
         for module, verdict in verdicts.items():
             if not isinstance(verdict, str):
                 methods.detach(module)  # An earlier call may have routed it, for a reason that has gone since.

@@ -34,6 +34,12 @@ def forward_hooks_of(module: nn.Module) -> list[Callable[..., Any]] | None:
     return list(module._forward_hooks.values())
 
 
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    """Those of all kinds that run when it is called."""
+    tables = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
 def has_global_hooks() -> bool:
     """Those that run for every module."""
     return bool(
@@ -58,6 +64,11 @@ def weight_and_bias(module: nn.Module, weight: str = "weight", bias: str = "bias
     if weight in table and bias in table and weight not in own and bias not in own:
         return table[weight], table[bias]
     return getattr(module, weight), getattr(module, bias)
+
+
+def own_parameter(module: nn.Module, name: str) -> Any:
+    """The parameter or None. Unlike the attribute, this does not make DeepSpeed gather it."""
+    return module._parameters.get(name)
 
 
 def fake_tensor_types() -> tuple[type, ...]:

@@ -112,14 +112,18 @@ def test_qlora_under_autocast_and_checkpoints_at_changing_lengths(dtype, device)
         assert "LoRA + dropout" in fused_in(model, inputs)
 
 
-def test_torchaos_integer_weights_keep_their_dtype_under_autocast(caplog):
+@pytest.mark.parametrize("kind", ["Int8", "Intx", "Float8"])
+@pytest.mark.usefixtures("_skipping_at_any_size")
+def test_torchaos_weights_are_fused_around_under_autocast_and_skip_padding(kind, caplog):
     quantization = pytest.importorskip("torchao.quantization", reason="needs torchao")
-    models = stock, model = build("llama", "CausalLM", **WIDE), leanops.convert(build("llama", "CausalLM", **WIDE))
-    for each in models:
-        quantization.quantize_(each.eval().model.layers, quantization.Int8WeightOnlyConfig())
+    stock, model = (build("llama", "CausalLM", **WIDE).eval() for _ in range(2))
+    for each in (stock, leanops.convert(model, skip_padding=True)):
+        quantization.quantize_(each.model.layers, getattr(quantization, f"{kind}WeightOnlyConfig")())
+    inputs = inputs_for(stock)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        assert_same_step(stock, model, labelled(stock), 0.05)
-        assert is_whole(model, labelled(stock))
+        actual, expected = ({"logits": each(**inputs).logits[inputs["attention_mask"] > 0]} for each in (model, stock))
+        assert_close(actual, expected, 0.05)
+        assert is_whole(model, inputs)
     assert not warnings_in(caplog)
 
 
@@ -143,19 +147,54 @@ def test_a_hook_on_a_quantised_layer_runs_and_the_whole_block_is_fused_again_wit
     assert is_whole(model, inputs)
 
 
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_layer_that_gives_an_unexpected_result_runs_the_stock_code(is_checkpointed, monkeypatch, caplog):
-    def mistaken(layer, x, predict=quantised_layers._in_inputs_dtype):
+@pytest.fixture
+def _mistaken_dtype(monkeypatch):
+    """A 4-bit layer does not give what its graph was made for."""
+
+    def mistaken(layer, x, predict=quantised_layers.in_inputs_dtype):
         expected = predict(layer, x)
         return expected._replace(dtype=torch.float16) if type(x) is torch.Tensor else expected
 
-    monkeypatch.setattr(quantised_layers, "_in_inputs_dtype", mistaken)
+    monkeypatch.setattr(quantised_layers, "in_inputs_dtype", mistaken)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.usefixtures("_mistaken_dtype")
+def test_a_layer_that_gives_an_unexpected_result_runs_the_stock_code(is_checkpointed, caplog):
     stock, model = qlora("4_bits")
     for each in (stock, model) if is_checkpointed else ():
         each.gradient_checkpointing_enable({"use_reentrant": False})
     for _ in range(2):
         assert_same_step(stock, model, labelled(stock), 2e-4)
     assert any("the 4-bit linear layer should have given" in each for each in warnings_in(caplog))
+
+
+@pytest.mark.usefixtures("_mistaken_dtype")
+def test_attention_weights_before_an_unexpected_result_are_collected_once(caplog):
+    stock = build("llama", "CausalLM", attn_implementation="eager", **WIDE)
+    for layer in stock.model.layers:
+        layer.mlp.down_proj = by_bitsandbytes(layer.mlp.down_proj, 4)
+    model, inputs = leanops.convert(copy.deepcopy(stock)), inputs_for(stock) | {"output_attentions": True}
+    torch.testing.assert_close(model(**inputs).attentions, stock(**inputs).attentions, rtol=1e-4, atol=1e-4)
+    assert any("the 4-bit linear layer should have given" in each for each in warnings_in(caplog))
+
+
+@pytest.mark.usefixtures("_mistaken_dtype")
+def test_a_block_that_edits_a_buffer_before_an_unexpected_result_edits_it_once():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.calls = nn.LayerNorm(128), nn.Buffer(torch.zeros(()))
+            self.linear = by_bitsandbytes(nn.Linear(128, 128), 4)
+
+        def forward(self, x):
+            return self.linear(self.norm(x) * self.calls.add_(1))
+
+    stock, x = Counting(), torch.randn(2, 3, 128)
+    model = leanops.convert(copy.deepcopy(stock))
+    for _ in range(2):
+        torch.testing.assert_close(model(x), stock(x))
+    assert model.calls == 2
 
 
 def test_a_deleted_quantised_model_is_freed():
@@ -198,12 +237,53 @@ def test_a_hook_of_accelerates_that_starts_to_do_more_takes_effect():
     assert_same_step(stock, model, inputs)
 
 
-def test_an_offloaded_model_gives_stocks_results():
+@pytest.mark.parametrize("is_converted_first", [False, True])
+def test_an_offloaded_model_is_fused_around_its_linear_layers(is_converted_first, device):
     accelerate = pytest.importorskip("accelerate", reason="needs accelerate")
     stock = build("llama", "CausalLM").eval()
-    model = leanops.convert(accelerate.cpu_offload(copy.deepcopy(stock), "cpu"))
+    model = leanops.convert(copy.deepcopy(stock)) if is_converted_first else copy.deepcopy(stock)
+    leanops.convert(accelerate.cpu_offload(model, 0 if device == "cuda" else device))
+    inputs = labelled(stock, device)
     with torch.no_grad():
-        torch.testing.assert_close(model(**inputs_for(stock)).logits, stock(**inputs_for(stock)).logits)
+        assert_same_step(stock.to(device), model, inputs)
+        assert fused_in(model, inputs) >= AROUND_LINEAR_LAYERS
+        for each in (stock, model):
+            each.model.layers[1].mlp.up_proj.register_forward_hook(lambda _, __, y: y.sin())
+        assert_same_step(stock, model, inputs)
+    assert all(each.is_meta for each in model.parameters())
+
+
+def test_the_parts_of_a_dispatched_block_are_fused():
+    accelerate = pytest.importorskip("accelerate", reason="needs accelerate")
+    models = stock, model = build("llama", "CausalLM"), leanops.convert(build("llama", "CausalLM"))
+    for each in models:
+        accelerate.dispatch_model(each, {"": "cpu"}, force_hooks=True)
+        for layer in each.model.layers:
+            layer.mlp.register_forward_hook(lambda _, __, y: y.sin())
+    assert_same_step(stock, model, labelled(stock))
+    fused = " ".join(fused_in(model, labelled(stock)))
+    assert all(word in fused for word in AROUND_LINEAR_LAYERS)
+
+
+def test_a_hook_may_change_a_shape_and_what_the_rest_of_its_block_reads():
+    """No graph that was checked before the hook could follow either, and so the block runs in parts."""
+
+    class Reading(captured_blocks.Layer):
+        def forward(self, x):
+            y = self.mlp(x * self.gain)
+            return self.norm(y.reshape(-1, y.size(1), y.size(2)) * self.gain)
+
+    def hook(layer, _module, _inputs, y):
+        layer.gain += 1
+        return y[:, :-1] if layer.gain % 2 else y
+
+    stock, model = stack(Reading)
+    for layer in (*stock, *model):
+        layer.gain = 1
+        layer.mlp.register_forward_hook(functools.partial(hook, layer))
+    for _ in range(3):
+        assert_as_stock(stock, model)
+    assert {line.kind for line in leanops.explain(model, batch().requires_grad_()).fused} == {"FeedForward"}
 
 
 def test_asking_for_hidden_states_or_attentions_splits_no_layer(caplog):

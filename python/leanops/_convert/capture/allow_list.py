@@ -22,15 +22,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.nn import Module
 from torch.nn import functional as F
 
+from leanops._convert.capture.callees import is_loaded_for_its_call
 from leanops._convert.capture.guards import Reads, is_constant, is_pinned
 from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._patches import home_of, package_of
 from leanops._torch.call_sites import is_compiled_function
 from leanops._torch.graphs import example_of, has_subgraph
 from leanops._torch.modes import MODE_SWITCHES, may_record_gradients
-from leanops._torch.modules import ORDINARY_TENSORS
+from leanops._torch.modules import ORDINARY_TENSORS, own_parameter
 from leanops._torch.observer import Frame, Owner, asks_if_compiling, is_taken_as_constant, is_tensor_op
 
 
@@ -145,6 +147,9 @@ class Inspector:
             return
         if name == "__dict__" and owner.is_tracked:
             self._refuse(frame, f"it reads the __dict__ of a {cls.__name__}, which no guard covers")
+        is_parameter = isinstance(owner.value, Module) and own_parameter(owner.value, name) is not None
+        if is_parameter and is_loaded_for_its_call(owner.value):
+            self._refuse(frame, f"it reads the {name} of a {cls.__name__}, which is loaded only for that one's call")
         member = inspect.getattr_static(cls, name, None)
         if issubclass(cls, Tensor) and hasattr(Tensor, name):
             if not (name in _TENSOR_MEMBERS or is_tensor_op(name) or is_tensor_op(name.strip("_"))):

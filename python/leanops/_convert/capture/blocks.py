@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import nn
 
+from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._convert.state import has_rule, is_fused_layer
 
 _CONVOLUTIONS = nn.Conv1d.__mro__[1]
@@ -51,6 +52,13 @@ def is_torchs_layer(module: nn.Module) -> bool:
     return type(module).__module__.startswith("torch.nn.") and not isinstance(module, nn.Sequential)
 
 
+def shape_of(parameter: torch.Tensor) -> tuple[int, ...]:
+    """The shape that it has in use, or none if it is lazy."""
+    if nn.parameter.is_lazy(parameter):
+        return ()
+    return tuple(next(filter(None, (each.whole_shape(parameter) for each in INTEGRATIONS)), parameter.shape))
+
+
 def _is_stack(module: nn.Module) -> bool:
     """Whether it repeats a layer that has weights and parts. A list may have just one."""
     if not isinstance(module, nn.ModuleList | nn.Sequential):
@@ -71,4 +79,4 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _ranks(module: nn.Module) -> set[int]:
-    return {each.dim() for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)}
+    return {len(shape_of(each)) for each in module.parameters(recurse=False) if not nn.parameter.is_lazy(each)}

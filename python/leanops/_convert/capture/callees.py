@@ -3,7 +3,7 @@
 | The callee | In the graph |
 |---|---|
 | A module whose hooks and wrapper an integration knows | Its own `forward` is traced, and hooks that watch get a call |
-| A module or function that an integration declares `Opaque` | One opaque call |
+| A module or function that an integration declares `Opaque` | One opaque call, with any hooks that load its weights |
 | A function under `torch.compile` | One opaque call, once a trace has shown that it has no effects |
 
 Other code could change what the rest of the block reads, after the guards have been checked. Its block runs in parts.
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from leanops._convert import methods
-from leanops._convert.capture.integration import INTEGRATIONS, Call, Opaque, Result, Wrapper
+from leanops._convert.capture.integration import INTEGRATIONS, Call, Opaque, Result, Wrapper, opaque_of
 from leanops._torch import modules
 from leanops._torch.call_sites import CallSite, Finder, Untraceable, is_compiled_function, scope_of
 
@@ -39,21 +39,29 @@ def handling_of(module: Module) -> Handling | None:
     cls, wrapper, is_watched = type(module), _NO_WRAPPER, False
     if not _is_plain(module):
         known, watching = _wrapper_of(module), _are_watching(module)
-        if known is None or watching is None or cls.__call__ is not Module.__call__:
+        if cls.__call__ is not Module.__call__:
             return None
+        if known is None or watching is None:
+            return _with_loader(module)
         wrapper, is_watched = known, watching
-    return Handling(weakref.ref(cls), wrapper, is_watched, _opaque(module))
+    return Handling(weakref.ref(cls), wrapper, is_watched, opaque_of(module))
+
+
+def is_loaded_for_its_call(module: Module) -> bool:
+    """Whether a graph calls the module with the hooks that bring in its weights."""
+    return _with_loader(module) is not None
+
+
+def _with_loader(module: Module) -> Handling | None:
+    loader = next(filter(None, (each.loader_of(module) for each in INTEGRATIONS)), None)
+    if loader is None or (opaque := opaque_of(module)) is None:
+        return None
+    in_turn = opaque._replace(may_draw=True)  # A draw is never dropped or reordered, and nor may these hooks be.
+    return Handling(weakref.ref(type(module)), Wrapper("__call__", loader.device), False, in_turn)
 
 
 def _is_plain(module: Module) -> bool:
     return not (methods.has_foreign_forward(module) or modules.has_hooks(module))
-
-
-def _opaque(callee: object) -> Opaque | None:
-    for integration in INTEGRATIONS:
-        if (opaque := integration.opaque(callee)) is not None:
-            return opaque
-    return None
 
 
 def _wrapper_of(module: Module) -> Wrapper | None:
@@ -97,9 +105,9 @@ class Callees:
         if is_compiled_function(callee):
             self._expect(site, is_compiled_function, True)
             return _call_compiled(site, changed)
-        if (opaque := _opaque(callee)) is None:
+        if (opaque := opaque_of(callee)) is None:
             return site.as_usual()
-        self._expect(site, _opaque, opaque)
+        self._expect(site, opaque_of, opaque)
         return _call_opaque(site, opaque, _call, changed)
 
     def _expect(self, site: CallSite, describe: Callable[[Any], object], expected: object) -> bool:
@@ -138,8 +146,9 @@ def _call_opaque(site: CallSite, opaque: Opaque, run: Callable[..., Any], change
         predicted = opaque.predict(site.callee, *args, **kwargs)
     except (NotImplementedError, TypeError) as error:
         raise Untraceable(f"it calls its {opaque.name} in a way that leanops does not know") from error
-    is_first = not memory.reaches_outside(site.nodes())
-    call = OpaqueCall(opaque.name, run, opaque.predict, opaque.is_row_wise, opaque.may_draw, can_start_again=is_first)
+    if memory.edits_an_input(site.nodes()):  # The stock code could not start again after an `UnexpectedResult`.
+        raise Untraceable(f"it may edit an input or a buffer before its {opaque.name}")
+    call = OpaqueCall(opaque.name, run, opaque.predict, opaque.is_row_wise, opaque.may_draw)
     tensors = [each for each in _leaves((args, kwargs)) if isinstance(each, Tensor)]
     return site.as_one_node(call, functools.partial(_example_of, predicted, tensors, opaque.has_trained_weights))
 

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.nn import Module
 
 from leanops._convert.capture.allow_list import Inspector, Refusal
+from leanops._convert.capture.blocks import shape_of
 from leanops._convert.capture.callees import Callees
 from leanops._convert.capture.guards import CodeGuard
 from leanops._convert.capture.integration import Call
@@ -66,8 +66,10 @@ class _Fuser(Inspector):
         # Only a program that captures needs the patterns.
         from leanops._convert import patterns
         from leanops._convert.patterns.ir.effects import is_functional
+        from leanops._convert.patterns.ir.opaque import move_hooks_last
 
         self.check_graph(graph, inputs)
+        move_hooks_last(graph)
         self.is_functional = is_functional(graph)
         self.summary, twin = patterns.fuse(graph)
         if not self.summary.fused:
@@ -131,8 +133,4 @@ def graphs_for(block: Module) -> Graphs:
     by_size = _by_class.get(type(block))
     if by_size is None:
         by_size = _by_class.setdefault(type(block), functools.lru_cache(_MOST_SIZES)(lambda _shapes: Graphs()))
-    return by_size(tuple(map(_shape_of, block.parameters())))
-
-
-def _shape_of(parameter: Tensor) -> tuple[int, ...]:
-    return () if torch.nn.parameter.is_lazy(parameter) else tuple(parameter.shape)
+    return by_size(tuple(map(shape_of, block.parameters())))

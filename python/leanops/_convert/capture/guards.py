@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from leanops._convert.capture.integration import opaque_of
 from leanops._patches import home_of, is_native, package_of
 from leanops._snapshot import Memo, Snapshot, dict_of_class, is_mutable_class
 from leanops._torch import capturing
@@ -98,7 +99,7 @@ class Reads:
             for name in sorted(vars(owner).keys() & names):
                 member = vars(owner)[name]
                 is_function = callable(member) and not isinstance(member, type | MethodDescriptorType)
-                if is_function and package_of(member) != "typing":
+                if is_function and package_of(member) != "typing" and opaque_of(member) is None:
                     yield owner, name
 
 

@@ -1,10 +1,11 @@
 """How the knowledge of a library, such as transformers or PEFT, reaches the capture of blocks."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 Call = tuple[Callable[..., Any], Module, tuple[Any, ...], dict[str, Any]]
@@ -50,16 +51,19 @@ class Opaque(NamedTuple):
 
 
 class UnexpectedResult(RuntimeError):
-    """An opaque call gave another result than was predicted."""
-
-    can_start_again = False
-    """Whether the graph has had no effect yet."""
+    """An opaque call gave another result than was predicted. The graph has had no effect yet, so stock code can run."""
 
 
 class Wrapper(NamedTuple):
     """A `forward` on the instance that only moves the arguments to a device, and calls another method."""
 
     method: str
+    device: torch.device | None
+
+
+class Loader(NamedTuple):
+    """Hooks or a wrapper that only bring in a module's weights for its call, and move the arguments to a device."""
+
     device: torch.device | None
 
 
@@ -83,6 +87,14 @@ class Integration:
 
     def wrapper_of(self, module: Module) -> Wrapper | None:
         """What the `forward` on the module's instance does, if the library has put it there."""
+        return None
+
+    def loader_of(self, module: Module) -> Loader | None:
+        """What runs around the module's `forward`, if all of that is the library's and loads its weights."""
+        return None
+
+    def whole_shape(self, parameter: Tensor) -> tuple[int, ...] | None:
+        """The shape that a parameter has in use, if the library gives it another in between."""
         return None
 
     def unwrapped(self, module: Module) -> AbstractContextManager[object] | None:
@@ -111,3 +123,20 @@ class Integration:
 
 
 INTEGRATIONS: list[Integration] = []
+
+
+def opaque_of(callee: object) -> Opaque | None:
+    """What the first integration that knows the module or function says of it."""
+    for integration in INTEGRATIONS:
+        if (opaque := integration.opaque(callee)) is not None:
+            return opaque
+    return None
+
+
+@contextmanager
+def unwrapping(modules: Iterable[Module]) -> Iterator[None]:
+    """Takes other libraries' wrappers off these modules for a while, so that ours go inside them."""
+    with ExitStack() as stack:
+        for context in filter(None, (each.unwrapped(module) for module in modules for each in INTEGRATIONS)):
+            stack.enter_context(context)
+        yield

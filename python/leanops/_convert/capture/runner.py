@@ -14,7 +14,7 @@ from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks
 from leanops._convert.capture.allow_list import TOO_LONG
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
-from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable
+from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable, unwrapping
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.log import Reporter, Summary, listener
 from leanops._convert.padding import skipping
@@ -225,7 +225,8 @@ class Capture:
         if reason != NOTHING_TO_FUSE and not self._has_parts:
             self._has_parts = True
             names = {module: name for name, module in block.named_modules(prefix=self.kind.report.where.split()[0])}
-            attach(blocks.parts_of(block), names, self.kind.parts, are_parts=True)
+            with unwrapping(parts := blocks.parts_of(block)):
+                attach(parts, names, self.kind.parts, are_parts=True)
 
 
 def _situation_of(inputs: object) -> object:
@@ -250,7 +251,7 @@ def _run_for_explain(decision: Decision, call: Call) -> Any:
 def _can_start_again(decision: Decision, error: Exception) -> bool:
     """Whether a graph's op raised, and not the user's hook or signal handler, and no tensor has been written."""
     if isinstance(error, UnexpectedResult):
-        return error.can_start_again
+        return True
     if decision.graph is None or not decision.graph.is_functional or isinstance(error, _FINAL_ERRORS):
         return False
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))

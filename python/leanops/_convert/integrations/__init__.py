@@ -8,6 +8,7 @@ from leanops._convert.integrations import (
     output_recorders,
     peft_layers,
     quantised_layers,
+    zero3,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "output_recorders",
     "peft_layers",
     "quantised_layers",
+    "zero3",
 ]

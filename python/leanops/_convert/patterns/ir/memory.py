@@ -63,9 +63,7 @@ def edited_by(node: Node) -> list[Node]:
     return [first(node)] if edits_one else list(filter(is_tensor, node.all_input_nodes))
 
 
-def reaches_outside(nodes: Sequence[Node]) -> bool:
-    """Whether any of a graph's first nodes may change an input, or hand a tensor to a hook."""
+def edits_an_input(nodes: Sequence[Node]) -> bool:
+    """Whether any of a graph's first nodes may change one of its inputs."""
     given = {each for node in nodes if node.op in ("placeholder", "get_attr") for each in storages_of(node)}
-    if any(call.keeps_arguments for call in filter(None, map(OpaqueCall.at, nodes))):
-        return True
-    return any(given & storages_of(x) for node in nodes for x in edited_by(node))
+    return any(given & storages_of(x) for node in nodes if not OpaqueCall.at(node) for x in edited_by(node))

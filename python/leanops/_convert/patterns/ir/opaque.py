@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from leanops._convert.capture.integration import Result, UnexpectedResult
 
@@ -24,8 +24,6 @@ class OpaqueCall:
     draws: bool = False
     keeps_arguments: bool = False
     """Whether its tensors leave the block, as they do for a hook. Otherwise it neither edits nor exposes them."""
-    can_start_again: bool = False
-    """Whether no call before it has an effect outside the graph."""
 
     __name__ = "opaque_call"
 
@@ -53,6 +51,10 @@ class OpaqueCall:
         return result.contiguous()
 
     def _unexpected(self, expected: object) -> UnexpectedResult:
-        error = UnexpectedResult(f"leanops.convert: the {self.name} should have given {expected}")
-        error.can_start_again = self.can_start_again
-        return error
+        return UnexpectedResult(f"leanops.convert: the {self.name} should have given {expected}")
+
+
+def move_hooks_last(graph: Graph) -> None:
+    """They only keep what they are given. At the end they part no steps, and no call after them can fail."""
+    for node in [each for each in graph.nodes if (call := OpaqueCall.at(each)) and call.keeps_arguments]:
+        graph.output_node().prepend(node)
