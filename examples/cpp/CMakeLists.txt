@@ -11,3 +11,6 @@ target_link_libraries(train PRIVATE leanops::leanops)
 
 add_executable(serve serve.cpp)
 target_link_libraries(serve PRIVATE leanops::leanops)
+
+add_executable(embed embed.cpp)
+target_link_libraries(embed PRIVATE leanops::leanops)

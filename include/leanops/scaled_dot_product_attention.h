@@ -14,6 +14,8 @@ class ScaledDotProductAttentionOptions : public WindowOptions<ScaledDotProductAt
   /// Fixes the mask, as `key` does in the other ops.
   LEANOPS_OPTION(ScaledDotProductAttentionOptions, std::optional<at::Tensor>, dropout_key);
   LEANOPS_OPTION(ScaledDotProductAttentionOptions, std::optional<at::Generator>, generator);
+  /// Runs our flash kernels without dropout too, where they fit.
+  LEANOPS_OPTION(ScaledDotProductAttentionOptions, bool, prefer_flash) = false;
 };
 
 /// dropout(softmax(query key^T scale + attn_mask)) value, as torch's function of this name. Backward keeps neither the

@@ -91,9 +91,10 @@ at::Tensor by_torch_with_padding(Request request) {
 at::Tensor public_op(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const OptionalTensor& attn_mask, double dropout_p, bool is_causal, std::optional<double> scale,
                      bool enable_gqa, const OptionalTensor& dropout_key, const std::optional<at::Generator>& generator,
-                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset) {
+                     at::OptionalSymIntArrayRef global_size, at::OptionalSymIntArrayRef global_offset,
+                     bool prefer_flash) {
   return answer({autocast(query, key, value, attn_mask), dropout_p, is_causal, scale, enable_gqa, dropout_key,
-                 generator, Window{{}, global_size, global_offset}});
+                 generator, Window{{}, global_size, global_offset}, prefer_flash});
 }
 
 }  // namespace
@@ -144,8 +145,8 @@ TORCH_LIBRARY_FRAGMENT(leanops, library) {
                 "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, "
                 "Tensor? attn_mask=None, float dropout_p=0.0, bool is_causal=False, *, "
                 "float? scale=None, bool enable_gqa=False, Tensor? dropout_key=None, "
-                "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None) "
-                "-> Tensor",
+                "Generator? generator=None, SymInt[]? global_size=None, SymInt[]? global_offset=None, "
+                "bool prefer_flash=False) -> Tensor",
                 TORCH_FN(public_op));
   define_private<Args>(library);
   define_private<BackwardArgs>(library);
@@ -160,5 +161,5 @@ at::Tensor leanops::scaled_dot_product_attention(const at::Tensor& query, const 
   static const auto op = find_op<decltype(ops::attention::public_op)>("leanops::scaled_dot_product_attention");
   return op.call(query, key, value, if_defined(attn_mask), dropout_p, is_causal, options.scale(), options.enable_gqa(),
                  options.dropout_key(), options.generator(), if_given(options.global_size()),
-                 if_given(options.global_offset()));
+                 if_given(options.global_offset()), options.prefer_flash());
 }

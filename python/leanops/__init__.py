@@ -1,6 +1,7 @@
 """Fused transformer ops with reproducible dropout, and `convert`, which puts them in a model."""
 
 from leanops import _compat, _pickles, distributed, nn
+from leanops._convert.capture.tracing import fused_tracing
 from leanops._convert.conversion import convert
 from leanops._convert.explanation import explain
 from leanops._convert.restoration import restore
@@ -40,6 +41,7 @@ __all__ = [
     "dropout_",
     "dropout_mask",
     "explain",
+    "fused_tracing",
     "gated",
     "linear",
     "linear_cross_entropy",

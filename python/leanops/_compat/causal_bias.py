@@ -56,9 +56,10 @@ def _may_run_flash_kernel(query: Tensor, value: Tensor) -> bool:
 
 def _lower_right_sdpa(bias: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> object:
     p, asks_for_our_mask = options.get("dropout_p", 0.0), any(options.get(name) is not None for name in _OUR_MASK)
-    if query.is_cuda and not asks_for_our_mask and (p == 0 or (0 < p < 1 and not _may_run_flash_kernel(query, value))):
+    may_be_ours = (p != 0 or options.get("prefer_flash")) and query.is_cuda and _may_run_flash_kernel(query, value)
+    if query.is_cuda and not asks_for_our_mask and 0 <= p < 1 and not may_be_ours:
         # The op would hand this call to torch anyway, whose GPU kernels need no mask for it.
-        stock_options = {name: option for name, option in options.items() if name not in _OUR_MASK}
+        stock_options = {name: option for name, option in options.items() if name not in (*_OUR_MASK, "prefer_flash")}
         return F.scaled_dot_product_attention(query, key, value, bias, **stock_options)
     everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=query.device)
     seen = everything.tril_(bias.seq_len_kv - bias.seq_len_q)

@@ -29,6 +29,7 @@ def scaled_dot_product_attention(
     generator: Generator | None = None,
     global_size: Sequence[int] | None = None,
     global_offset: Sequence[int] | None = None,
+    prefer_flash: bool = False,
 ) -> Tensor:
     """`dropout(softmax(query @ key.mT * scale + attn_mask)) @ value`. Backward keeps neither weights nor mask.
 
@@ -49,9 +50,10 @@ def scaled_dot_product_attention(
         generator: As in `dropout`.
         global_size: As in `dropout`, over the weights' shape.
         global_offset: As in `dropout`, over the weights' shape.
+        prefer_flash: Runs our flash kernels without dropout too, where they fit. A new length then costs no planning.
     """
     default_mask = dropout_key is None and generator is None and global_size is None and global_offset is None
-    if default_mask and scale is None and not enable_gqa:
+    if default_mask and scale is None and not (enable_gqa or prefer_flash):
         return ops.scaled_dot_product_attention.default(query, key, value, attn_mask, dropout_p, is_causal)
     return ops.scaled_dot_product_attention.default(
         query,
@@ -66,6 +68,7 @@ def scaled_dot_product_attention(
         generator=generator,
         global_size=untraced(global_size),
         global_offset=untraced(global_offset),
+        **({"prefer_flash": True} if prefer_flash else {}),
     )
 
 

@@ -81,6 +81,14 @@ dtensor = Feature(
 
 flop_count = Feature("counting the FLOPs of its ops", schema_of="OpOverload._schema")
 
+fused_tracing = Feature(
+    "recording fused ops in a trace or an export",
+    maybe_mark_dynamic="torch._dynamo:maybe_mark_dynamic",
+    symbolic_trace="torch.fx._symbolic_trace:",
+    without_fx_patches="torch.fx._symbolic_trace:_maybe_revert_all_patches",
+    without_proxies="torch.fx.experimental.proxy_tensor:disable_proxy_modes_tracing",
+)
+
 fusion = Feature(
     "fusion in converted models",
     FakeTensor="torch._subclasses.fake_tensor:FakeTensor",

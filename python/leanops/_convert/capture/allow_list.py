@@ -104,7 +104,7 @@ class Inspector:
     def enter(self, frame: Frame) -> None:
         """Checks a function that is traced into."""
         self.reads.attributes.add(frame.code.co_name)
-        if _is_trusted(frame):
+        if is_trusted(frame):
             return
         if frame.code.co_name == "__enter__":
             self._refuse(frame, "it enters a context manager that could catch an error or switch a mode")
@@ -124,7 +124,7 @@ class Inspector:
         self.reads.add_global(frame.globals, name)
         if name not in frame.globals:
             self._read_member(frame, builtins, name)
-        elif _is_trusted(frame):
+        elif is_trusted(frame):
             self._read_by_trusted.add(id(frame.globals[name]))
         else:
             value = frame.globals[name]
@@ -143,7 +143,7 @@ class Inspector:
         self.reads.attributes.add(name)
         self.reads.add_class(cls)
         self.reads.add_class(owner.cls)
-        if _is_trusted(frame):
+        if is_trusted(frame):
             return
         if name == "__dict__" and owner.is_tracked:
             self._refuse(frame, f"it reads the __dict__ of a {cls.__name__}, which no guard covers")
@@ -168,14 +168,14 @@ class Inspector:
         self.reads.add_class(value if isinstance(value, type) else type(value))
         is_librarys_own = id(value) in self._read_by_trusted or home.partition(".")[0] in _TRUSTED_PACKAGES
         # Only trusted code gets as far as the insides of `os.environ`.
-        if (is_librarys_own and _is_trusted(frame)) or frame.module == "os":
+        if (is_librarys_own and is_trusted(frame)) or frame.module == "os":
             return False
         self._check(frame, value)
         return True
 
     def catch(self, frame: Frame) -> None:
         """A graph has no handlers."""
-        if not _is_trusted(frame):
+        if not is_trusted(frame):
             self._refuse(frame, "it runs a tensor op inside a try statement")
 
     def grow(self, frame: Frame, calls: int) -> None:
@@ -232,7 +232,7 @@ class Inspector:
 
     def _read_member(self, frame: Frame, module: ModuleType, name: str) -> None:
         self.reads.add_global(vars(module), name)
-        if _is_trusted(frame):
+        if is_trusted(frame):
             self._read_by_trusted.add(id(getattr(module, name, None)))
             return
         self._check(frame, module)
@@ -253,7 +253,8 @@ class Inspector:
         raise Refusal(self.refusal)
 
 
-def _is_trusted(frame: Frame) -> bool:
+def is_trusted(frame: Frame) -> bool:
+    """Whether the frame's code is exempt from the list."""
     module = frame.module
     is_library = module.partition(".")[0] in _TRUSTED_PACKAGES or module.startswith("namedtuple_")
     return is_library or any(each.trusts(module, frame.code.co_name) for each in INTEGRATIONS)

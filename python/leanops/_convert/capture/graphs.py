@@ -48,7 +48,9 @@ class Failure(NamedTuple):
     """If the reason is a patch of torch, this holds for as long as that lasts."""
 
 
-class _Fuser(Inspector):
+class Fuser(Inspector):
+    """Follows one capture, and fuses its graph."""
+
     summary = Summary((), ())
     is_functional = False
 
@@ -57,12 +59,14 @@ class _Fuser(Inspector):
         self.callees = Callees()
 
     def route(self, site: CallSite, changed: Callable[[], list[object]]) -> Any:
+        """Takes a call as `Callees` does."""
         try:
             return self.callees.route(site, changed)
         except Untraceable as error:
             self._refuse(None, str(error))
 
     def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> Wrapper:
+        """Checks the graph, and puts plans in it."""
         # Only a program that captures needs the patterns.
         from leanops._convert import patterns
         from leanops._convert.patterns.ir.effects import is_functional
@@ -105,24 +109,29 @@ class Graphs:
         self._graphs = tuple(each for each in self._graphs if each is not graph)
 
     def _capture(self, call: Call, fixes_rates: bool = False) -> Graph | Failure:
-        fuser, symbols = _Fuser(), Symbols((*call[2], *call[3].values()), fixes_rates)
-        try:
-            trace, cause = self._tracer.capture(fuser, *call, symbols=symbols), None
-        except Exception as error:
-            trace, cause = None, fuser.refusal or reason_for(error)
-        if trace is None and symbols.has_rates and fuser.refusal is None:  # Dynamo can do less with a symbol.
+        fuser, symbols = Fuser(), Symbols((*call[2], *call[3].values()), fixes_rates)
+        made = captured(self._tracer, fuser, call, symbols)
+        # Dynamo can do less with a symbol.
+        if isinstance(made, Failure) and symbols.has_rates and fuser.refusal is None:
             return self._capture(call, fixes_rates=True)
-        code = CodeGuard(fuser.reads)
-        if patched := fuser.reads.patched():
-            return Failure(f"{patched} has been patched", code)
-        if trace is None:
-            return Failure(NOTHING_TO_FUSE if cause == NOTHING_TO_FUSE else f"it could not be captured: {cause}")
-        graph = Graph(trace, code, fuser.summary, fuser.is_functional, fuser.callees)
-        return (
-            graph
-            if graph.supports(call)
-            else Failure("its guards do not hold even for the call that they were made for")
-        )
+        return made
+
+
+def captured(tracer: Tracer, fuser: Fuser, call: Call, symbols: Symbols) -> Graph | Failure:
+    """Makes a graph for the call, inside the capture lock."""
+    try:
+        trace, cause = tracer.capture(fuser, *call, symbols=symbols), None
+    except Exception as error:
+        trace, cause = None, fuser.refusal or reason_for(error)
+    code = CodeGuard(fuser.reads)
+    if patched := fuser.reads.patched():
+        return Failure(f"{patched} has been patched", code)
+    if trace is None:
+        return Failure(NOTHING_TO_FUSE if cause == NOTHING_TO_FUSE else f"it could not be captured: {cause}")
+    graph = Graph(trace, code, fuser.summary, fuser.is_functional, fuser.callees)
+    return (
+        graph if graph.supports(call) else Failure("its guards do not hold even for the call that they were made for")
+    )
 
 
 _by_class: weakref.WeakKeyDictionary[type, Callable[[object], Graphs]] = weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from leanops._convert import methods
-from leanops._convert.capture import blocks, checkpoints, fallbacks
+from leanops._convert.capture import blocks, checkpoints, fallbacks, tracing
 from leanops._convert.capture.allow_list import TOO_LONG
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
 from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable, unwrapping
@@ -150,6 +150,10 @@ class Capture:
         if checkpoint is not None and not isinstance(failure, UnexpectedResult):
             raise failure
         return output
+
+    def record(self, *call: Any) -> Any:
+        """As `run`, under a tracer. Returns NotImplemented to have the stock code recorded."""
+        return tracing.record(call, self._notes, self.kind.report)
 
     def _decide(self, call: Call, mode: _Mode, is_checkpointed: bool) -> Decision:
         if modules.has_global_hooks():  # A FLOP counter has some for one pass, which is no news.

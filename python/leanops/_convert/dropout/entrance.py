@@ -110,8 +110,10 @@ def _is_idle(module: Module, name: str, args: tuple[Any, ...]) -> bool:
 def _fused(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A block's output, or NotImplemented. Scripts and the user's own graphs get the stock code."""
     state = state_of(module)
-    if state is None or state.capture is None or state.audit is not None or is_compiling() or torch.jit.is_tracing():
+    if state is None or state.capture is None or state.audit is not None:
         return NotImplemented
+    if is_compiling() or torch.jit.is_tracing():
+        return state.capture.record(routed_forward, module, args, kwargs)
     if not (is_routing() or state.lazy_weights):
         return state.capture.run(routed_forward, module, args, kwargs)
     with Scope(None):

@@ -1,5 +1,7 @@
 """Puts leanops' ops in a captured graph, by what the graph computes. Each pattern stands alone, in its own file."""
 
+from collections.abc import Collection
+
 from torch.fx import Graph
 
 from leanops._convert.log import Summary
@@ -56,21 +58,27 @@ _PASSES = (
 
 def fuse(graph: Graph) -> tuple[Summary, PackedGraph | Unpackable]:
     """Edits the graph, and makes its packed twin. Results stay the same to rounding, with the same dtypes and masks."""
-    note_routed_attention(graph)
-    escapes.fence_grad_modes(graph)
-    traced = set(graph.nodes)
-    tidy(graph)
-    stock_operands = escapes.fence_escapes(graph, traced)
-    for each in _PASSES:
-        each(graph)
-        effects.remove_unused(graph)
-    escapes.restore_layouts(graph, stock_operands)
+    match(graph)
     escapes.copy_before_saving(graph)
     fused = lower(graph)
     effects.remove_unused(graph)
     twin = packed_twin(graph, _finish)
     _finish(graph)
     return Summary(tuple(fused), tuple(leftovers(graph))), twin
+
+
+def match(graph: Graph, without: Collection[object] = ()) -> None:
+    """Puts steps in the graph, by all passes but those named."""
+    note_routed_attention(graph)
+    escapes.fence_grad_modes(graph)
+    traced = set(graph.nodes)
+    tidy(graph)
+    stock_operands = escapes.fence_escapes(graph, traced)
+    for each in _PASSES:
+        if each not in without:
+            each(graph)
+            effects.remove_unused(graph)
+    escapes.restore_layouts(graph, stock_operands)
 
 
 def _finish(graph: Graph) -> None:

@@ -1,0 +1,236 @@
+"""`leanops.fused_tracing`: under a tracer, a block runs a graph of public ops, for the tracer to record.
+
+Dynamo cannot capture a tracer's tensors. It gets empty tensors like them, whose sizes are symbols wherever the recorded
+program may get others. The graph then runs on the tracer's own tensors.
+"""
+
+# For torch.jit.is_tracing.
+# mypy: disable-error-code="attr-defined, no-untyped-call"
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.nn import Module
+
+from leanops._convert.capture import fallbacks
+from leanops._convert.capture.allow_list import Refusal, is_trusted
+from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Fuser, Graph, captured, graphs_for
+from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, Unfusable
+from leanops._convert.dropout.mode import Scope, is_exporting_onnx
+from leanops._convert.log import Reporter
+from leanops._torch import MissingFromTorch, modules
+from leanops._torch.capture import Tracer, Wrapper
+from leanops._torch.observer import Frame, Owner
+from leanops._torch.tracers import MarkedSymbols, SizeGuards, example_size, let_vary, outside_tracers
+
+_Dims = frozenset[tuple[int, int]]
+"""Some dimensions of a call's tensors, each as the number of the tensor and that of the dimension."""
+
+
+class _Recordable(NamedTuple):
+    graph: Graph
+    sizes: SizeGuards
+
+
+@dataclass
+class _Captures:
+    """Those for the blocks of one class and size, on inputs of one shape."""
+
+    recordables: list[_Recordable] = field(default_factory=list)
+    failure: str | None = None
+
+
+class _Context(threading.local):
+    captures: dict[object, _Captures] | None = None
+    """None outside `fused_tracing`."""
+
+
+_context = _Context()
+
+
+@contextmanager
+def fused_tracing() -> Iterator[None]:
+    """A context in which `torch.jit.trace` and `torch.export.export` record a converted model's fused ops.
+
+    The program holds only public ops, and takes the sizes that the stock model's would. A block that cannot be recorded
+    in this way is recorded as it is outside the context. The context holds for the present thread alone.
+    """
+    outer = _context.captures
+    _context.captures = {} if outer is None else outer
+    try:
+        yield
+    finally:
+        _context.captures = outer
+
+
+def record(given: Call, notes: dict[str, Any], report: Reporter) -> Any:
+    """Returns the block's output under a tracer, or NotImplemented to have its stock code recorded."""
+    is_jit, captures = torch.jit.is_tracing(), _context.captures
+    if captures is None or not (is_jit or torch.compiler.is_exporting()) or is_exporting_onnx():
+        return NotImplemented
+    stand_in = next(filter(None, (each.stand_in(given, notes) for each in INTEGRATIONS)), None)
+    stock, block, args, kwargs = call = stand_in.call if isinstance(stand_in, StandIn) else given
+    try:
+        if isinstance(stand_in, Unfusable):
+            raise Refusal(stand_in.reason)
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise Refusal("it runs under autocast, whose casts the ops would not record")
+        inputs, (graph, sizes) = outside_tracers(block, lambda: _find_or_capture(call, is_jit, captures))
+        if not (is_jit or sizes.hold(inputs.tensors)):
+            raise Refusal("its graph does not hold for the export's sizes")
+    except (Refusal, MissingFromTorch) as reason:
+        if str(reason) != NOTHING_TO_FUSE:
+            report.left(block, f"{reason}, so the tracer records its stock code")
+        return NotImplemented
+    report.fused(block, graph.summary)
+    with Scope(None):
+        output = graph.trace.run(stock, block, *inputs.for_any_batch((args, kwargs)))
+    return stand_in.finish(output) if isinstance(stand_in, StandIn) else output
+
+
+class _Inputs:
+    """A call's tensors, with the shapes for their capture, and the dimensions that the recorded program lets vary."""
+
+    def __init__(self, arguments: object, is_jit: bool) -> None:
+        self.tensors = list({id(each): each for each in fallbacks.tensors_in(arguments)}.values())
+        if not self.tensors or not all(each.is_cpu or each.is_cuda for each in self.tensors):
+            raise Refusal("its inputs are not tensors on the CPU or a GPU")
+        shapes: list[Any] = [tuple(map(example_size, each.shape)) for each in self.tensors]
+        if any(None in shape or 0 in shape for shape in shapes):
+            raise Refusal("an input is empty, or its size depends on values")
+        # An export says which sizes vary. In a trace any may, and of a size of 1 one can only guess.
+        if is_jit and any(1 in shape[1:] for index, shape in enumerate(shapes) if index == 0 or len(shape) < 4):
+            raise Refusal("an input has a length of 1 in the example")
+        self._samples: list[Tensor] = []
+        if is_jit and shapes[0][:1] == (1,):  # Dynamo would fix a batch of one, so it gets a size that is new.
+            batch = next(size for size in itertools.count(2) if all(size not in shape for shape in shapes))
+            self._samples = [x for x, shape in zip(self.tensors, shapes, strict=True) if shape[:1] == (1,)]
+            shapes = [(batch, *shape[1:]) if shape[:1] == (1,) else shape for shape in shapes]
+        self.shapes: tuple[tuple[int, ...], ...] = tuple(shapes)
+        self.varying: _Dims = frozenset(
+            (index, dim)
+            for index, shape in enumerate(self.shapes)
+            for dim, size in enumerate(shape)
+            if (size > 1 if is_jit else isinstance(self.tensors[index].size(dim), torch.SymInt))
+        )
+
+    def blanks(self, varying: _Dims) -> list[Tensor]:
+        """Tensors without values, for Dynamo."""
+        blanks = []
+        for index, (x, shape) in enumerate(zip(self.tensors, self.shapes, strict=True)):
+            strides = [example_size(each) or 0 for each in x.stride()]
+            order = sorted(range(x.dim()), key=strides.__getitem__, reverse=True)
+            blanks.append(torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device))
+            let_vary(blanks[-1], [dim for owner, dim in varying if owner == index])
+        return blanks
+
+    def replaced(self, arguments: Any, others: Sequence[Tensor]) -> Any:
+        """The arguments, with another tensor for each."""
+        return _replaced(arguments, dict(zip(map(id, self.tensors), others, strict=True)))
+
+    def for_any_batch(self, arguments: Any) -> Any:
+        """Beside one sample, a first dimension of 1 may be the batch or may broadcast. Expanded, it is the batch."""
+        first, *others = self._samples or [None]
+        return _replaced(arguments, {id(x): x.expand(first.size(0), *[-1] * (x.dim() - 1)) for x in others})
+
+
+def _replaced(tree: Any, by_id: dict[int, Tensor]) -> Any:
+    if type(tree) in (tuple, list):
+        return type(tree)(_replaced(each, by_id) for each in tree)
+    if type(tree) is dict:
+        return {name: _replaced(each, by_id) for name, each in tree.items()}
+    return by_id.get(id(tree), tree)
+
+
+def _find_or_capture(call: Call, is_jit: bool, known: dict[object, _Captures]) -> tuple[_Inputs, _Recordable]:
+    stock, block, *arguments = call
+    for integration in INTEGRATIONS:
+        integration.prepare(block)
+    if modules.has_global_hooks():
+        raise Refusal("there are global module hooks")
+    if reason := fallbacks.for_the_whole(block, arguments):
+        raise Refusal(reason)
+    inputs = _Inputs(arguments, is_jit)
+    captures = known.setdefault((graphs_for(block), block.training, is_jit, inputs.shapes, inputs.varying), _Captures())
+    blank_call: Any = (stock, block, *inputs.replaced(arguments, inputs.blanks(frozenset())))
+    for each in captures.recordables:
+        if each.graph.supports(blank_call):
+            return inputs, each
+    if captures.failure is None:
+        made = _capture(call, inputs, inputs.varying, is_jit)
+        if isinstance(made, _Recordable):
+            captures.recordables.append(made)
+            return inputs, made
+        captures.failure = made.reason
+    raise Refusal(captures.failure)
+
+
+def _capture(call: Call, inputs: _Inputs, varying: _Dims, is_jit: bool) -> _Recordable | Failure:
+    stock, block, *arguments = call
+    blanks = inputs.blanks(varying)
+    fuser = _PublicFuser(block, blanks, is_jit)
+    blank_call: Any = (stock, block, *inputs.replaced(arguments, blanks))
+    made = captured(Tracer(), fuser, blank_call, MarkedSymbols())
+    if fuser.widths:  # Patterns need those as numbers.
+        return _capture(call, inputs, varying - fuser.widths, is_jit)
+    return _Recordable(made, fuser.sizes) if isinstance(made, Graph) else made
+
+
+class _PublicFuser(Fuser):
+    """Refuses a graph that would not serve all the calls that the stock code's program serves."""
+
+    sizes: SizeGuards
+
+    def __init__(self, block: Module, blanks: list[Tensor], is_jit: bool) -> None:
+        super().__init__()
+        self._blanks, self._is_jit = blanks, is_jit
+        attributes = (each for module in block.modules() for each in vars(module).values())
+        self._known = set(map(id, (*blanks, *block.parameters(), *block.buffers(), *attributes)))
+        self.widths: set[tuple[int, int]] = set()
+        """The dimensions that have turned out to take only one size. They end the capture."""
+
+    def read_attribute(self, frame: Frame, owner: Owner, name: str) -> None:
+        super().read_attribute(frame, owner, name)
+        if name == "requires_grad" and not is_trusted(frame):
+            self._refuse(frame, "it reads requires_grad")
+
+    def _check(self, frame: Frame, value: Any) -> None:
+        super()._check(frame, value)
+        is_harmless = any(each.may_ask_if_compiling(frame.module, frame.code.co_name) for each in INTEGRATIONS)
+        if (value is torch.jit.is_tracing or value is torch.is_grad_enabled) and not is_harmless:
+            self._refuse(frame, f"it asks {value.__name__}()")
+
+    def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> Wrapper:
+        from leanops._convert.patterns import public_ops  # Only a program that captures needs the patterns.
+
+        self.check_graph(graph, inputs)
+        if any(isinstance(x, Tensor) and x.dim() and id(x) not in self._known for x in inputs):
+            self._refuse(None, "it reads a tensor that is neither an argument nor its own")
+        self.sizes = SizeGuards(graph, self._blanks)
+        # An export takes the guards over. A trace has none.
+        fixed = self.sizes.fixed() if self._is_jit else set()
+        if not all(_may_be_width(self._blanks[index], dim) for index, dim in fixed):
+            self._refuse(None, "its graph would hold for one batch size or length alone")
+        if fixed:
+            self.widths = fixed
+            self._refuse(None, "it needs another capture")
+        reason = public_ops.fallback_reason(graph)
+        if self._is_jit and (restriction := self.sizes.restriction(public_ops.table_lengths(graph))):
+            reason = f"its graph would hold only for sizes that meet {restriction}"
+        if reason:
+            self._refuse(None, reason)
+        self.summary = public_ops.fuse(graph)
+        if not self.summary.fused:
+            raise Refusal(NOTHING_TO_FUSE)
+        return lambda function: function
+
+
+def _may_be_width(x: Tensor, dim: int) -> bool:
+    """Whether the dimension may count features, or else heads or channels."""
+    return (dim == x.dim() - 1 and (x.is_floating_point() or x.is_complex())) or (dim, x.dim()) == (1, 4)

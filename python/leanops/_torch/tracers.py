@@ -1,0 +1,122 @@
+"""Lets Dynamo capture a graph in the middle of a trace or an export, and tells which sizes that holds for."""
+
+import builtins
+import contextvars
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.nn import Module, Parameter
+
+from leanops._torch import capturing, fused_tracing, fusion
+from leanops._torch.graphs import example_of
+from leanops._torch.isolation import Overrides, capture_lock
+from leanops._torch.symbols import Symbols
+
+_Result = TypeVar("_Result")
+_PATCHED_BY_EXPORT = ((builtins, "max", max), (builtins, "min", min), (math, "pow", math.pow))
+
+
+def outside_tracers(block: Module, function: Callable[[], _Result]) -> _Result:
+    """Calls the function where no tracer sees it. A new thread has none of their modes, and has gradients on."""
+
+    def run() -> _Result:
+        fx = fused_tracing.symbolic_trace
+        with capture_lock(), fused_tracing.without_fx_patches(), Overrides() as overrides:
+            overrides.set(fx, "CURRENT_PATCHER", None)  # Or Dynamo would put the patches back.
+            overrides.set(fx, "_is_fx_tracing_flag", False)
+            overrides.set(torch.compiler, "_is_exporting_flag", False)
+            overrides.set(torch.compiler, "_is_compiling_flag", False)
+            for owner, name, original in _PATCHED_BY_EXPORT:
+                overrides.set(owner, name, original)
+            with _with_real_weights(block):
+                return function()
+
+    # All threads share an export's proxy mode.
+    with fused_tracing.without_proxies(), ThreadPoolExecutor(1) as thread:
+        return thread.submit(contextvars.copy_context().run, run).result()
+
+
+@contextmanager
+def _with_real_weights(block: Module) -> Iterator[None]:
+    """An export gives the block fake tensors, for which no guard holds. Empty ones take their places meanwhile."""
+    real: dict[int, Tensor] = {}
+    tables = [table for each in block.modules() for table in (each._parameters, each._buffers, vars(each))]
+    fakes = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, fusion.FakeTensor)]
+    with ExitStack() as undo:
+        for table, name, fake in fakes:
+            if id(fake) not in real and all(type(size) is int for size in fake.shape):
+                empty = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=fake.device)
+                real[id(fake)] = Parameter(empty, fake.requires_grad) if isinstance(fake, Parameter) else empty
+            undo.callback(table.__setitem__, name, fake)
+            table[name] = real.get(id(fake), fake)
+        yield
+
+
+def example_size(size: Any) -> int | None:
+    """What a tracer's size is for the example inputs. None if it depends on their values."""
+    hint: int | None = size.node.hint if isinstance(size, torch.SymInt) else int(size)
+    return hint
+
+
+def let_vary(tensor: Tensor, dims: Sequence[int]) -> None:
+    """Has a capture take these sizes as symbols, for as long as the code allows."""
+    for dim in dims:
+        fused_tracing.maybe_mark_dynamic(tensor, dim)
+
+
+class MarkedSymbols(Symbols):
+    """Makes symbols of the sizes that `let_vary` has marked, and of no rate."""
+
+    def __init__(self) -> None:
+        super().__init__((), fixes_rates=True)
+
+    @contextmanager
+    def chosen(self) -> Iterator[None]:
+        """Surrounds the capture, inside the capture lock."""
+        with super().chosen(), Overrides() as overrides:
+            run = functools.partial(_run_for_any_kernel, capturing.utils.run_node)
+            overrides.set_for_thread(capturing.utils, "run_node", run)
+            yield
+
+
+def _run_for_any_kernel(run: Any, tracer: Any, node: Node, *others: Any) -> Any:
+    """Attention asks about sizes to choose its kernel. The recorded op chooses anew in each call."""
+    is_attention = "scaled_dot_product_attention" in str(node.target)
+    with tracer.shape_env.suppress_guards() if is_attention else nullcontext():
+        return run(tracer, node, *others)
+
+
+class SizeGuards:
+    """What a capture has come to assume about the sizes of some of its tensors."""
+
+    def __init__(self, graph: Graph, tensors: Sequence[Tensor]) -> None:
+        mode = next(each.fake_mode for each in map(example_of, graph.nodes) if isinstance(each, Tensor))
+        self._facts = mode.shape_env
+        self._shapes = [mode.from_tensor(each, static_shapes=True).shape for each in tensors]
+
+    def fixed(self) -> set[tuple[int, int]]:
+        """The tensors and dimensions, by number, whose sizes began as symbols and can have only one value."""
+        sizes = (((index, dim), size) for index, shape in enumerate(self._shapes) for dim, size in enumerate(shape))
+        return {place for place, size in sizes if isinstance(size, torch.SymInt) and size.node.expr.is_number}
+
+    def restriction(self, limits: Collection[int]) -> str | None:
+        """A guard that says more than that sizes are equal, or differ, or are at most one of the `limits`."""
+        for guard in (self._facts.simplify(each.expr) for each in self._facts.guards):
+            relation = getattr(guard, "rel_op", None)
+            is_limit = relation == "<=" and guard.lhs.is_Symbol and guard.rhs in limits
+            if guard.free_symbols and relation != "!=" and not is_limit:
+                return str(guard)
+        return None
+
+    def hold(self, tensors: Sequence[Tensor]) -> bool:
+        """Evaluates the guards on an export's own tensors, which makes them guards of that export."""
+        pairs = zip((s for shape in self._shapes for s in shape), (s for x in tensors for s in x.shape), strict=True)
+        symbols = [pair for pair in pairs if isinstance(pair[0], torch.SymInt)]
+        return not symbols or bool(self._facts.evaluate_guards_for_args(*zip(*symbols, strict=True)))
