@@ -4,6 +4,7 @@ import functools
 import os
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,11 +15,14 @@ from torch.utils._pytree import tree_leaves
 import leanops
 from doc_samples import PAGES, ROOT, samples
 from environments import create_environment, install
+from hub import why_unreachable
 from module_table import MODULES, batch
 from programs import attempt, run, run_python
 from subjects import SPREAD, SideBySide
 
 CONSUMER = ROOT / "tests" / "consumer"
+EXAMPLES = ROOT / "examples" / "cpp"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 TORCH = Path(torch.__file__).parent
 LIBRARY_OPTIONS = shlex.split(os.environ.get("CMAKE_ARGS", ""))
 UNOPTIMISED = "-DCMAKE_BUILD_TYPE=None"  # It compiles faster.
@@ -148,13 +152,35 @@ def test_an_app_does_not_depend_on_python(app):
     assert "libtorch_python" not in dependencies
 
 
-def test_the_examples_train_and_serve(installed_wheel, tmp_path):
-    source = ROOT / "examples" / "cpp"
-    programs = build(source, "examples", *installed_wheel, UNOPTIMISED)
+@pytest.fixture(scope="module")
+def examples(installed_wheel):
+    """The folder of their programs."""
+    return build(EXAMPLES, "examples", *installed_wheel, UNOPTIMISED)
+
+
+def test_the_examples_train_and_serve(examples, tmp_path):
     # Each checks its own result, and fails if it is wrong.
-    run(programs / "train")
-    run_python(source / "export_model.py", tmp_path / "model.pt")
-    run(programs / "serve", tmp_path / "model.pt")
+    run(examples / "train")
+    run_python(EXAMPLES / "export_model.py", tmp_path / "model.pt")
+    run(examples / "serve", tmp_path / "model.pt")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_embedder_gives_the_stock_models_embeddings(examples, device, tmp_path):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    if reason := why_unreachable():
+        pytest.skip(reason)
+    stock, path = sentence_transformers.SentenceTransformer(MINILM, device="cpu"), tmp_path / "minilm.pt"
+    dtype, tolerance = ("float32", 1e-5) if device == "cpu" else ("float16", 3e-3)
+    run_python(EXAMPLES / "trace_embedder.py", path, "--device", device, "--dtype", dtype)
+    assert "leanops::bias_dropout_add_norm" in torch.jit.export_opnames(torch.jit.load(path))
+
+    for texts in ["Hello."], ["A cat sat on the mat.", "Why?", "The trace saw two texts of sixteen tokens. " * 9]:
+        lines = "".join(" ".join(map(str, ids)) + "\n" for ids in stock.tokenizer(texts).input_ids)
+        printed = subprocess.check_output([examples / "embed", path, device], input=lines, text=True)
+        actual = torch.tensor([list(map(float, line.split())) for line in printed.splitlines()])
+        torch.testing.assert_close(actual, stock.encode(texts, convert_to_tensor=True), rtol=0, atol=tolerance)
+    assert float(run(examples / "embed", path, device, "2", "8").split()[0]) > 0
 
 
 def test_the_cpp_samples_of_the_docs_run(plain_libtorch, tmp_path):

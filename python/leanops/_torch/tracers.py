@@ -103,17 +103,21 @@ class SizeGuards:
 
     def fixed(self) -> set[tuple[int, int]]:
         """The tensors and dimensions, by number, whose sizes began as symbols and can have only one value."""
-        sizes = (((index, dim), size) for index, shape in enumerate(self._shapes) for dim, size in enumerate(shape))
-        return {place for place, size in sizes if isinstance(size, torch.SymInt) and size.node.expr.is_number}
+        return {place for place, size in self._symbols() if size.is_number}
 
-    def restriction(self, limits: Collection[int]) -> str | None:
-        """A guard that says more than that sizes are equal, or differ, or are at most one of the `limits`."""
+    def restricted(self, limits: Collection[int]) -> dict[tuple[int, int], str]:
+        """The same for sizes under a guard that says more than that they are equal, differ, or keep to a limit."""
+        found = {}
         for guard in (self._facts.simplify(each.expr) for each in self._facts.guards):
             relation = getattr(guard, "rel_op", None)
-            is_limit = relation == "<=" and guard.lhs.is_Symbol and guard.rhs in limits
-            if guard.free_symbols and relation != "!=" and not is_limit:
-                return str(guard)
-        return None
+            if relation != "!=" and not (relation == "<=" and guard.lhs.is_Symbol and guard.rhs in limits):
+                places = [place for place, size in self._symbols() if size.free_symbols & guard.free_symbols]
+                found |= dict.fromkeys(places, str(guard))
+        return found
+
+    def _symbols(self) -> list[tuple[tuple[int, int], Any]]:
+        sizes = (((index, dim), size) for index, shape in enumerate(self._shapes) for dim, size in enumerate(shape))
+        return [(place, size.node.expr) for place, size in sizes if isinstance(size, torch.SymInt)]
 
     def hold(self, tensors: Sequence[Tensor]) -> bool:
         """Evaluates the guards on an export's own tensors, which makes them guards of that export."""

@@ -27,7 +27,7 @@ def decoder(family):
     )
 
 
-ROWS = MODELS | {name: Model(name, decoder(name), text) for name in ("llama", "qwen3")}
+ROWS = MODELS | {name: Model(name, decoder(name), text) for name in ("llama", "qwen3", "phi")}
 
 
 class Positional(nn.Module):
@@ -106,7 +106,7 @@ def test_a_model_without_a_mask_takes_other_shapes(tracer, name):
     assert_serves_other_shapes(program, stock)
 
 
-@pytest.mark.parametrize("name", ["bert", "llama"])
+@pytest.mark.parametrize("name", ["bert", "phi"])
 def test_a_trace_of_one_sample_takes_any_batch(name):
     stock, converted = pair(name)
     program, ops = fused("trace", converted, *stock.inputs(1, WIDTH), check_trace=False)

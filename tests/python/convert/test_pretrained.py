@@ -1,7 +1,6 @@
 """`convert` on real weights, and the example that fine-tunes some. The models come from the Hugging Face Hub."""
 
 import copy
-import functools
 import importlib
 import re
 from pathlib import Path
@@ -10,21 +9,11 @@ import pytest
 import torch
 
 import leanops
+from hub import why_unreachable
 
 transformers = pytest.importorskip("transformers")
-hub = pytest.importorskip("huggingface_hub")
 
 GPT2, BERT, T5 = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased", "google-t5/t5-small"
-
-
-@functools.cache
-def why_unreachable():
-    """One request without retries, which would take half a minute for each file."""
-    try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(GPT2, "config.json"), timeout=30)
-    except Exception as error:  # The types are those of whichever HTTP library this release of the client uses.
-        return f"cannot reach the Hugging Face Hub: {error}"
-    return None
 
 
 @pytest.fixture

@@ -72,6 +72,15 @@ def runs_flash_kernel(call):
 
 
 @each_half
+def test_prefer_flash_runs_them_without_dropout(dtype):
+    inputs, seen = operands(70, 90, 32, dtype=dtype), torch.rand(2, 1, 1, 90, device="cuda") < 0.8
+    assert runs_flash_kernel(lambda: attention(*inputs, seen, prefer_flash=True))
+    assert not runs_flash_kernel(lambda: attention(*inputs, seen))
+    exact = F.scaled_dot_product_attention(*(each.double() for each in inputs), seen)
+    assert_near([attention(*inputs, seen, prefer_flash=True)], [exact])
+
+
+@each_half
 @each_width
 @causal_or_not
 def test_any_lengths_on_both_sides_of_a_tile(dtype, width, is_causal):

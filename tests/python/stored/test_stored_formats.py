@@ -55,6 +55,14 @@ def test_a_stored_program_names_only_public_ops_and_gives_its_output(path):
     assert_close(seeded_call(model, expected["input"]), expected["output"])
 
 
+@pytest.mark.parametrize("name", ["fused_traced.pt", "fused_exported.pt2"])
+def test_a_stored_converted_model_gives_the_stock_models_output(name):
+    folder = FIXTURES / "0.3.0"
+    (model, ops), expected = stored_program(folder / name), torch.load(folder / "fused_expected.pt")
+    assert ops == {"linear", "norm", "rotary", "scaled_dot_product_attention", "bias_dropout_add_norm", "gated"}
+    assert_close(model(expected["input"]), expected["output"])
+
+
 def test_every_op_is_in_some_stored_program():
     assert {op for path in PROGRAMS for op in stored_program(path)[1]} >= {row.op for row in op_table.ROWS}
 

@@ -45,6 +45,14 @@ def save_without_source_paths(script, path):
                 kept.writestr(name, whole.read(name))
 
 
+def save_without_stack_traces(program, path):
+    """They hold the paths of this machine."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            node.meta.pop("stack_trace", None)
+    torch.export.save(program, path)
+
+
 def saved(thing):
     file = io.BytesIO()
     torch.save(thing, file)
@@ -167,13 +175,36 @@ class RaggedOps(torch.nn.Module):
 def write_programs(path, model_class, scripted=False):
     torch.manual_seed(0)
     model, x = model_class(), batch(rows=2)
-    program = torch.export.export(model, (x,))
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds the paths of this machine.
-    torch.export.save(program, path)
+    save_without_stack_traces(torch.export.export(model, (x,)), path)
     if scripted:
         save_without_source_paths(torch.jit.script(model), path.with_name("scripted_ops.pt"))
     torch.save({"input": x, "output": seeded_call(model, x)}, path.with_name("program_expected.pt"))
+
+
+def write_fused_programs(path):
+    """A converted decoder, traced and exported with its fused ops, and the stock model's output at another shape."""
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            sizes = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 6, "num_hidden_layers": 1}
+            config = transformers.LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1, use_cache=False)
+            self.model = transformers.LlamaForCausalLM(config)
+
+        def forward(self, tokens):
+            return self.model(tokens, attention_mask=tokens > 0).logits
+
+    torch.manual_seed(0)
+    model, example, tokens = Logits().eval(), torch.randint(11, (2, 5)), torch.randint(11, (3, 7))
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    torch.save({"input": tokens, "output": seeded_call(model, tokens)}, path.with_name("fused_expected.pt"))
+    leanops.convert(model)
+    with leanops.fused_tracing():
+        save_without_source_paths(torch.jit.trace(model, example), path)
+        program = torch.export.export(model, (example,), dynamic_shapes=[[torch.export.Dim.DYNAMIC] * 2])
+    save_without_stack_traces(program, path.with_name("fused_exported.pt2"))
 
 
 def write_rare_models(path):
@@ -194,7 +225,10 @@ RELEASES = {
         "rare_models.pt": write_rare_models,
         "exported.pt2": lambda path: write_programs(path, TransformerOps, scripted=True),
     },
-    "0.3.0": {"exported.pt2": lambda path: write_programs(path, RaggedOps, scripted=True)},
+    "0.3.0": {
+        "exported.pt2": lambda path: write_programs(path, RaggedOps, scripted=True),
+        "fused_traced.pt": write_fused_programs,
+    },
 }
 
 

@@ -213,22 +213,27 @@ class _PublicFuser(Fuser):
         if any(isinstance(x, Tensor) and x.dim() and id(x) not in self._known for x in inputs):
             self._refuse(None, "it reads a tensor that is neither an argument nor its own")
         self.sizes = SizeGuards(graph, self._blanks)
-        # An export takes the guards over. A trace has none.
-        fixed = self.sizes.fixed() if self._is_jit else set()
-        if not all(_may_be_width(self._blanks[index], dim) for index, dim in fixed):
-            self._refuse(None, "its graph would hold for one batch size or length alone")
-        if fixed:
-            self.widths = fixed
-            self._refuse(None, "it needs another capture")
-        reason = public_ops.fallback_reason(graph)
-        if self._is_jit and (restriction := self.sizes.restriction(public_ops.table_lengths(graph))):
-            reason = f"its graph would hold only for sizes that meet {restriction}"
-        if reason:
+        if self._is_jit:
+            self._check_sizes(public_ops.table_lengths(graph))
+        if reason := public_ops.fallback_reason(graph):
             self._refuse(None, reason)
         self.summary = public_ops.fuse(graph)
         if not self.summary.fused:
             raise Refusal(NOTHING_TO_FUSE)
         return lambda function: function
+
+    def _check_sizes(self, limits: set[int]) -> None:
+        """An export takes the guards over, but a trace has none."""
+        fixed, restricted = self.sizes.fixed(), self.sizes.restricted(limits)
+        if not all(_may_be_width(self._blanks[index], dim) for index, dim in fixed):
+            self._refuse(None, "its graph would hold for one batch size or length alone")
+        # Slicing by another input's width, as partial RoPE does, only restricts that.
+        widths = {(index, dim) for index, dim in restricted if index and _may_be_width(self._blanks[index], dim)}
+        if guards := [guard for place, guard in restricted.items() if place not in widths]:
+            self._refuse(None, f"its graph would hold only for sizes that meet {guards[0]}")
+        self.widths = fixed | widths
+        if self.widths:
+            self._refuse(None, "it needs another capture")
 
 
 def _may_be_width(x: Tensor, dim: int) -> bool:
