@@ -39,9 +39,10 @@ def main() -> None:
 
     if options.random:
         torch.manual_seed(0)
-        encoder = transformers.BertModel(transformers.BertConfig(**SIZES), add_pooling_layer=False)
+        encoder = transformers.BertModel(transformers.BertConfig(**SIZES))
     else:
-        encoder = transformers.BertModel.from_pretrained(NAME, add_pooling_layer=False)
+        encoder = transformers.BertModel.from_pretrained(NAME)
+    encoder.pooler = None
     model = Embedder(encoder).to(options.device, getattr(torch, options.dtype)).eval()
     if not options.stock:
         leanops.convert(model)

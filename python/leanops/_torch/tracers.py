@@ -23,31 +23,36 @@ _Result = TypeVar("_Result")
 _PATCHED_BY_EXPORT = ((builtins, "max", max), (builtins, "min", min), (math, "pow", math.pow))
 
 
-def outside_tracers(block: Module, function: Callable[[], _Result]) -> _Result:
+def outside_tracers(block: Module, is_export: bool, function: Callable[[], _Result]) -> _Result:
     """Calls the function where no tracer sees it. A new thread has none of their modes, and has gradients on."""
 
     def run() -> _Result:
-        fx = fused_tracing.symbolic_trace
-        with capture_lock(), fused_tracing.without_fx_patches(), Overrides() as overrides:
-            overrides.set(fx, "CURRENT_PATCHER", None)  # Or Dynamo would put the patches back.
-            overrides.set(fx, "_is_fx_tracing_flag", False)
-            overrides.set(torch.compiler, "_is_exporting_flag", False)
-            overrides.set(torch.compiler, "_is_compiling_flag", False)
-            for owner, name, original in _PATCHED_BY_EXPORT:
-                overrides.set(owner, name, original)
-            with _with_real_weights(block):
-                return function()
+        with capture_lock(), _outside_export(block) if is_export else nullcontext():
+            return function()
 
-    # All threads share an export's proxy mode.
-    with fused_tracing.without_proxies(), ThreadPoolExecutor(1) as thread:
+    # All threads share an export's proxy mode, but only its own can take that off and put it back.
+    with fused_tracing.without_proxies() if is_export else nullcontext(), ThreadPoolExecutor(1) as thread:
         return thread.submit(contextvars.copy_context().run, run).result()
+
+
+@contextmanager
+def _outside_export(block: Module) -> Iterator[None]:
+    """Undoes what an export has changed for the whole process."""
+    with fused_tracing.without_fx_patches(), _with_real_weights(block), Overrides() as overrides:
+        overrides.set(fused_tracing.symbolic_trace, "CURRENT_PATCHER", None)  # Or Dynamo would put the patches back.
+        overrides.set(fused_tracing.symbolic_trace, "_is_fx_tracing_flag", False)
+        overrides.set(torch.compiler, "_is_exporting_flag", False)
+        overrides.set(torch.compiler, "_is_compiling_flag", False)
+        for owner, name, original in _PATCHED_BY_EXPORT:
+            overrides.set(owner, name, original)
+        yield
 
 
 @contextmanager
 def _with_real_weights(block: Module) -> Iterator[None]:
     """An export gives the block fake tensors, for which no guard holds. Empty ones take their places meanwhile."""
     real: dict[int, Tensor] = {}
-    tables = [table for each in block.modules() for table in (each._parameters, each._buffers, vars(each))]
+    tables: list[Any] = [table for each in block.modules() for table in (each._parameters, each._buffers, vars(each))]
     fakes = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, fusion.FakeTensor)]
     with ExitStack() as undo:
         for table, name, fake in fakes:
@@ -97,7 +102,7 @@ class SizeGuards:
     """What a capture has come to assume about the sizes of some of its tensors."""
 
     def __init__(self, graph: Graph, tensors: Sequence[Tensor]) -> None:
-        mode = next(each.fake_mode for each in map(example_of, graph.nodes) if isinstance(each, Tensor))
+        mode = next(each.fake_mode for each in map(example_of, graph.nodes) if hasattr(each, "fake_mode"))
         self._facts = mode.shape_env
         self._shapes = [mode.from_tensor(each, static_shapes=True).shape for each in tensors]
 
@@ -107,7 +112,7 @@ class SizeGuards:
 
     def restricted(self, limits: Collection[int]) -> dict[tuple[int, int], str]:
         """The same for sizes under a guard that says more than that they are equal, differ, or keep to a limit."""
-        found = {}
+        found: dict[tuple[int, int], str] = {}
         for guard in (self._facts.simplify(each.expr) for each in self._facts.guards):
             relation = getattr(guard, "rel_op", None)
             if relation != "!=" and not (relation == "<=" and guard.lhs.is_Symbol and guard.rhs in limits):

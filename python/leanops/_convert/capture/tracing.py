@@ -81,7 +81,7 @@ def record(given: Call, notes: dict[str, Any], report: Reporter) -> Any:
             raise Refusal(stand_in.reason)
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise Refusal("it runs under autocast, whose casts the ops would not record")
-        inputs, (graph, sizes) = outside_tracers(block, lambda: _find_or_capture(call, is_jit, captures))
+        inputs, (graph, sizes) = outside_tracers(block, not is_jit, lambda: _find_or_capture(call, is_jit, captures))
         if not (is_jit or sizes.hold(inputs.tensors)):
             raise Refusal("its graph does not hold for the export's sizes")
     except (Refusal, MissingFromTorch) as reason:
@@ -136,8 +136,8 @@ class _Inputs:
 
     def for_any_batch(self, arguments: Any) -> Any:
         """Beside one sample, a first dimension of 1 may be the batch or may broadcast. Expanded, it is the batch."""
-        first, *others = self._samples or [None]
-        return _replaced(arguments, {id(x): x.expand(first.size(0), *[-1] * (x.dim() - 1)) for x in others})
+        expanded = {id(x): x.expand(self._samples[0].size(0), *[-1] * (x.dim() - 1)) for x in self._samples[1:]}
+        return _replaced(arguments, expanded)
 
 
 def _replaced(tree: Any, by_id: dict[int, Tensor]) -> Any:

@@ -164,7 +164,7 @@ def _joined_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor
     parts = [
         weight.new_zeros(weight.size(0)) if bias is None else bias for weight, bias in zip(weights, biases, strict=True)
     ]
-    return F.linear(x, torch.cat(weights), torch.cat(parts) if any(each is not None for each in biases) else None)
+    return F.linear(x, torch.cat([*weights]), torch.cat(parts) if any(each is not None for each in biases) else None)
 
 
 def _add_adapter(base: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float, p: float, key: Any) -> Tensor:
