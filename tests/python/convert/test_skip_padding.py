@@ -69,6 +69,59 @@ def test_a_mild_bias_hides_nothing():
     assert_same_with_the_flag(Stack(), inputs, torch.ones_like(real), layers=0)
 
 
+class Spelled(Block):
+    """`attend` takes query, key, value, the mask and a learned bias."""
+
+    def __init__(self, attend):
+        super().__init__()
+        self.attend, self.bias = attend, nn.Parameter(torch.randn(1, HEADS, 24, 24))
+
+    def forward(self, x, mask):
+        heads = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4).unbind(0)
+        return x + self.out(self.attend(*heads, mask, self.bias).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(("fill", "layers"), [(-3.0, 0), (0.0, 0), (-1e4, 2)])
+def test_a_fill_in_handwritten_attention_hides_a_key_only_if_that_gets_no_weight(fill, layers):
+    def attend(query, key, value, mask, _):
+        return F.dropout((query @ key.mT).masked_fill(~mask, fill).softmax(-1), 0.2) @ value
+
+    assert_same_with_the_flag(Stack(Spelled(attend), Spelled(attend)), *batch(), layers=layers)
+
+
+def with_a_filled_bias(query, key, value, mask, bias):
+    return F.scaled_dot_product_attention(query, key, value, bias.masked_fill(mask == 0, -torch.inf), 0.2)
+
+
+def with_rope_by_pairs(query, key, value, mask, _):
+    angles = torch.arange(24.0)[:, None] * torch.logspace(0, -2, WIDTH // HEADS // 2)
+    cos, sin = angles.cos(), angles.sin()
+    halves = (each.chunk(2, -1) for each in (query, key))
+    query, key = (torch.cat([a * cos - b * sin, a * sin + b * cos], -1) for a, b in halves)
+    return F.scaled_dot_product_attention(query, key, value, mask, 0.2)
+
+
+@pytest.mark.parametrize("attend", [with_a_filled_bias, with_rope_by_pairs])
+def test_other_spellings_of_attention_skip(attend):
+    assert_same_with_the_flag(Stack(Spelled(attend), Spelled(attend)), *batch())
+
+
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_a_block_around_torchs_attention_skips(need_weights):
+    class Around(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.out = (
+                nn.MultiheadAttention(WIDTH, HEADS, 0.2, batch_first=True),
+                nn.Linear(WIDTH, WIDTH),
+            )
+
+        def forward(self, x, mask):
+            return x + self.out(self.attention(x, x, x, ~mask[:, 0, 0], need_weights)[0])
+
+    assert_same_with_the_flag(Stack(Around(), Around()), *batch())
+
+
 def test_holes_and_an_empty_text_stay():
     inputs, real = batch((24, 9, 0, 3))
     inputs["mask"] = inputs["mask"].clone()

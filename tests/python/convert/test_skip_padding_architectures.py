@@ -158,11 +158,12 @@ def test_labels_on_pads_are_refused(device):
     ("name", "settings"),
     [
         ("convbert", {"conv_kernel_size": 3}),
+        ("mobilebert", {"intra_bottleneck_size": 16, "true_hidden_size": 16}),
         ("mixtral", {"num_local_experts": 3}),
         ("lfm2", {"layer_types": ["full_attention", "conv"], "block_auto_adjust_ff_dim": False}),
     ],
 )
-def test_a_stack_that_mixes_tokens_in_another_way_runs_padded(name, settings, report):
+def test_a_stack_that_may_mix_tokens_in_another_way_runs_padded(name, settings, report):
     padded, skipping = converted_pair(model_of(name, **settings))
     inputs, real = text_batch(padded, side="left")
     for _ in range(2):

@@ -187,6 +187,8 @@ class Visit:
     def _note_unpackable(self, block: Module, graph: Unpackable, inputs: Any) -> None:
         place = self._place
         if place is None or place.layer is None:
+            if place and graph.has_attention:
+                _reason_in_stack(place)
             return
         stack, is_layer = place.stack, graph.has_attention or len(place.stack.layers) > 1
         if graph.may_mix and is_layer:

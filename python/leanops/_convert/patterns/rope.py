@@ -156,7 +156,7 @@ def _fuse(cos_sin: _CosSin, query: tuple[Node, Node], key: tuple[Node, Node], is
         cos, sin = (call(place, operator.getitem, each, index, like=example_of(each)[index]) for each in (cos, sin))
     if cos_sin.is_per_pair:
         cos, sin = (
-            call(place, _for_each_channel, each, cos_sin.interleaved, like=example_of(each).clone())
+            call(place, _for_each_channel, each, cos_sin.interleaved, like=_for_each_channel(example_of(each), False))
             for each in (cos, sin)
         )
     operands = [*inputs, cos, sin]

@@ -13,6 +13,7 @@ from leanops._convert.patterns.ir.tensors import is_tensor
 from leanops._torch.graphs import example_of
 
 ALLOCATING = {"linear", "addmm", "matmul", "add", "sub", "mul", "div", "masked_fill", "leanops.dropout", "gelu", "silu"}
+ALLOCATING |= {"zeros", "zeros_like"}
 """Calls whose result shares memory with nothing, and is not saved for backward."""
 
 

@@ -11,13 +11,14 @@ from torch.fx import Graph, Node, map_arg
 from leanops._convert.padding.packings import Masks
 from leanops._convert.patterns import mask_copies
 from leanops._convert.patterns.ir import effects, memory
-from leanops._convert.patterns.ir.nodes import first, is_number, name_of
+from leanops._convert.patterns.ir.nodes import call, first, is_number, name_of
 from leanops._convert.patterns.ir.steps import Step
 from leanops._convert.patterns.ir.tensors import dtype_of, is_cast, is_float, is_tensor, requires_grad, same, shape_of
 from leanops._convert.patterns.planning import size_from_inputs
 from leanops._torch.graphs import example_of
 
-_HIDDEN = -1e4
+_HIDDEN = -9000
+"""As in `ops/packing/packing.cpp`."""
 
 
 class MaskReader:
@@ -40,6 +41,8 @@ class MaskReader:
     def masks_of(self, attention: Node, x: Node) -> Masks:
         """x is the block's input."""
         step: Any = Step.at(attention)
+        if step.masking.fill is not None and step.masking.fill > _HIDDEN:  # Such a score still has a weight.
+            return Masks()
         (mask, mask_fills, is_mask_cut), (padding, _, is_padding_cut) = map(self._source, (step.mask, step.padding))
         is_shared = mask is not None and not same(shape_of(mask)[-4:-3], shape_of(x)[:1])
         if padding and is_float(mask) and (is_shared or requires_grad(mask)):
@@ -84,6 +87,12 @@ class MaskReader:
                 return self._source(seen)[0], fill > -math.inf, True
         if self._has(mask):
             return mask, False, False
+        if name == "masked_fill" and len(mask.args) == 3 and is_float(mask):
+            _, hidden, fill = mask.args
+            if is_number(fill) and fill <= _HIDDEN and self._has(hidden):
+                seen = call(mask, "logical_not", hidden, like=~example_of(hidden))
+                self._calls[seen] = seen.op, seen.target, seen.args, seen.kwargs
+                return seen, fill > -math.inf, True
         if name == "add" and not mask.kwargs:
             sides = (self._source(each) for each in mask.args if is_float(each))
             return next(((side, fills, True) for side, fills, _ in sides if side), (None, False, True))
