@@ -263,6 +263,8 @@ def test_the_parts_of_a_dispatched_block_are_fused():
     assert_same_step(stock, model, labelled(stock))
     fused = " ".join(fused_in(model, labelled(stock)))
     assert all(word in fused for word in AROUND_LINEAR_LAYERS)
+    accelerate.hooks.remove_hook_from_module(leanops.restore(model), recurse=True)
+    assert all(each.forward.__func__ is type(each).forward for each in model.modules())
 
 
 def test_a_hook_may_change_a_shape_and_what_the_rest_of_its_block_reads():

@@ -74,7 +74,7 @@ class Packer:
                     user.replace_input_with(seed, packed)
         for node in calls:
             if (opaque := OpaqueCall.at(node)) and not opaque.is_row_wise:
-                raise Refusal(f"calls a {opaque.name}, which runs as it is", may_mix=False)
+                raise Refusal(f"calls its {opaque.name}, which runs as it is", may_mix=False)
             if self._tokens_in(node) or not self._padded_biases.isdisjoint(node.all_input_nodes):
                 self._rewrite(node)
             elif isinstance(Step.at(node), Sdpa | FusedQkvSdpa):
