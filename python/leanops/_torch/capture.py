@@ -41,6 +41,10 @@ _SETTINGS = {
     "force_parameter_static_shapes": True,
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
+    # An export changes these for as long as it runs.
+    "replay_side_effects": True,
+    "side_effect_replay_policy": "silent",
+    "specialize_int": False,
     # Refuse what would otherwise run differently, or not at all.
     "trace_numpy": False,
     "rewrite_assert_with_torch_assert": False,

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.nn import functional as F
 
 import leanops
 from leanops._convert.patterns import joined_gemms
@@ -249,6 +250,55 @@ def test_beside_one_sample_an_input_may_be_a_batch_or_broadcast():
     for batch in 1, 3:
         inputs = torch.randn(3, 4, 8), torch.randn(batch, 4, 8)
         assert_same(program(*inputs), stock(*inputs))
+
+
+@each_tracer
+def test_an_adapter_beside_another_layer_is_recorded(tracer):
+    stock, converted = blocks(
+        lambda self, x: self.norm(x) + 3 * F.linear(F.linear(x, self.table[:2]), self.table[2:4].T)
+    )
+    (program, ops), x = fused(tracer, converted, torch.randn(2, 5, 8)), torch.randn(3, 4, 8)
+    assert (ops["leanops::linear"], ops["aten::mul"]) == (3, 0)
+    assert_same(program(x), stock(x))
+
+
+class Sharing(nn.Module):
+    """The first layer leaves a tensor in a list, and the second takes it."""
+
+    def __init__(self):
+        super().__init__()
+
+        def share(self, x, shared):
+            shared.append(x.sin())
+            return x + shared[0].view(shared[0].size(0), shared[0].size(1), 8)
+
+        self.layers = nn.ModuleList([Block(share), Block(share)])
+
+    def forward(self, x):
+        shared = []
+        for layer in self.layers:
+            x = layer(x, shared).flatten(2)
+        return x
+
+
+@each_tracer
+def test_a_key_value_cache_is_filled(tracer):
+    class Keys(Positional):
+        def forward(self, tokens):
+            return self.model(tokens).past_key_values.layers[1].keys
+
+    stock, converted = (Keys(model, ["input_ids"]).eval() for model in ROWS["llama"].pair())
+    program, ops = fused(tracer, converted, *stock.inputs(2, 7), check_trace=False)
+    assert ops["leanops::rotary"] == 2
+    assert_serves_other_shapes(program, stock)
+
+
+@each_tracer
+def test_layers_may_share_tensors_in_a_list(tracer):
+    stock, x = Sharing().eval(), torch.randn(3, 4, 8)
+    program, ops = fused(tracer, leanops.convert(copy.deepcopy(stock)), torch.randn(2, 5, 8))
+    assert (ops["leanops::linear"], ops["aten::linear"]) == (1, 1)
+    assert_same(program(x), stock(x))
 
 
 def test_an_export_guards_a_branch_on_a_size():

@@ -97,8 +97,9 @@ def record(given: Call, notes: dict[str, Any], report: Reporter) -> Any:
 class _Inputs:
     """A call's tensors, with the shapes for their capture, and the dimensions that the recorded program lets vary."""
 
-    def __init__(self, arguments: object, is_jit: bool) -> None:
-        self.tensors = list({id(each): each for each in fallbacks.tensors_in(arguments)}.values())
+    def __init__(self, arguments: Any, is_jit: bool) -> None:
+        found = _in_tuples((arguments[0], tuple(arguments[1].values())))
+        self.tensors = list({id(each): each for each in found}.values())
         if not self.tensors or not all(each.is_cpu or each.is_cuda for each in self.tensors):
             raise Refusal("its inputs are not tensors on the CPU or a GPU")
         shapes: list[Any] = [tuple(map(example_size, each.shape)) for each in self.tensors]
@@ -140,12 +141,19 @@ class _Inputs:
         return _replaced(arguments, expanded)
 
 
-def _replaced(tree: Any, by_id: dict[int, Tensor]) -> Any:
-    if type(tree) in (tuple, list):
-        return type(tree)(_replaced(each, by_id) for each in tree)
-    if type(tree) is dict:
-        return {name: _replaced(each, by_id) for name, each in tree.items()}
-    return by_id.get(id(tree), tree)
+def _in_tuples(tree: object) -> list[Tensor]:
+    if type(tree) is tuple:
+        return [x for each in tree for x in _in_tuples(each)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def _replaced(arguments: Any, by_id: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Takes args and kwargs. It looks into tuples alone, since the block may edit any other container."""
+
+    def replaced(tree: Any) -> Any:
+        return tuple(map(replaced, tree)) if type(tree) is tuple else by_id.get(id(tree), tree)
+
+    return replaced(arguments[0]), {name: replaced(each) for name, each in arguments[1].items()}
 
 
 def _find_or_capture(call: Call, is_jit: bool, known: dict[object, _Captures]) -> tuple[_Inputs, _Recordable]:
@@ -200,6 +208,11 @@ class _PublicFuser(Fuser):
         if name == "requires_grad" and not is_trusted(frame):
             self._refuse(frame, "it reads requires_grad")
 
+    def use(self, frame: Frame, value: object, home: str) -> bool:
+        if isinstance(value, Tensor) and value.dim() and id(value) not in self._known:  # Its sizes would be fixed.
+            self._refuse(frame, "it reads a tensor that is not its own, an argument, or in a tuple")
+        return super().use(frame, value, home)
+
     def _check(self, frame: Frame, value: Any) -> None:
         super()._check(frame, value)
         is_harmless = any(each.may_ask_if_compiling(frame.module, frame.code.co_name) for each in INTEGRATIONS)
@@ -210,8 +223,6 @@ class _PublicFuser(Fuser):
         from leanops._convert.patterns import public_ops  # Only a program that captures needs the patterns.
 
         self.check_graph(graph, inputs)
-        if any(isinstance(x, Tensor) and x.dim() and id(x) not in self._known for x in inputs):
-            self._refuse(None, "it reads a tensor that is neither an argument nor its own")
         self.sizes = SizeGuards(graph, self._blanks)
         if self._is_jit:
             self._check_sizes(public_ops.table_lengths(graph))
