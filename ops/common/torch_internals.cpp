@@ -22,6 +22,8 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/version.h>
 
+#include "ops/common/public_op.h"
+
 #ifdef LEANOPS_WITH_CUDA
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
@@ -36,6 +38,18 @@ using Mode = c10::impl::TorchDispatchModeKey;
 
 bool is_active(Mode mode) {
   return c10::impl::TorchDispatchModeTLS::get_mode(mode).has_value();
+}
+
+/// Code that asks for the address of a wrapper's memory then gets this error, and not null. Torch offers that to Python
+/// only in its builds with CUDA.
+void forbid_memory(const at::Tensor& wrapper, std::string_view message) {
+  TORCH_CHECK_VALUE(wrapper.has_storage() && wrapper.storage().data() == nullptr,
+                    "leanops._forbid_memory: wrapper must have a storage without memory");
+  wrapper.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::string(message));
+}
+
+TORCH_LIBRARY_FRAGMENT(leanops, library) {
+  define_query(library, "_forbid_memory(Tensor wrapper, str message) -> ()", TORCH_FN(forbid_memory));
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ const std::set<std::string> kLeftOut = {
     "_real_spans",                 // is ATen's calls on the masks
     "_packing",                    // reads one small tensor, which it checks
     "_draw_key",                   // reads only the device of its one argument
+    "_forbid_memory",              // reads no element of its tensor
     "_value_from_json",            // takes only text
     "_value_to_json",              // takes a tensor of any shape
     "_largest_joined_weight",      // takes no tensor

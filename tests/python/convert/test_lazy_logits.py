@@ -260,7 +260,6 @@ def test_every_way_to_read_them_gives_stocks_values(name):
     torch.testing.assert_close(actual, expected)
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="a torch without CUDA cannot forbid a read")
 def test_a_tensor_that_takes_their_memory_gets_an_error():
     _, model, tokens = pair()
     other = torch.zeros(3)

@@ -14,7 +14,7 @@ from leanops._ops import OPS
 from ranks import on_ranks
 
 # They take part in no computation that could be split.
-UNDESCRIBED = {"_draw_key", "_value_from_json", "_value_to_json"}
+UNDESCRIBED = {"_draw_key", "_forbid_memory", "_value_from_json", "_value_to_json"}
 UNDESCRIBED |= {"_attention_kernel", "_has_flash_attention", "_largest_joined_weight", "_normed_rotary_supports"}
 # They are made of other ops, or are called only on ordinary tensors, from inside a node.
 UNDESCRIBED |= {"_bias_dropout_add_norm_with_copy", "_packed_attention_backward", "_gated_halves_backward"}

@@ -22,8 +22,8 @@ from leanops._ops.front import ops
 from leanops._patches import is_native
 from leanops._torch import MissingFromTorch, capture, capturing, fusion, lazy_tensors
 from leanops._torch.dynamo import only_inlined
-from leanops._torch.wrappers import forbid_memory
 
+_NO_MEMORY = "leanops.convert: with lazy_logits=True, logits have no memory; pass logits.clone()"
 _WATCHING = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}
 _WRAPPERS = ("torch.distributed.", "colossalai.", "deepspeed.", "fairscale.", "lightning.", "lightning_fabric.")
 """These packages hook every output of a model, only to learn when backward begins."""
@@ -46,7 +46,8 @@ class LazyLogits(Tensor):
         tensor: LazyLogits = lazy_tensors.make_wrapper(
             cls, template.shape, template.stride(), template.storage_offset(), dtype=template.dtype, device=device
         )
-        forbid_memory(tensor, "leanops.convert: with lazy_logits=True, logits have no memory; pass logits.clone()")
+        with lazy_tensors.without_overrides():
+            ops._forbid_memory.default(tensor, _NO_MEMORY)
         tensor.deferred = deferred
         return tensor
 
