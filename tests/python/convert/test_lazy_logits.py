@@ -238,7 +238,7 @@ READERS = {
     "forced_numpy": lambda z: torch.from_numpy(z.numpy(force=True)),
     "list": lambda z: torch.tensor(z.tolist()),
     "number": lambda z: torch.tensor(float(f"{z[0, 0, 0]:.8f}")),
-    "list_of_scalars": lambda z: torch.tensor([z[0, 0, 0], z[1, 2, 3]]),
+    "list_of_scalars": torch.no_grad()(lambda z: torch.tensor([z[0, 0, 0], z[1, 2, 3]])),
     "set": torch.no_grad()(lambda z: torch.empty(0).set_(z) + 0),
     "data": lambda z: z.data,
     "new_data": lambda z: setattr(z, "data", z.data * 2) or z + 0,

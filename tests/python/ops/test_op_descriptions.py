@@ -18,7 +18,9 @@ UNDESCRIBED = {"_draw_key", "_forbid_memory", "_value_from_json", "_value_to_jso
 UNDESCRIBED |= {"_attention_kernel", "_has_flash_attention", "_largest_joined_weight", "_normed_rotary_supports"}
 # They are made of other ops, or are called only on ordinary tensors, from inside a node.
 UNDESCRIBED |= {"_bias_dropout_add_norm_with_copy", "_packed_attention_backward", "_gated_halves_backward"}
-UNDESCRIBED |= {"_cross_entropy_for_convert"}
+UNDESCRIBED |= {"_cross_entropy_for_convert", "_packing", "_real_spans", "_take_rows"}
+# Only a plan gives it, on ordinary tensors.
+WITHOUT_A_ROLE = {"mask_rows"}
 FUNCTIONS_OF_0_1 = [
     *("bias_add", "bias_dropout_add", "bias_dropout_add_norm", "cudnn_dropout", "dropout", "dropout_"),
     *("dropout_mask", "new_key", "scaled_dot_product_attention", "value"),
@@ -36,7 +38,7 @@ def test_every_tensor_and_gradient_has_a_role(op):
     for name in (op.name, *op.private_ops):
         for argument in getattr(torch.ops.leanops, name).default._schema.arguments:
             if "Tensor" in str(argument.type):
-                assert argument.name in op.roles, name
+                assert argument.name in op.roles.keys() | WITHOUT_A_ROLE, name
             if name.endswith("_backward") and argument.name.endswith("_dtype"):
                 stem = argument.name.removesuffix("_dtype")
                 assert op.gradient_names.get(stem, stem) in op.roles, name

@@ -24,7 +24,7 @@ from leanops._torch import MissingFromTorch, capture, capturing, fusion, lazy_te
 from leanops._torch.dynamo import only_inlined
 
 _NO_MEMORY = "leanops.convert: with lazy_logits=True, logits have no memory; pass logits.clone()"
-_WATCHING = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}
+_WATCHING = {Tensor.register_hook, Tensor.retain_grad, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 _WRAPPERS = ("torch.distributed.", "colossalai.", "deepspeed.", "fairscale.", "lightning.", "lightning_fabric.")
 """These packages hook every output of a model, only to learn when backward begins."""
 _SCALARS = {Tensor.__float__, Tensor.__int__, Tensor.__complex__, Tensor.__bool__}
