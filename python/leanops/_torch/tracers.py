@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.nn import Module, Parameter
 
-from leanops._torch import capturing, fused_tracing, fusion
+from leanops._torch import capturing, fused_tracing, fusion, routing
 from leanops._torch.graphs import example_of
 from leanops._torch.isolation import Overrides, capture_lock
 from leanops._torch.symbols import Symbols
@@ -62,6 +62,19 @@ def _with_real_weights(block: Module) -> Iterator[None]:
             undo.callback(table.__setitem__, name, fake)
             table[name] = real.get(id(fake), fake)
         yield
+
+
+@contextmanager
+def keeping_function_modes() -> Iterator[None]:
+    """If the captured code has entered a mode, Dynamo's code may end by putting back the capture's modes: none."""
+    modes = capturing.function_modes()
+    try:
+        yield
+    finally:
+        for _ in capturing.function_modes():
+            routing.pop_mode()
+        for mode in modes:
+            routing.push_mode(mode)
 
 
 def example_size(size: Any) -> int | None:

@@ -27,7 +27,14 @@ from leanops._convert.log import Reporter
 from leanops._torch import MissingFromTorch, modules
 from leanops._torch.capture import Tracer, Wrapper
 from leanops._torch.observer import Frame, Owner
-from leanops._torch.tracers import MarkedSymbols, SizeGuards, example_size, let_vary, outside_tracers
+from leanops._torch.tracers import (
+    MarkedSymbols,
+    SizeGuards,
+    example_size,
+    keeping_function_modes,
+    let_vary,
+    outside_tracers,
+)
 
 _Dims = frozenset[tuple[int, int]]
 """Some dimensions of a call's tensors, each as the number of the tensor and that of the dimension."""
@@ -89,7 +96,7 @@ def record(given: Call, notes: dict[str, Any], report: Reporter) -> Any:
             report.left(block, f"{reason}, so the tracer records its stock code")
         return NotImplemented
     report.fused(block, graph.summary)
-    with Scope(None):
+    with Scope(None), keeping_function_modes():
         output = graph.trace.run(stock, block, *inputs.for_any_batch((args, kwargs)))
     return stand_in.finish(output) if isinstance(stand_in, StandIn) else output
 
