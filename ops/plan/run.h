@@ -80,6 +80,7 @@ class Run {
 };
 
 void run_step(const Linear& step, Run& run);
+void run_step(const Linear4Bit& step, Run& run);
 void run_step(const BiasDropoutAdd& step, Run& run);
 void run_step(const LoneNorm& step, Run& run);
 void run_step(const AddNorm& step, Run& run);

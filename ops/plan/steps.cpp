@@ -1,4 +1,4 @@
-// How each step but attention and adapters runs, and the rules of those that are no op.
+// How each step runs that has no file of its own, and the rules of those that are no op.
 
 #include <ATen/ops/cat.h>
 

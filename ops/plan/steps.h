@@ -56,6 +56,18 @@ struct Linear {
   }
 };
 
+/// x @ weight^T + bias, for a frozen bias and the weight of `dequantize::Args`.
+struct Linear4Bit {
+  static constexpr const char* kName = "linear_4bit";
+  In x, packed, levels, scales, scale_levels, group_scales, scale_offset, bias;
+  int64_t out, in, block_size;
+  Out y;
+
+  auto fields() {
+    return std::tie(x, packed, levels, scales, scale_levels, group_scales, scale_offset, bias, out, in, block_size, y);
+  }
+};
+
 /// residual + dropout(activation(x + bias)).
 struct BiasDropoutAdd {
   static constexpr const char* kName = "bias_dropout_add";
@@ -242,7 +254,7 @@ struct Split {
   auto fields() { return std::tie(x, dim, at, first, second); }
 };
 
-using Step = std::variant<Linear, BiasDropoutAdd, Lora, LoneNorm, AddNorm, Gate, Rope, Attention, FusedQkvAttention,
-                          Cast, TakeRows, Reshape, Permute, Split>;
+using Step = std::variant<Linear, Linear4Bit, BiasDropoutAdd, Lora, LoneNorm, AddNorm, Gate, Rope, Attention,
+                          FusedQkvAttention, Cast, TakeRows, Reshape, Permute, Split>;
 
 }  // namespace leanops::ops::plan

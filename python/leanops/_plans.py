@@ -45,6 +45,21 @@ class Dropout(NamedTuple):
     """For packed rows, which row of the padded batch each one is."""
 
 
+class FourBitWeights(NamedTuple):
+    """A frozen layer's weight, as `ops/dequantize/format.h` has it, and its bias."""
+
+    packed: Any
+    levels: Any
+    scales: Any
+    scale_levels: Any
+    group_scales: Any
+    scale_offset: Any
+    bias: Any
+    out_features: int
+    in_features: int
+    block_size: int
+
+
 class Masking(NamedTuple):
     """How attention's masks act on its scores. By default they act as in torch's function."""
 
@@ -151,6 +166,14 @@ class Plan:
         """`leanops.linear`, for each of the weights side by side."""
         operands = *self._in(x), self._in(*weights), self._in(*biases), *self._in(residual)
         return self._add("linear", *operands, activation or "none", *self._dropout(dropout))[0]
+
+    def linear_4bit(self, x: Any, weights: FourBitWeights) -> Slot:
+        """Those of one input become neighbours, so that their adapters can too. The weights must be inputs."""
+        (y,) = self._add("linear_4bit", *self._in(x, *weights[:-3]), *weights[-3:])
+        siblings = [place for place, step in enumerate(self._steps[:-1]) if step[:2] == self._steps[-1][:2]]
+        if siblings:
+            self._steps.insert(siblings[-1] + 1, self._steps.pop())
+        return y
 
     def bias_dropout_add(
         self, x: Any, bias: Any, residual: Any, activation: str | None = None, dropout: Dropout | None = None

@@ -109,6 +109,18 @@ Arguments packed_rows(at::Device device) {
       {{"mask_rows", table({15})}, {"rows", table({1, 7})}, {"inverse", table({3, 5})}, {"checks_gradient", false}});
 }
 
+Arguments four_bits(at::Device device) {
+  return {{"packed", at::ones({53}, at::kByte).to(device)},
+          {"levels", normal(device, {16})},
+          {"scales", at::ones({4}, at::kByte).to(device)},
+          {"scale_levels", normal(device, {256})},
+          {"group_scales", normal(device, {1})},
+          {"scale_offset", normal(device, {})},
+          {"size", Sizes{5, 21}},
+          {"block_size", 32},
+          {"dtype_id", at::kBFloat16}};
+}
+
 Arguments gated(at::Device device) {
   return with(rows(device), {{"gate", normal(device, {3, 5, 21})},
                              {"up", normal(device, {3, 5, 21})},
@@ -245,6 +257,7 @@ std::vector<Sample> samples() {
        "_take_rows",
        packed_rows,
        {"x shape dim 2", "x precision", "x dtype", "rows shape dim", "rows dtype int32", "inverse dtype int32"}},
+      {{"dequantize_4bit"}, "_dequantize_4bit", four_bits, {"group_scales shape rank less"}},
       {{"bias_add"}, "_bias_add", rows, bias_add},
       {{"bias_add_cublas"}, "_bias_add", rows_by_cublas, bias_add},
       {{"bias_add_backward"}, "_bias_add_backward", rows, bias_add_backward},
@@ -372,6 +385,7 @@ Values bad_values(const c10::Argument& argument, const c10::IValue& good) {
   if (name == "eps" || name == "softcap") return {-1.0, HUGE_VAL, std::nan("")};
   if (name == "weight_offset") return {HUGE_VAL, std::nan("")};
   if (name == "heads" || name == "key_heads") return {-1, 0, 5, kHuge};
+  if (name == "block_size") return {-1, 0, 4, 48, kHuge};
   if (name == "dim") return {-1, 3, kHuge};
   // The last would pass if it were downcast before it was checked.
   if (name == "activation" || name == "reduction") return {-1, 99, 256 + good.toInt()};

@@ -94,7 +94,8 @@ def test_qlora_is_fused_around_its_base_layers(quantiser, device, captures, capl
     assert is_whole(model, inputs)
     fused = fused_in(model, inputs)
     assert all(any(word in what for what in fused) for word in (*AROUND_LINEAR_LAYERS, "LoRA + dropout"))
-    assert any("one opaque call" in line.what for line in leanops.explain(model, **inputs).stock)
+    is_opaque = any("one opaque call" in line.what for line in leanops.explain(model, **inputs).stock)
+    assert (is_opaque, "4-bit GEMM" in fused) == (quantiser != "4_bits", quantiser == "4_bits")
     assert not warnings_in(caplog)
 
 
@@ -156,6 +157,7 @@ def _mistaken_dtype(monkeypatch):
         return expected._replace(dtype=torch.float16) if type(x) is torch.Tensor else expected
 
     monkeypatch.setattr(quantised_layers, "in_inputs_dtype", mistaken)
+    monkeypatch.setattr(quantised_layers.four_bit_layers, "describe", lambda _: None)
 
 
 @pytest.mark.parametrize("is_checkpointed", [False, True])

@@ -18,7 +18,7 @@ UNDESCRIBED = {"_draw_key", "_forbid_memory", "_value_from_json", "_value_to_jso
 UNDESCRIBED |= {"_attention_kernel", "_has_flash_attention", "_largest_joined_weight", "_normed_rotary_supports"}
 # They are made of other ops, or are called only on ordinary tensors, from inside a node.
 UNDESCRIBED |= {"_bias_dropout_add_norm_with_copy", "_packed_attention_backward", "_gated_halves_backward"}
-UNDESCRIBED |= {"_cross_entropy_for_convert", "_packing", "_real_spans", "_take_rows"}
+UNDESCRIBED |= {"_cross_entropy_for_convert", "_dequantize_4bit", "_packing", "_real_spans", "_take_rows"}
 # Only a plan gives it, on ordinary tensors.
 WITHOUT_A_ROLE = {"mask_rows"}
 FUNCTIONS_OF_0_1 = [

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -56,7 +57,8 @@ def _with_loader(module: Module) -> Handling | None:
     loader = next(filter(None, (each.loader_of(module) for each in INTEGRATIONS)), None)
     if loader is None or (opaque := opaque_of(module)) is None:
         return None
-    in_turn = opaque._replace(may_draw=True)  # A draw is never dropped or reordered, and nor may these hooks be.
+    # A draw is never dropped or reordered, and nor may these hooks be.
+    in_turn = opaque._replace(may_draw=True, four_bit=None)
     return Handling(weakref.ref(type(module)), Wrapper("__call__", loader.device), False, in_turn)
 
 
@@ -148,9 +150,15 @@ def _call_opaque(site: CallSite, opaque: Opaque, run: Callable[..., Any], change
         raise Untraceable(f"it calls its {opaque.name} in a way that leanops does not know") from error
     if memory.edits_an_input(site.nodes()):  # The stock code could not start again after an `UnexpectedResult`.
         raise Untraceable(f"it may edit an input or a buffer before its {opaque.name}")
-    call = OpaqueCall(opaque.name, run, opaque.predict, opaque.is_row_wise, opaque.may_draw)
     tensors = [each for each in _leaves((args, kwargs)) if isinstance(each, Tensor)]
+    four_bit = opaque.four_bit if opaque.four_bit and _is_left_by_autocast(opaque.four_bit.dtype, tensors[0]) else None
+    call = OpaqueCall(opaque.name, run, opaque.predict, opaque.is_row_wise, opaque.may_draw, four_bit=four_bit)
     return site.as_one_node(call, functools.partial(_example_of, predicted, tensors, opaque.has_trained_weights))
+
+
+def _is_left_by_autocast(dtype: torch.dtype, x: Tensor) -> bool:
+    """Otherwise a quantised layer's result depends on which of its library's kernels runs."""
+    return not torch.is_autocast_enabled(x.device.type) or torch.get_autocast_dtype(x.device.type) == dtype
 
 
 def _example_of(predicted: Any, arguments: list[Tensor], has_trained_weights: bool) -> Any:

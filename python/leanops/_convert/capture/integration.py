@@ -35,6 +35,18 @@ class Result(NamedTuple):
     dtype: torch.dtype
 
 
+class FourBitLayer(NamedTuple):
+    """A frozen linear layer that a plan can run. It casts x to `dtype`, and its result back."""
+
+    tensors: Callable[[Any], tuple[Tensor | None, ...]]
+    """From the module, the tensors of its `FourBitWeights`."""
+    shape: tuple[int, int]
+    block_size: int
+    dtype: torch.dtype
+    is_double_quantised: bool
+    has_bias: bool
+
+
 class Opaque(NamedTuple):
     """A module or function that a graph calls as it is. It edits no argument, and nothing that the block may read."""
 
@@ -48,6 +60,7 @@ class Opaque(NamedTuple):
     is_row_wise: bool = False
     """Whether it maps each row of its one argument alone, whatever the leading shape."""
     may_draw: bool = False
+    four_bit: FourBitLayer | None = None
 
 
 class UnexpectedResult(RuntimeError):

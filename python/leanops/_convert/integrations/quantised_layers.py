@@ -1,11 +1,11 @@
-"""The quantised linear layers of bitsandbytes and torchao. Each is one opaque call in its block's graph."""
+"""The quantised linear layers of bitsandbytes and torchao. Each is one call in its block's graph."""
 
 from typing import Any
 
 from torch import Tensor, nn
 
 from leanops._convert.capture.integration import INTEGRATIONS, Integration, Opaque, Result
-from leanops._convert.integrations import linear_calls
+from leanops._convert.integrations import four_bit_layers, linear_calls
 from leanops._convert.integrations.linear_calls import in_autocasts_dtype, in_inputs_dtype, opaque_linear
 from leanops._patches import home_of
 from leanops._torch.modules import own_parameter
@@ -25,7 +25,8 @@ class QuantisedLayers(Integration):
         if home_of(forward := type(callee).forward) != _BITSANDBYTES:
             return None
         if forward.__qualname__ == "Linear4bit.forward":
-            return opaque_linear("4-bit", callee, in_inputs_dtype, is_row_wise=True)
+            opaque = opaque_linear("4-bit", callee, in_inputs_dtype, is_row_wise=True)
+            return opaque if opaque.has_trained_weights else opaque._replace(four_bit=four_bit_layers.describe(callee))
         if forward.__qualname__ == "Linear8bitLt.forward":
             # A column is an outlier if it is large in any row.
             return opaque_linear("8-bit", callee, _of_8_bits, is_row_wise=vars(callee)["state"].threshold == 0)

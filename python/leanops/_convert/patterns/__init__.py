@@ -11,6 +11,7 @@ from leanops._convert.patterns.activations import find_activations
 from leanops._convert.patterns.attention import find_attention, spare_casts, spare_copies
 from leanops._convert.patterns.decomposed_attention import find_decomposed_attention
 from leanops._convert.patterns.epilogues import find_dropouts, join_epilogues
+from leanops._convert.patterns.four_bit import find_four_bit_layers
 from leanops._convert.patterns.fused_qkv import fuse_qkv
 from leanops._convert.patterns.gates import find_gates, join_gate_halves
 from leanops._convert.patterns.gemms import find_gemms
@@ -53,6 +54,7 @@ _PASSES = (
     # These read a joined GEMM's result whole.
     fuse_qkv,
     join_gate_halves,
+    find_four_bit_layers,  # Until here, patterns go round each as an opaque call.
 )
 
 

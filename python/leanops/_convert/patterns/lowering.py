@@ -18,6 +18,7 @@ from leanops._convert.patterns.ir.steps import (
     FusedQkvSdpa,
     GatedActivation,
     JoinedLinear,
+    Linear4Bit,
     LinearEpilogue,
     Lora,
     Norm,
@@ -97,7 +98,7 @@ def _downcasting_gemms(node: Node) -> dict[Node, torch.dtype]:
     return {
         user: step.dtype
         for user in node.users
-        if isinstance(step := Step.at(user), LinearEpilogue | JoinedLinear | Lora)
+        if isinstance(step := Step.at(user), LinearEpilogue | JoinedLinear | Linear4Bit | Lora)
         if step.dtype and step.dtype.itemsize == 2 and node not in user.args[1:] and step.x is node
         if effects.is_undisturbed(node, user)
     }
@@ -189,14 +190,24 @@ def _words_for_rope(step: Rope | FusedQkvSdpa) -> str:
     return "rms norm of each head + rotary" if step.norms else "rotary"
 
 
-def _lower_lora(node: Node, step: Lora) -> str:
+def _cast_input(node: Node, step: Linear4Bit | Lora) -> None:
+    """Steps that share an input then share one copy of it."""
     x = step.x
-    if dtype_of(x) != step.dtype:  # Adapters that share an input then save one copy of it.
+    if dtype_of(x) != step.dtype:
         readers = [user for user, dtype in _downcasting_gemms(x).items() if dtype == step.dtype and user > node]
         x = call(node, "to", x, step.dtype, like=example_of(x).to(step.dtype))
         for reader in readers:
             reader.replace_input_with(step.x, x)
         step.update(node, x=x)
+
+
+def _lower_linear_4bit(node: Node, step: Linear4Bit) -> str:
+    _cast_input(node, step)
+    return "4-bit GEMM"
+
+
+def _lower_lora(node: Node, step: Lora) -> str:
+    _cast_input(node, step)
     return f"{'' if step.base else 'GEMM + '}LoRA{' + dropout' if step.dropout and step.dropout.p else ''}"
 
 
@@ -210,6 +221,7 @@ def _lower_cross_entropy(node: Node, step: CrossEntropy) -> str:
 _LOWERINGS: dict[type[Step], Callable[[Node, Any], str]] = {
     LinearEpilogue: _lower_linear_epilogue,
     JoinedLinear: lambda _, step: f"{len(step.weights)} GEMMs as one",
+    Linear4Bit: _lower_linear_4bit,
     Lora: _lower_lora,
     GatedActivation: _lower_gate,
     Rope: _lower_rope,

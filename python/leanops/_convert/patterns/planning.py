@@ -19,6 +19,7 @@ from leanops._convert.patterns.ir.steps import (
     FusedQkvSdpa,
     GatedActivation,
     JoinedLinear,
+    Linear4Bit,
     LinearEpilogue,
     Lora,
     Norm,
@@ -229,6 +230,8 @@ def _add(plan: Plan, node: Node, slots: dict[Node, Any]) -> Slot | tuple[Slot, .
             return plan.linear(x, [weight], [bias], residual, activation, dropout)
         case JoinedLinear(x, weights, biases):
             return plan.linear(x, weights, biases)
+        case Linear4Bit(x, quantised):
+            return plan.linear_4bit(x, quantised)
         case Lora(x, down, up, scale, dropout, _, weight, bias, base):
             return plan.lora(x, down, up, scale, dropout, weight=weight, bias=bias, base=base)
         case Norm(x, weight, bias, kind, eps, weight_offset):

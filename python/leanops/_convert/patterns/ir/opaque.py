@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from leanops._convert.capture.integration import Result, UnexpectedResult
+from leanops._convert.capture.integration import FourBitLayer, Result, UnexpectedResult
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +24,8 @@ class OpaqueCall:
     draws: bool = False
     keeps_arguments: bool = False
     """Whether its tensors leave the block, as they do for a hook. Otherwise it neither edits nor exposes them."""
+    four_bit: FourBitLayer | None = None
+    """What a plan needs to take the call's place."""
 
     __name__ = "opaque_call"
 

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from leanops._convert.patterns.ir import nodes
 from leanops._convert.patterns.ir.tensors import dtype_of, requires_grad
-from leanops._plans import Dropout, HeadNorms, Masking, NormOptions, Sequences
+from leanops._plans import Dropout, FourBitWeights, HeadNorms, Masking, NormOptions, Sequences
 
 _Self = TypeVar("_Self", bound="Step")
 
@@ -109,6 +109,18 @@ class JoinedLinear(Step):
 
     def effects(self) -> Effects:
         return Effects(draws=False, writes=(), saves=_saved_by_gemm(self.x, self.weights, self.dtype))
+
+
+@dataclass(frozen=True)
+class Linear4Bit(Step):
+    """A frozen layer's GEMM in `dtype`. Like bitsandbytes, it saves only the layer's own tensors."""
+
+    x: Node
+    weights: FourBitWeights
+    dtype: torch.dtype
+
+    def effects(self) -> Effects:
+        return Effects(draws=False, writes=(), saves=())
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from leanops._torch.graphs import example_of, sample_of
 _ROW_OPERANDS: dict[type[Step], tuple[str, ...]] = {
     steps.LinearEpilogue: ("x", "residual"),
     steps.JoinedLinear: ("x",),
+    steps.Linear4Bit: ("x",),
     steps.Lora: ("x", "base"),
     steps.Norm: ("x",),
     steps.AddNorm: ("x", "residual"),

@@ -1,0 +1,188 @@
+"""A plan runs bitsandbytes' frozen 4-bit layers itself. bitsandbytes is the reference."""
+
+import copy
+import functools
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import leanops
+from architectures import assert_close, build
+from language_models import fused_in, labelled, results
+from padded_batches import real_results, skipping_layers, text_batch
+from plans import nodes_behind
+
+bnb = pytest.importorskip("bitsandbytes", reason="needs bitsandbytes")
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.slow
+
+WIDTH = 64
+OWN = "4-bit GEMM"
+
+
+def quantised(layer, compute_dtype, **options):
+    sizes = layer.in_features, layer.out_features, layer.bias is not None
+    new = bnb.nn.Linear4bit(*sizes, compute_dtype, **{"quant_type": "nf4"} | options).to(layer.weight.dtype)
+    new.load_state_dict(layer.state_dict())
+    return new.to(layer.weight.device).requires_grad_(False)
+
+
+class Block(nn.Module):
+    def __init__(self, device="cpu", dtype=torch.float32, compute_dtype=torch.float32, inner=192, **options):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH, device=device, dtype=dtype)
+        self.up = quantised(nn.Linear(WIDTH, inner, device=device, dtype=dtype), compute_dtype, **options)
+        self.down = quantised(nn.Linear(inner, WIDTH, False, device, dtype), compute_dtype, **options)
+
+    def forward(self, x):
+        return x + self.down(nn.functional.silu(self.up(self.norm(x))))
+
+
+def step(model, x):
+    x = x.detach().requires_grad_()
+    y = model(x)
+    wanted = {"x": x, **{name: each for name, each in model.named_parameters() if each.requires_grad}}
+    return {"y": y.detach(), **dict(zip(wanted, torch.autograd.grad(y, [*wanted.values()], y.cos()), strict=True))}
+
+
+def pair(**options):
+    stock = Block(**options)
+    return stock, leanops.convert(copy.deepcopy(stock))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("kind", "is_nested", "block", "shape"),
+    [
+        ("nf4", True, 64, (520, 264)),
+        ("nf4", False, 128, (48, 128)),
+        ("fp4", True, 4096, (96, 128)),
+        ("fp4", False, 64, (7, 21)),
+    ],
+)
+def test_the_kernel_and_its_definition_give_bitsandbytes_weights(kind, is_nested, block, shape, dtype, device):
+    weight = torch.randn(shape, device=device)
+    packed, state = bnb.functional.quantize_4bit(
+        weight, blocksize=block, compress_statistics=is_nested, quant_type=kind
+    )
+    nested = (state.state2.code, state.state2.absmax, state.offset) if is_nested else (None,) * 3
+    dtype_id = {torch.float16: 5, torch.float32: 6, torch.bfloat16: 15}[dtype]
+    expected = bnb.functional.dequantize_4bit(packed, state).to(dtype)
+    off_alignment = torch.cat([packed[:1], packed])[1:]
+    kernel = torch.ops.leanops._dequantize_4bit.default
+    definition = functools.partial(kernel._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+    for run, each in [(kernel, packed), (kernel, off_alignment), (definition, packed)]:
+        actual = run(each, state.code, state.absmax, *nested, shape, block, dtype_id)
+        torch.testing.assert_close(actual, expected, atol=1e-5, rtol=max(torch.finfo(dtype).eps, 1e-4))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "compute_dtype", "options"),
+    [
+        (torch.float32, torch.float32, {"compress_statistics": False, "quant_type": "fp4"}),
+        (torch.float32, torch.bfloat16, {}),
+        (torch.bfloat16, torch.bfloat16, {"quant_storage": torch.bfloat16}),
+        (torch.bfloat16, torch.float32, {}),
+        (torch.float32, None, {}),
+    ],
+)
+def test_a_block_gives_stocks_results_over_several_calls(dtype, compute_dtype, options, device):
+    stock, model = pair(device=device, dtype=dtype, compute_dtype=compute_dtype, **options)
+    tolerance = 0.03 if torch.bfloat16 in (dtype, compute_dtype) else 1e-4
+    for length in (5, 5, 5, 5, 9):
+        x = torch.randn(3, length, WIDTH, device=device, dtype=dtype)
+        assert_close(step(model, x), step(stock, x), tolerance)
+    assert OWN in fused_in(model, {"x": x})
+    assert model.up.bias.dtype == stock.up.bias.dtype
+
+
+def test_second_derivatives():
+    gradients, x = [], torch.randn(3, 5, WIDTH, requires_grad=True)
+    stock, model = pair()
+    for name in ("up", "down"):  # bitsandbytes' own backward is no reference for these.
+        layer = getattr(stock, name)
+        setattr(stock, name, dense := nn.Linear(layer.in_features, layer.out_features, False))
+        dense.weight.data = bnb.functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+        dense.bias = layer.bias
+    for each in (model, stock):
+        (first,) = torch.autograd.grad(each(x).square().sum(), x, create_graph=True)
+        gradients.append(torch.autograd.grad(first.square().sum(), x))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def requantise(model):
+    torch.manual_seed(5)
+    model.down.weight = quantised(nn.Linear(192, WIDTH, False), torch.float32, quant_type="fp4").weight
+
+
+CHANGES = {
+    "new weights": (requantise, True),
+    "new scales": (lambda model: model.up.weight.quant_state.state2.absmax.mul_(3), True),
+    "another dtype": (lambda model: setattr(model.down, "compute_dtype", torch.bfloat16), True),
+    "a trained bias": (lambda model: model.up.bias.requires_grad_(), False),
+    "a hook": (lambda model: model.up.register_forward_hook(lambda _, __, y: y.sin()), False),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_to_a_layer_takes_effect(name):
+    (stock, model), x = pair(), torch.randn(6, WIDTH)
+    change, stays_fused = CHANGES[name]
+    for _ in range(3):
+        step(model, x)
+    change(stock), change(model)
+    assert_close(step(model, x), step(stock, x), 0.02 if "dtype" in name else 1e-4)
+    assert not stays_fused or not leanops.explain(model, x).stock
+
+
+def test_a_patch_of_its_gemm_takes_effect(monkeypatch):
+    (stock, model), x = pair(), torch.randn(3, 5, WIDTH)
+    step(model, x)
+    monkeypatch.setattr(bnb, "matmul_4bit", lambda *args, run=bnb.matmul_4bit, **more: run(*args, **more).tanh())
+    assert_close(step(model, x), step(stock, x), 1e-4)
+
+
+def qlora(device, is_upcast=False, dropout=0.0, **flags):
+    """Stock and converted. `is_upcast` has the norms and embeddings in float32, as PEFT's recipe does."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 2}
+    model = build("llama", "CausalLM", use_cache=False, **sizes).to(device, torch.bfloat16)
+    for parent in list(model.model.layers.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear:
+                setattr(parent, name, quantised(child, torch.bfloat16))
+    model.is_loaded_in_4bit = True
+    if is_upcast:
+        peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.enable_input_require_grads()
+    config = peft.LoraConfig(r=8, lora_dropout=dropout, target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(model, config).train()
+    return stock, leanops.convert(copy.deepcopy(stock), **flags)
+
+
+@pytest.mark.parametrize("is_upcast", [False, True])
+def test_a_qlora_layer_is_one_node_which_a_gpu_replays(is_upcast, device):
+    stock, model = qlora(device, is_upcast)
+    inputs = labelled(stock, device)
+    with torch.autocast(device, torch.bfloat16):
+        for _ in range(3):
+            with torch.profiler.profile(acc_events=True) as profile:
+                actual = results(model, inputs)
+        assert_close(actual, results(stock, inputs), 0.15)
+        nodes = nodes_behind(model(**inputs).logits)
+    assert sum("Plan" in name for name in nodes) <= 2 + 2, nodes  # The final norm and the head have one each.
+    assert not any("MatMul4Bit" in name for name in nodes)
+    counts = Counter(event.name for event in profile.events())
+    assert device == "cpu" or min(counts["leanops::replay"], counts["leanops::replay_backward"]) >= 2, counts
+
+
+@pytest.mark.usefixtures("_skipping_at_any_size")
+def test_qlora_skips_padding_with_the_same_masks(device):
+    padded, skipping = (qlora(device, dropout=0.2, skip_padding=skips)[1] for skips in (False, True))
+    skipping.load_state_dict({name: x for name, x in padded.state_dict().items() if "lora_" in name}, strict=False)
+    inputs, real = text_batch(padded, (40, 9, 17), device=device)
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(real_results(skipping, inputs, real), real_results(padded, inputs, real), 0.1)
+        assert skipping_layers(skipping, inputs) == 2
