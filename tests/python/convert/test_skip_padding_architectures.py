@@ -196,3 +196,10 @@ def test_a_packed_layer_is_replayed_with_new_tables_and_still_checks_its_gradien
     monkeypatch.setenv("LEANOPS_REPLAY", "0")
     torch.testing.assert_close(replayed["output"], real_results(model, inputs, real)["output"], rtol=0, atol=0)
     assert_close(replayed, real_results(model, inputs, real), 1e-2)
+
+
+def test_explain_promises_no_skipping_to_a_layer_that_runs_in_parts():
+    model = leanops.convert(model_of("llama"))
+    for layer in model.layers:
+        layer.mlp.register_forward_hook(lambda *_: None)
+    assert not leanops.explain(model, **text_batch(model)[0]).padding

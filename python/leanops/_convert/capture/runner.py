@@ -129,7 +129,8 @@ class Capture:
             decision = Decision(State.STOCK if stand_in.is_expected else State.IN_PARTS, stand_in.reason)
         else:
             decision = self._decide(call, mode, checkpoint is not None)
-        if decision.state is State.FUSED and ((place := place_of(block)) or listener.outcomes is not None):
+        could_skip = listener.outcomes is not None and not self.kind.report.is_quiet  # A block's parts never do.
+        if decision.state is State.FUSED and ((place := place_of(block)) or could_skip):
             decision = decision._replace(run=skipping.Visit(place, decision.run))
         if checkpoint is not None:
             checkpoints.note_path(checkpoint, block, decision.run)
