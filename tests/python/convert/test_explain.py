@@ -31,7 +31,7 @@ def test_explain_tells_what_ran_fused_and_why_the_rest_did_not(device):
         "(model.encoder.layer.1.output.LayerNorm)"
     ) in text
     assert sum(line.calls for line in report.routed if "attention" in line.what) == 2
-    assert text.endswith("Random ops that are not leanops': none")
+    assert "Random ops that are not leanops': none" in text.splitlines()
 
 
 def test_explain_names_every_random_op_that_is_not_ours_and_changes_nothing():

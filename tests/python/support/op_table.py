@@ -513,7 +513,7 @@ def _varlen_row(name, **options):
         _varlen_attention,
         {"p": P, **options},
         ranks=range(2, 65),
-        shape=(11, 3, 16),
+        shape=(13, 3, 16),
         saves=names,
         saved_per_row=1,
         factors=names,

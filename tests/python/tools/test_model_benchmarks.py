@@ -287,7 +287,7 @@ def test_contenders_are_timed_in_their_own_processes_and_reported(device, tmp_pa
     assert {result.contender: result.failure for result in results if result.failure} == {
         "liger": "Liger has no patch for this model"
     }
-    assert glue.figures("tokens a second").keys() == {"ours", "eager", *jobs.COMPILED}
+    assert glue.figures("tokens a second").keys() == {"ours", "skip_padding", "eager", *jobs.COMPILED}
     assert len({round(each.figures["tokens a second"] * each.figures["wall"], 6) for each in results[1:8]}) == 1
     assert any("leanops" in kernel for kernel, _, _ in glue.results["ours"].profile)
     assert 0 < layers.figures("nodes")["ours"] < layers.figures("nodes")["eager"]
