@@ -1,3 +1,5 @@
+#include "ops/bias_dropout_add/args.h"
+#include "ops/common/private_op.h"
 #include "ops/common/rows.h"
 #include "ops/cuda/call.h"
 #include "ops/gemm/matrix.h"
@@ -153,7 +155,7 @@ Several<Outputs> run_on_cuda(c10::ArrayRef<Args> adapters) {
     if (args.weight && !args.is_unread) {
       y = gemm::multiply_onto(y, gemm::Matrix::of(args.x), gemm::Matrix::of(*args.weight).t());
     } else if (args.base && !adds_base(args)) {
-      y = added_to(*args.base, y);
+      y = call(bias_dropout_add::Args{y, std::nullopt, args.base, {}, 0});  // ATen's sum could not be replayed.
     }
   }
   return all;

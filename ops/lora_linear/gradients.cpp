@@ -86,9 +86,12 @@ bool runs_kernels(const BackwardArgs& args) {
 BackwardArgs downcast(BackwardArgs args) {
   if (!args.grad.defined()) return args;
   check_saved(args.saved, args.grad);
-  if (args.grad.scalar_type() != args.saved.dtype()) args.grad = args.grad.to(args.saved.dtype());
-  // Several GEMMs read it, so any copy that they need is made once.
-  if (!needs_recording(args)) args.grad = args.grad.contiguous();
+  const at::ScalarType dtype = args.saved.dtype();
+  // Several GEMMs read it, so any copy that they need is made once. With no stage, the epilogue's backward only rounds,
+  // and unlike ATen's cast it can be replayed.
+  args.grad = needs_recording(args)
+                  ? args.grad.to(dtype)
+                  : bias_dropout_add::gradients({args.grad, {}, {}, {}, 0, dtype, {}})[0].contiguous();
   return args;
 }
 
