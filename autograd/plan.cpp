@@ -38,13 +38,33 @@ variable_list unbundled(const at::Tensor& bundle, const Backward& steps) {
   return saved;
 }
 
+/// What autograd is to save. The context holds the others itself.
+variable_list without_held(const Segment& segment, AutogradContext* context) {
+  variable_list saved = segment.saved, held;
+  for (const int place : owned_by<Backward>(segment.backward).held()) held.push_back(std::exchange(saved[place], {}));
+  if (!held.empty()) context->saved_data["held"] = std::move(held);
+  return saved;
+}
+
+variable_list with_held(const Backward& steps, AutogradContext* context) {
+  // Like torch's own nodes, one that has saved nothing may run again.
+  const bool has_saved = steps.saved_count() > steps.held().size();
+  variable_list saved = has_saved ? context->get_saved_variables() : variable_list(steps.saved_count());
+  if (steps.held().empty()) return saved;
+  const c10::List<at::Tensor> held = context->saved_data["held"].toTensorList();
+  auto next = held.begin();
+  for (const int place : steps.held()) saved[place] = *next++;
+  return saved;
+}
+
 }  // namespace
 
 struct Plan : torch::autograd::Function<Plan> {
   static variable_list forward(AutogradContext* context, at::TensorList /*inputs*/, const Segment* segment,
                                Saving saving) {
     const bool is_bundled = saving != Saving::kEach && !segment->saved.empty();
-    context->save_for_backward(is_bundled ? variable_list{bundled(segment->saved, saving)} : segment->saved);
+    context->save_for_backward(is_bundled ? variable_list{bundled(segment->saved, saving)}
+                                          : without_held(*segment, context));
     context->set_materialize_grads(false);
     context->saved_data["backward"] = segment->backward;
     context->saved_data["is_bundled"] = is_bundled;
@@ -55,9 +75,8 @@ struct Plan : torch::autograd::Function<Plan> {
     const auto& steps = owned_by<Backward>(context->saved_data["backward"].toTensor());
     c10::SmallVector<bool, 32> are_wanted;
     for (size_t input = 0; input < steps.input_count(); ++input) are_wanted.push_back(context->needs_input_grad(input));
-    // Like torch's own nodes, one that has saved nothing may run again.
-    variable_list saved = steps.saves() ? context->get_saved_variables() : variable_list();
-    if (context->saved_data["is_bundled"].toBool()) saved = unbundled(saved[0], steps);
+    const bool is_bundled = context->saved_data["is_bundled"].toBool();
+    variable_list saved = is_bundled ? unbundled(context->get_saved_variables()[0], steps) : with_held(steps, context);
     release_early(context);
     variable_list results = steps.run(std::move(saved), grads, are_wanted);
     results.resize(results.size() + 2);  // for the segment and `saving`

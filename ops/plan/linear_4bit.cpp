@@ -39,6 +39,10 @@ struct Linear4BitRule : StepRule<Linear4BitArgs> {
 
 }  // namespace
 
+// As in bitsandbytes. Otherwise hooks that offload or compress activations would do so to all of a model's weights.
+template <>
+constexpr bool kHeldAsTheyAre<Linear4BitRule> = true;
+
 void run_step(const Linear4Bit& step, Run& run) {
   const at::Tensor &x = run[step.x], &bias = run[step.bias];
   check_floating(dequantize::Args::kOp, "x", x);

@@ -6,6 +6,8 @@
 // tensor that needs a gradient by its identity, as a numbered *value*. Those that it saves become further outputs of
 // the node, which nobody else sees, so that a second derivative flows back through them.
 
+#include <set>
+
 #include "autograd/function.h"
 #include "ops/plan/handle.h"
 #include "ops/plan/replay.h"
@@ -37,7 +39,9 @@ class Backward {
   variable_list run(variable_list saved, const variable_list& grads, c10::ArrayRef<bool> are_wanted) const;
 
   size_t input_count() const { return inputs_.size(); }
-  bool saves() const { return !saved_.empty(); }
+  size_t saved_count() const { return saved_.size(); }
+  /// The places, among the saved tensors, of those of rules that are `kHeldAsTheyAre`.
+  const std::set<int>& held() const { return held_; }
 
   /// For each saved tensor, which of the node's inputs or outputs it is, if any.
   struct Source {
@@ -56,6 +60,7 @@ class Backward {
   std::vector<at::ScalarType> dtypes_;  // of each value
   std::vector<int> inputs_, outputs_;   // the node's values
   std::vector<int> saved_;              // the value of each saved tensor
+  std::set<int> held_;
   mutable SignatureCache<Recording, 8> recordings_;
 };
 
@@ -110,6 +115,10 @@ class BackwardOf : public BackwardStep {
   Saved blank;
 };
 
+/// Whether what the rule saves goes past autograd's hooks and version checks. None of it may need a gradient.
+template <class Rule>
+constexpr bool kHeldAsTheyAre = false;
+
 class Tape {
  public:
   template <class Rule>
@@ -121,6 +130,9 @@ class Tape {
     for (size_t i = 0; i < Rule::kDifferentiable; ++i) step->outputs.push_back(add_result(autograd::output(result, i)));
     step->first_saved = static_cast<int>(segment_.saved.size());
     for_each_place(step->blank, [&](at::Tensor& x) { step->saved.push_back(save(std::exchange(x, {}))); });
+    for (const int place : step->saved) {
+      if (kHeldAsTheyAre<Rule> && place != kNoValue) backward_->held_.insert(place);
+    }
     backward_->steps_.push_back(std::move(step));
     return result;
   }

@@ -112,6 +112,32 @@ def test_second_derivatives():
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
 
+def test_hooks_on_saved_tensors_get_no_weights(device):
+    (stock, model), x = pair(device=device), torch.randn(3, 5, WIDTH, device=device)
+    state = model.down.weight.quant_state
+    weights = {each.data_ptr() for each in (model.down.weight, state.absmax, state.state2.absmax, state.offset)}
+    for _ in range(4):
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda each, saved=saved: saved.append(each) or each, lambda y: y
+        ):
+            actual = step(model, x)
+        assert saved and weights.isdisjoint(each.data_ptr() for each in saved)
+        assert_close(actual, step(stock, x), 1e-4)
+
+
+def test_weights_may_be_made_for_inference_or_loaded_before_backward():
+    gradients, x = [], torch.randn(3, 5, WIDTH, requires_grad=True)
+    for model in pair():
+        with torch.inference_mode():
+            model.up.weight.quant_state.absmax = model.up.weight.quant_state.absmax.clone()
+        y = model(x)
+        model.down.load_state_dict({"weight": model.down.weight.data.clone()})
+        gradients.append(torch.autograd.grad(y.square().sum(), x))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert not any("MatMul4Bit" in name for name in nodes_behind(y))
+
+
 def requantise(model):
     torch.manual_seed(5)
     model.down.weight = quantised(nn.Linear(192, WIDTH, False), torch.float32, quant_type="fp4").weight
