@@ -120,7 +120,7 @@ def test_a_layer_reads_no_size_and_shares_its_capture(captures):
     layers = converted.model.encoder.layer
     with leanops.fused_tracing(), torch.no_grad():
         programs = [recorded("trace", each, torch.randn(2, 7, WIDTH).double(), check_trace=False) for each in layers]
-    assert captures.call_count == 2  # The first finds the widths.
+    assert captures.call_count == 3  # The first finds the width, and the second that no other will do.
     assert {op: count for op, count in programs[1][1].items() if not op.startswith("prim::")} == {
         "leanops::linear": 6,
         "leanops::scaled_dot_product_attention": 1,
@@ -250,6 +250,42 @@ def test_beside_one_sample_an_input_may_be_a_batch_or_broadcast():
     for batch in 1, 3:
         inputs = torch.randn(3, 4, 8), torch.randn(batch, 4, 8)
         assert_same(program(*inputs), stock(*inputs))
+
+
+def at_positions(self, x, weights):
+    return x + weights[:, :8].sum() + torch.ones(weights.size(-1)).sum()
+
+
+# The code, the example's batch size, and the sizes of a further input for a batch size and a length.
+UNGUARDED = {
+    "a branch on one sample": (lambda self, x: x if x.size(0) == 1 else x - x.mean(0), 1, None),
+    "a constant for one sample": (lambda self, x: x * (2 if len(x) > 1 else 3), 1, None),
+    "an operand for one sample": (lambda self, x: x + (self.norm.bias, self.table[0])[len(x) > 1], 1, None),
+    "a squeezed batch": (lambda self, x: x + x.squeeze(0).size(0), 2, None),
+    "a sum over what broadcasts": (lambda self, x, y: x + y.sum(0), 1, lambda _, length: (1, length, 8)),
+    "a further sample": (lambda self, x, y: torch.cat([x, y]), 1, lambda _, length: (1, length, 8)),
+    "a length where a width may be": (at_positions, 2, lambda batch, length: (batch, length)),
+}
+
+
+@pytest.mark.parametrize("case", UNGUARDED)
+def test_a_trace_is_right_where_no_guard_on_a_size_would_tell(case):
+    code, examples, further = UNGUARDED[case]
+    stock, converted = blocks(code)
+
+    def inputs(*shape):
+        return [torch.randn(*shape, 8), *([torch.randn(further(*shape))] if further else [])]
+
+    program = fused("trace", converted, *inputs(examples, 5), check_trace=False)[0]
+    expected = recorded("trace", stock, *inputs(examples, 5), check_trace=False)[0]
+    for given in inputs(1, 4), inputs(3, 11):
+        assert_same(program(*given), expected(*given))
+
+
+def test_an_export_keeps_a_length_that_a_capture_would_fix():
+    stock, converted = blocks(lambda self, x: x + x[:, x.size(1) - 1, None])
+    program, x = fused("export", converted, torch.randn(2, 5, 8))[0], torch.randn(3, 9, 8)
+    assert_same(program(x), stock(x))
 
 
 @each_tracer

@@ -38,6 +38,9 @@ from leanops._torch.tracers import (
 
 _Dims = frozenset[tuple[int, int]]
 """Some dimensions of a call's tensors, each as the number of the tensor and that of the dimension."""
+_Shapes = tuple[tuple[int, ...], ...]
+_MORE_THAN_A_HEAD = 16
+"""Times the width of RoPE's cos and sin, however small a part of a head they cover."""
 
 
 class _Recordable(NamedTuple):
@@ -115,12 +118,14 @@ class _Inputs:
         # An export says which sizes vary. In a trace any may, and of a size of 1 one can only guess.
         if is_jit and any(1 in shape[1:] for index, shape in enumerate(shapes) if index == 0 or len(shape) < 4):
             raise Refusal("an input has a length of 1 in the example")
-        self._samples: list[Tensor] = []
+        self.given_shapes: _Shapes = tuple(shapes)
+        self.samples: list[int] = []
+        """In a trace of one sample, the numbers of the tensors that may be batches."""
         if is_jit and shapes[0][:1] == (1,):  # Dynamo would fix a batch of one, so it gets a size that is new.
             batch = next(size for size in itertools.count(2) if all(size not in shape for shape in shapes))
-            self._samples = [x for x, shape in zip(self.tensors, shapes, strict=True) if shape[:1] == (1,)]
+            self.samples = [index for index, shape in enumerate(shapes) if shape[:1] == (1,)]
             shapes = [(batch, *shape[1:]) if shape[:1] == (1,) else shape for shape in shapes]
-        self.shapes: tuple[tuple[int, ...], ...] = tuple(shapes)
+        self.shapes: _Shapes = tuple(shapes)
         self.varying: _Dims = frozenset(
             (index, dim)
             for index, shape in enumerate(self.shapes)
@@ -128,23 +133,24 @@ class _Inputs:
             if (size > 1 if is_jit else isinstance(self.tensors[index].size(dim), torch.SymInt))
         )
 
-    def blanks(self, varying: _Dims) -> list[Tensor]:
+    def blanks(self, shapes: _Shapes, varying: _Dims = frozenset()) -> list[Tensor]:
         """Tensors without values, for Dynamo."""
         blanks = []
-        for index, (x, shape) in enumerate(zip(self.tensors, self.shapes, strict=True)):
+        for index, (x, shape) in enumerate(zip(self.tensors, shapes, strict=True)):
             strides = [example_size(each) or 0 for each in x.stride()]
             order = sorted(range(x.dim()), key=strides.__getitem__, reverse=True)
             blanks.append(torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device))
             let_vary(blanks[-1], [dim for owner, dim in varying if owner == index])
         return blanks
 
-    def replaced(self, arguments: Any, others: Sequence[Tensor]) -> Any:
-        """The arguments, with another tensor for each."""
-        return _replaced(arguments, dict(zip(map(id, self.tensors), others, strict=True)))
+    def replaced(self, call: Call, others: Sequence[Tensor]) -> Any:
+        """The call, with another tensor for each."""
+        return *call[:2], *_replaced(call[2:], dict(zip(map(id, self.tensors), others, strict=True)))
 
     def for_any_batch(self, arguments: Any) -> Any:
         """Beside one sample, a first dimension of 1 may be the batch or may broadcast. Expanded, it is the batch."""
-        expanded = {id(x): x.expand(self._samples[0].size(0), *[-1] * (x.dim() - 1)) for x in self._samples[1:]}
+        samples = [self.tensors[index] for index in self.samples]
+        expanded = {id(x): x.expand(samples[0].size(0), *[-1] * (x.dim() - 1)) for x in samples[1:]}
         return _replaced(arguments, expanded)
 
 
@@ -164,7 +170,7 @@ def _replaced(arguments: Any, by_id: dict[int, Tensor]) -> tuple[tuple[Any, ...]
 
 
 def _find_or_capture(call: Call, is_jit: bool, known: dict[object, _Captures]) -> tuple[_Inputs, _Recordable]:
-    stock, block, *arguments = call
+    _, block, *arguments = call
     for integration in INTEGRATIONS:
         integration.prepare(block)
     if modules.has_global_hooks():
@@ -172,8 +178,9 @@ def _find_or_capture(call: Call, is_jit: bool, known: dict[object, _Captures]) -
     if reason := fallbacks.for_the_whole(block, arguments):
         raise Refusal(reason)
     inputs = _Inputs(arguments, is_jit)
-    captures = known.setdefault((graphs_for(block), block.training, is_jit, inputs.shapes, inputs.varying), _Captures())
-    blank_call: Any = (stock, block, *inputs.replaced(arguments, inputs.blanks(frozenset())))
+    kind = graphs_for(block), block.training, is_jit, inputs.given_shapes, inputs.varying
+    captures = known.setdefault(kind, _Captures())
+    blank_call = inputs.replaced(call, inputs.blanks(inputs.shapes))
     for each in captures.recordables:
         if each.graph.supports(blank_call):
             return inputs, each
@@ -187,28 +194,65 @@ def _find_or_capture(call: Call, is_jit: bool, known: dict[object, _Captures]) -
 
 
 def _capture(call: Call, inputs: _Inputs, varying: _Dims, is_jit: bool) -> _Recordable | Failure:
-    stock, block, *arguments = call
-    blanks = inputs.blanks(varying)
-    fuser = _PublicFuser(block, blanks, is_jit)
-    blank_call: Any = (stock, block, *inputs.replaced(arguments, blanks))
-    made = captured(Tracer(), fuser, blank_call, MarkedSymbols())
+    from leanops._convert.patterns.other_sizes import are_alike  # Only a program that captures needs the patterns.
+
+    blanks = inputs.blanks(inputs.shapes, varying)
+    fuser = _PublicFuser(call[1], blanks, inputs.samples, is_jit)
+    made = captured(Tracer(), fuser, inputs.replaced(call, blanks), MarkedSymbols())
     if fuser.widths:  # Patterns need those as numbers.
-        return _capture(call, inputs, varying - fuser.widths, is_jit)
-    return _Recordable(made, fuser.sizes) if isinstance(made, Graph) else made
+        if any(_outline_for(call, inputs, shapes) is not None for shapes in _wider(inputs.shapes, fuser.widths)):
+            return Failure("its graph would hold for one width alone, and its code takes others")
+        return _capture(call, inputs, varying.difference(fuser.widths), is_jit)
+    if not isinstance(made, Graph):
+        return made
+    if inputs.samples and not are_alike(fuser.outline, _outline_for(call, inputs, inputs.given_shapes)):
+        return Failure("it treats a batch of one apart")
+    return _Recordable(made, fuser.sizes)
+
+
+def _wider(shapes: _Shapes, factors: dict[tuple[int, int], int]) -> Iterator[_Shapes]:
+    """For each width, the shapes with that one multiplied. Dimensions of one size may have to change together."""
+    sizes = {place: shapes[place[0]][place[1]] for place in factors}
+    for width in set(sizes.values()):
+        new = width * max(factor for place, factor in factors.items() if sizes[place] == width)
+        yield tuple(
+            tuple(new if sizes.get((index, dim)) == width else size for dim, size in enumerate(shape))
+            for index, shape in enumerate(shapes)
+        )
+
+
+def _outline_for(call: Call, inputs: _Inputs, shapes: _Shapes) -> object:
+    """The outline of the block's code at just these shapes. None if it fails there."""
+    outliner = _Outliner()
+    captured(Tracer(), outliner, inputs.replaced(call, inputs.blanks(shapes)), MarkedSymbols())
+    return outliner.outline
+
+
+class _Outliner(Fuser):
+    """Ends a capture once it has seen the graph."""
+
+    outline: object = None
+
+    def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> Wrapper:
+        from leanops._convert.patterns.other_sizes import outline_of
+
+        self.outline = outline_of(graph)
+        raise Refusal(NOTHING_TO_FUSE)
 
 
 class _PublicFuser(Fuser):
     """Refuses a graph that would not serve all the calls that the stock code's program serves."""
 
     sizes: SizeGuards
+    outline: object
 
-    def __init__(self, block: Module, blanks: list[Tensor], is_jit: bool) -> None:
+    def __init__(self, block: Module, blanks: list[Tensor], samples: list[int], is_jit: bool) -> None:
         super().__init__()
-        self._blanks, self._is_jit = blanks, is_jit
+        self._blanks, self._samples, self._is_jit = blanks, [blanks[index] for index in samples], is_jit
         attributes = (each for module in block.modules() for each in vars(module).values())
         self._known = set(map(id, (*blanks, *block.parameters(), *block.buffers(), *attributes)))
-        self.widths: set[tuple[int, int]] = set()
-        """The dimensions that have turned out to take only one size. They end the capture."""
+        self.widths: dict[tuple[int, int], int] = {}
+        """The dimensions that seem to take only one size, each with a multiple that must fail. They end the capture."""
 
     def read_attribute(self, frame: Frame, owner: Owner, name: str) -> None:
         super().read_attribute(frame, owner, name)
@@ -227,12 +271,16 @@ class _PublicFuser(Fuser):
             self._refuse(frame, f"it asks {value.__name__}()")
 
     def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> Wrapper:
-        from leanops._convert.patterns import public_ops  # Only a program that captures needs the patterns.
+        from leanops._convert.patterns import other_sizes, public_ops
 
         self.check_graph(graph, inputs)
         self.sizes = SizeGuards(graph, self._blanks)
+        self.outline = other_sizes.outline_of(graph)
+        if not all(_may_be_width(self._blanks[index], dim) for index, dim in self.sizes.fixed()):
+            self._refuse(None, "its graph would hold for one batch size or length alone")
         if self._is_jit:
             self._check_sizes(public_ops.table_lengths(graph))
+            self._check_ones(graph, inputs)
         if reason := public_ops.fallback_reason(graph):
             self._refuse(None, reason)
         self.summary = public_ops.fuse(graph)
@@ -242,16 +290,24 @@ class _PublicFuser(Fuser):
 
     def _check_sizes(self, limits: set[int]) -> None:
         """An export takes the guards over, but a trace has none."""
-        fixed, restricted = self.sizes.fixed(), self.sizes.restricted(limits)
-        if not all(_may_be_width(self._blanks[index], dim) for index, dim in fixed):
-            self._refuse(None, "its graph would hold for one batch size or length alone")
+        restricted = self.sizes.restricted(limits)
         # Slicing by another input's width, as partial RoPE does, only restricts that.
         widths = {(index, dim) for index, dim in restricted if index and _may_be_width(self._blanks[index], dim)}
         if guards := [guard for place, guard in restricted.items() if place not in widths]:
             self._refuse(None, f"its graph would hold only for sizes that meet {guards[0]}")
-        self.widths = fixed | widths
+        self.widths = dict.fromkeys(self.sizes.fixed(), 2) | dict.fromkeys(widths, _MORE_THAN_A_HEAD)
         if self.widths:
             self._refuse(None, "it needs another capture")
+
+    def _check_ones(self, graph: fx.Graph, inputs: Sequence[object]) -> None:
+        from leanops._convert.patterns import other_sizes
+
+        if other_sizes.may_squeeze_a_symbol(graph):
+            self._refuse(None, "it squeezes a dimension whose size varies")
+        nodes = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
+        others = [nodes[id(x)] for x in self._samples[1:] if id(x) in nodes]
+        if others and other_sizes.mixes_samples(graph, nodes.get(id(self._samples[0])), others, len(self._samples[0])):
+            self._refuse(None, "an example of one sample does not show which of its inputs are batches")
 
 
 def _may_be_width(x: Tensor, dim: int) -> bool:

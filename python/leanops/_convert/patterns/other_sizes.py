@@ -1,0 +1,74 @@
+"""What a captured graph assumes of sizes with no guard to show it, since Dynamo takes a symbol never to be 1."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from leanops._convert.patterns.ir.nodes import first, named, operand
+from leanops._convert.patterns.ir.tensors import is_tensor, shape_of
+from leanops._torch.graphs import example_of
+from leanops._torch.tracers import example_size
+
+Outline = list[tuple[Any, ...]]
+"""Each call that gives tensors, with its tensors and its constant arguments."""
+
+_NUMBER = object()
+
+
+def outline_of(graph: Graph) -> Outline:
+    """It lasts when the graph is edited."""
+    calls = [node for node in graph.nodes if node.op != "placeholder" and _tensors_of(node)]
+    names: dict[Node, Any] = {node: node.name for node in graph.find_nodes(op="placeholder") if _tensors_of(node)}
+    names |= {node: f"call {index}" for index, node in enumerate(calls)}
+    return [
+        (node.target, *map_arg((node.args, tuple(node.kwargs.items())), lambda each: names.get(each, _NUMBER)))
+        for node in calls
+    ]
+
+
+def are_alike(one: Any, other: Any) -> bool:
+    """Compares outlines. A size that is a symbol in one may be a constant in the other."""
+    if isinstance(one, slice) and isinstance(other, slice):
+        one, other = ((each.start, each.stop, each.step) for each in (one, other))
+    if isinstance(one, tuple | list) and isinstance(other, tuple | list):
+        return len(one) == len(other) and all(map(are_alike, one, other))
+    return one is _NUMBER or other is _NUMBER or one is other or bool(one == other)
+
+
+def may_squeeze_a_symbol(graph: Graph) -> bool:
+    """Whether a tensor's rank would depend on the sizes of the call."""
+    for node in named(graph, "squeeze", "squeeze_"):
+        if is_tensor(first(node)) and (shape := shape_of(first(node))):
+            given = operand(node, 1, "dim", range(len(shape)))
+            dims = [given, *node.args[2:]] if isinstance(given, int | Node) else given
+            if any(isinstance(dim, Node) or isinstance(shape[dim], torch.SymInt) for dim in dims):
+                return True
+    return False
+
+
+def mixes_samples(graph: Graph, batch: Node | None, others: Collection[Node], size: int) -> bool:
+    """Whether the others lose their first dimension, of this size, by the time that they meet the batch.
+
+    If they do not, a copy of one for each sample has the effect that broadcasting it would have.
+    """
+    apart, met = set(others), {batch}
+    for node in graph.nodes:
+        operands = node.all_input_nodes
+        if not (results := _tensors_of(node)) or node.op == "placeholder":
+            continue
+        if not apart.isdisjoint(operands) and any(not x.dim() or example_size(x.size(0)) != size for x in results):
+            return True
+        if not met.isdisjoint(operands):
+            met.add(node)
+        elif not apart.isdisjoint(operands):
+            apart.add(node)
+    return False
+
+
+def _tensors_of(node: Node) -> list[Tensor]:
+    value = example_of(node)
+    return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)]
