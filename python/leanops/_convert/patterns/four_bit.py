@@ -21,11 +21,12 @@ def find_four_bit_layers(graph: Graph) -> None:
         opaque: Any = node.target
         if (layer := opaque.four_bit) is None or len(node.args) != 2:
             continue
-        module, x = node.args
+        operands: Any = node.args
+        module, x = operands
         tensors = call(node, _reader_of(layer), module)
         are_given = (True,) * 3 + (layer.is_double_quantised,) * 3 + (layer.has_bias,)
         parts = [call(node, operator.getitem, tensors, i) if is_given else None for i, is_given in enumerate(are_given)]
-        step = Linear4Bit(x, FourBitWeights(*parts, *layer.shape, layer.block_size), layer.dtype)
+        step = Linear4Bit(x, FourBitWeights._make([*parts, *layer.shape, layer.block_size]), layer.dtype)
         y = step.insert(node, like=example_of(node).to(layer.dtype))
         replace(node, y if layer.dtype == dtype_of(node) else call(node, "to", y, dtype_of(node), like=node))
 
