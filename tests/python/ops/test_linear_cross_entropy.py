@@ -1,5 +1,6 @@
 """What is particular to `linear_cross_entropy`."""
 
+import gc
 import math
 import re
 
@@ -206,10 +207,12 @@ def test_the_op_that_keeps_a_float32_sum_says_so_on_fake_tensors():
 def test_extra_memory_does_not_grow_with_the_rows(reduction):
     def extra_bytes(rows):
         inputs, target = sample(rows, *LARGE[1:], "cuda", torch.bfloat16)
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # Allocated bytes would count whichever cached blocks earlier tests have left, each up to a megabyte too large.
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         step(ours(target, reduction=reduction), inputs)
-        return torch.cuda.max_memory_allocated() - before - inputs[0].nbytes
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - inputs[0].nbytes
 
     extra_bytes(8192)  # cuBLAS takes its workspaces.
     assert extra_bytes(81920) <= 1.05 * extra_bytes(8192)

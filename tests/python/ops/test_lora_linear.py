@@ -286,3 +286,17 @@ def test_a_base_with_other_rows(shape):
     x, _, _, down, up = ROW.sample((4, 6))
     with untouched_generators("cpu"), pytest.raises(ValueError, match="base must have the rows of x"):
         added(torch.zeros(shape), x, down, up, p=P)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_narrow_row_is_right_to_a_few_roundings_of_its_terms(width, dtype, device):
+    for rows in [(16,), (5, 24), (9, 24, 8)] * 4:
+        inputs = [each.to(dtype) for each in ROW.sample((*rows, width), device=device)]
+        upstream = random_like(ROW(*inputs))
+        exact, terms = (
+            step(ROW.reference, [size(x.double()) for x in inputs], [size(upstream[0].double())])
+            for size in (torch.clone, torch.abs)
+        )
+        for actual, right, total in zip(step(ROW, inputs, upstream), exact, terms, strict=True):
+            assert ((actual - right).abs() <= 4 * torch.finfo(dtype).eps * (total + 1e-3)).all()

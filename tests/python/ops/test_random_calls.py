@@ -40,6 +40,8 @@ def test_any_call_agrees_with_float64(op, device, data):
     draw = data.draw
     row = draw(st.sampled_from([row for row in PREDICTABLE if row.op == op]))
     shape = draw(st.lists(sizes, min_size=row.ranks.start, max_size=4))
+    if op == "lora_linear":  # In a narrower row the terms may all cancel. test_lora_linear.py has a bound for that.
+        shape[-1] = max(shape[-1], 3)
     if row.drops:
         key = torch.tensor(draw(keys), device=draw(st.sampled_from(["cpu", device])))
         window = draw(windows(row.mask_shape(shape))) if row.takes_window else {}
