@@ -170,7 +170,7 @@ def _classify(op: Any, given: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yields the section and the line for an op's call, if it has any."""
     namespace, _, name = op.name().partition(".")[0].rpartition("::")
     if namespace == "leanops":
-        name = name.strip("_")
+        name = name.strip("_").removesuffix("_with_gradients")
         if name not in _KEY_OPS:
             yield "routed" if name in _ROUTED_OPS or "attention" in name else "fused", name
     elif _draws(op, given):

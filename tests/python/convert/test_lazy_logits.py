@@ -522,7 +522,7 @@ def test_a_later_convert_takes_the_head_out_of_its_block():
     assert is_unread(model(**inputs).logits)
     report = leanops.explain(model, **inputs)
     assert {"BertLayer", "BertPredictionHeadTransform"} <= {line.kind for line in report.fused}
-    assert any("linear_cross_entropy" in line.what for line in report.fused), report
+    assert "linear_cross_entropy" in {line.what for line in report.fused}, report
 
 
 @pytest.mark.slow
