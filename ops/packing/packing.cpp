@@ -49,7 +49,7 @@ std::pair<at::Tensor, at::Tensor> seen_and_blind(const Visibility& visibility, i
     const at::Tensor seen = visible.any({1, 2});
     return {seen, visibility.has_fill ? visible.any(3).all(1).logical_not() : seen.new_zeros({1, 1})};
   }
-  if (visible.defined()) bias = bias.where(visible, visibility.has_fill ? kHidden : -INFINITY);
+  if (visible.defined()) bias = bias.where(visible, visibility.has_fill ? kHidden : -HUGE_VAL);
   const at::Tensor highest = bias.amax(3);
   return {bias.amax({1, 2}).le(kHidden).logical_not(), highest.le(kSeen).logical_and(highest.gt(-INFINITY)).any(1)};
 }
