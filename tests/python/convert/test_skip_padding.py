@@ -375,6 +375,8 @@ class ZeroingPads(Block):
 @pytest.mark.parametrize("layer", [Block, ZeroingPads])
 def test_nothing_outlives_a_step(layer):
     model = leanops.convert(Stack(layer(), layer()), skip_padding=True)
+    real_results(model, *batch((23, 7, 12)))
+    gc.collect()  # In torch 2.16, Dynamo's capture of `super()` leaves a cycle.
     for _ in range(3):
         real_results(model, *batch((23, 7, 12)))
     assert not model(**batch((23, 7, 12))[0])[1, -1].any()

@@ -21,7 +21,9 @@ SETTINGS = {
     "distilbert": {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 2},
     "esm": {"position_embedding_type": "rotary", "mask_token_id": 3},
     "modernbert": {"local_attention": 4},
-    **{name: {"sliding_window": 3} for name in ("mistral", "gemma2", "gemma3_text")},
+    **{name: {"sliding_window": 3} for name in ("mistral", "gemma3_text")},
+    # Where transformers applies a soft cap, it writes attention out in a way that is not fused, and so runs padded.
+    "gemma2": {"sliding_window": 3, "attn_logit_softcapping": None},
     **{name: {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0} for name in ("bart", "marian", "m2m_100")},
     **{name: {"head_dim": 16} for name in ("qwen3",)},
 }

@@ -87,6 +87,10 @@ class Integration:
         """Is asked on every call. `notes` is the block's own, to keep what is slow to find out."""
         return None
 
+    def checkpointing(self, block: Module, inner: Callable[..., Any]) -> Callable[..., Any] | None:
+        """If the class's `forward` checkpoints its `__wrapped__`: the same function around `inner` instead."""
+        return None
+
     def prepare(self, block: Module) -> None:
         """Runs before each call that no graph supports."""
 

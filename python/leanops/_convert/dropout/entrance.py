@@ -4,7 +4,7 @@
 # mypy: disable-error-code="attr-defined, no-untyped-call"
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
 from typing import Any
@@ -14,6 +14,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Module
 
 from leanops._convert import methods
+from leanops._convert.capture.integration import INTEGRATIONS
 from leanops._convert.dropout import unconverted_rng
 from leanops._convert.dropout.condition import NEVER, DropoutCondition, follow
 from leanops._convert.dropout.mode import ENTRANCES, DropoutMode, Scope, is_exporting_onnx, is_routing, scope_of
@@ -90,6 +91,20 @@ def routed_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return type(self).forward(self, *args, **kwargs)
 
 
+def _routed_wrapped_forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The same for the function that the class's `forward` checkpoints."""
+    scope = _scope_for(self, "forward", args, kwargs)
+    if scope is None:
+        return type(self).forward.__wrapped__(self, *args, **kwargs)
+    with scope:
+        return type(self).forward.__wrapped__(self, *args, **kwargs)
+
+
+def _inside_checkpoint(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    output = _fused(self, args, kwargs, _routed_wrapped_forward)
+    return _routed_wrapped_forward(self, *args, **kwargs) if output is NotImplemented else output
+
+
 ENTRANCES.add(_method.__code__.co_filename)
 
 
@@ -107,19 +122,24 @@ def _is_idle(module: Module, name: str, args: tuple[Any, ...]) -> bool:
 
 
 @only_inlined
-def _fused(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _fused(
+    module: Module, args: tuple[Any, ...], kwargs: dict[str, Any], stock: Callable[..., Any] = routed_forward
+) -> Any:
     """A block's output, or NotImplemented. Scripts and the user's own graphs get the stock code."""
     state = state_of(module)
     if state is None or state.capture is None or state.audit is not None:
         return NotImplemented
     if is_compiling() or torch.jit.is_tracing():
-        return state.capture.record(routed_forward, module, args, kwargs)
+        return state.capture.record(stock, module, args, kwargs)
+    for integration in INTEGRATIONS if module.training and stock is routed_forward else ():
+        if (checkpointing := integration.checkpointing(module, _inside_checkpoint)) is not None:
+            return checkpointing(module, *args, **kwargs)
     if not (is_routing() or state.lazy_weights):
-        return state.capture.run(routed_forward, module, args, kwargs)
+        return state.capture.run(stock, module, args, kwargs)
     with Scope(None):
         if state.lazy_weights and (logits := lazy_output(module, args, kwargs)) is not None:
             return logits
-        return state.capture.run(routed_forward, module, args, kwargs)
+        return state.capture.run(stock, module, args, kwargs)
 
 
 @only_inlined

@@ -332,6 +332,9 @@ def _follow(target: object, attributes: list[str], findings: _Findings) -> objec
             target = children_of(target)[name]
             continue
         holder, target = target, inspect.getattr_static(target, name, _UNKNOWN)
+        if name == "loss_function" and isinstance(target, property):
+            target = _chosen_loss(holder, target)
+            continue
         is_of_class = not isinstance(holder, type | ModuleType) and target is inspect.getattr_static(
             type(holder), name, None
         )
@@ -339,6 +342,14 @@ def _follow(target: object, attributes: list[str], findings: _Findings) -> objec
             # A child's methods are its own affair.
             target = None if isinstance(holder, nn.Module) else MethodType(target, holder)
     return target
+
+
+def _chosen_loss(model: object, lookup: property) -> object:
+    """transformers takes it from a table of every model's losses, some of which draw."""
+    table = getattr(lookup.fget, "__globals__", {}).get("LOSS_MAPPING")
+    if type(table) is not dict:
+        return lookup
+    return table.get(str(inspect.getattr_static(model, "loss_type", None))) or table.get("ForCausalLM", lookup)
 
 
 def _guess(name: str, imports: bool) -> object:

@@ -1,6 +1,7 @@
 """What the converter knows about other libraries. Each file adds itself to `capture.integration.INTEGRATIONS`."""
 
 from leanops._convert.integrations import (
+    checkpointing_layers,
     compile_checks,
     device_maps,
     foreign_kernels,
@@ -12,6 +13,7 @@ from leanops._convert.integrations import (
 )
 
 __all__ = [
+    "checkpointing_layers",
     "compile_checks",
     "device_maps",
     "foreign_kernels",

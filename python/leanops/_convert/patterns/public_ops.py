@@ -116,7 +116,9 @@ def _without_sizes(reshape: Node) -> None:
     if not views.is_view(reshape) or not is_tensor(x):
         return
     old, new = shape_of(x), shape_of(reshape)
-    if len(new) == len(old) + 1 and same(old[:-1], new[:-2]) and all(type(size) is int for size in new[-2:]) and old:
+    if same(old, new):
+        replace(reshape, x)
+    elif len(new) == len(old) + 1 and same(old[:-1], new[:-2]) and all(type(size) is int for size in new[-2:]) and old:
         rewrite(reshape, torch.unflatten, x, -1, list(new[-2:]))
     elif len(old) == len(new) + 1 and same(old[:-2], new[:-1]) and new:
         rewrite(reshape, torch.flatten, x, -2)
