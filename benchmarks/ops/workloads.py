@@ -333,17 +333,17 @@ def rotary(setting: Setting, group: int, packed: bool = False) -> Workload:
     )
 
 
+def _liger_loss(function: str, *arguments: Tensor | None) -> Tensor:
+    """Its forward computes the gradients, and on an upstream gradient of 1 its backward does nothing."""
+    loss: Tensor = getattr(importlib.import_module("liger_kernel.ops"), function).apply(*arguments)[0].float()
+    if loss.requires_grad:
+        loss.register_hook(torch.ones_like)
+    return loss
+
+
 def cross_entropy(setting: Setting, layout: Layout = dense) -> Workload:
     """The mean loss, with no row ignored. Forward reads the logits, and backward also writes their gradient."""
     target = torch.randint(setting.width, (setting.rows,), device=setting.device)
-
-    def liger(logits: Tensor) -> Tensor:
-        """Its forward writes the gradient over the logits, and on an upstream gradient of 1 backward does nothing."""
-        ops = importlib.import_module("liger_kernel.ops")
-        loss: Tensor = ops.LigerCrossEntropyFunction.apply(logits, target, None)[0].float()
-        if loss.requires_grad:
-            loss.register_hook(torch.ones_like)
-        return loss
 
     return Workload(
         inputs=lambda: (layout(setting),),
@@ -352,7 +352,7 @@ def cross_entropy(setting: Setting, layout: Layout = dense) -> Workload:
         forward_bytes=setting.x_bytes,
         backward_bytes=2 * setting.x_bytes,
         saved_limit=setting.x_bytes + target.nbytes + ROW_STATISTICS_BYTES * setting.rows + torch.float32.itemsize,
-        others={"liger": liger},
+        others={"liger": lambda logits: _liger_loss("LigerCrossEntropyFunction", logits, target, None)},
     )
 
 
@@ -369,12 +369,7 @@ def linear_cross_entropy(setting: Setting) -> Workload:
         return setting.random(setting.rows, in_width), setting.random(setting.width, in_width) / math.sqrt(in_width)
 
     def liger(x: Tensor, weight: Tensor) -> Tensor:
-        """On an upstream gradient of 1 its backward does nothing."""
-        ops = importlib.import_module("liger_kernel.ops")
-        loss: Tensor = ops.LigerFusedLinearCrossEntropyFunction.apply(x, weight, target)[0].float()
-        if loss.requires_grad:
-            loss.register_hook(torch.ones_like)
-        return loss
+        return _liger_loss("LigerFusedLinearCrossEntropyFunction", x, weight, target)
 
     return Workload(
         inputs=inputs,

@@ -1,5 +1,6 @@
 #include <ATen/Dispatch.h>
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 
 #include "ops/common/private_op.h"
 #include "ops/dequantize/args.h"
@@ -24,15 +25,14 @@ void fill_block(const math::FourBitWeights& weights, int64_t start, int64_t end,
 void on_cpu(const Args& args, const at::Tensor& y) {
   constexpr int64_t kElementsWorthAThread = 1 << 16;
   const math::FourBitWeights weights = args.weights();
-  const int64_t size = args.block_size;
+  const int64_t size = args.block_size, blocks = at::ceil_div<int64_t>(weights.count, size);
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, y.scalar_type(), "leanops::_dequantize_4bit", [&] {
     auto* to = y.mutable_data_ptr<scalar_t>();
-    at::parallel_for(0, (weights.count + size - 1) / size, kElementsWorthAThread / size,
-                     [&](int64_t begin, int64_t end) {
-                       for (int64_t block = begin; block < end; ++block) {
-                         fill_block(weights, block * size, std::min((block + 1) * size, weights.count), to);
-                       }
-                     });
+    at::parallel_for(0, blocks, kElementsWorthAThread / size, [&](int64_t begin, int64_t end) {
+      for (int64_t block = begin; block < end; ++block) {
+        fill_block(weights, block * size, std::min((block + 1) * size, weights.count), to);
+      }
+    });
   });
 }
 

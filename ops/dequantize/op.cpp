@@ -1,3 +1,4 @@
+#include <ATen/ceil_div.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/stack.h>
 #include <c10/util/llvmMathExtras.h>
@@ -10,10 +11,6 @@ namespace leanops::ops::dequantize {
 namespace {
 
 constexpr int64_t kSmallestBlock = 8, kLargestBlock = 4096;
-
-int64_t parts_of(int64_t count, int64_t part) {
-  return (count + part - 1) / part;
-}
 
 /// Each scale, once for each of the things that share it.
 at::Tensor spread(const at::Tensor& scales, int64_t sharers, int64_t count) {
@@ -39,15 +36,16 @@ void Args::check() const {
                         dtype_name(part.scalar_type()), " ", part.sym_sizes());
   };
   constexpr auto kFloatBytes = static_cast<int64_t>(sizeof(float));
-  const int64_t blocks = parts_of(count(), block_size);
-  check_part("packed", packed, packed.scalar_type(), parts_of(count(), 2));
+  const int64_t blocks = at::ceil_div<int64_t>(count(), block_size);
+  check_part("packed", packed, packed.scalar_type(), at::ceil_div<int64_t>(count(), 2));
   check_part("levels", levels, at::kFloat, math::kFourBitLevels * kFloatBytes);
   LEANOPS_CHECK_VALUE(!scale_levels == !group_scales && !scale_levels == !scale_offset, kOp,
                       "scale_levels, group_scales and scale_offset must be given together");
   if (!scale_levels) return check_part("scales", scales, at::kFloat, blocks * kFloatBytes);
   check_part("scales", scales, at::kByte, blocks);
   check_part("scale_levels", *scale_levels, at::kFloat, math::kScaleLevels * kFloatBytes);
-  check_part("group_scales", *group_scales, at::kFloat, parts_of(blocks, math::kBlocksInAGroup) * kFloatBytes);
+  check_part("group_scales", *group_scales, at::kFloat,
+             at::ceil_div<int64_t>(blocks, math::kBlocksInAGroup) * kFloatBytes);
   check_part("scale_offset", *scale_offset, at::kFloat, kFloatBytes);
 }
 

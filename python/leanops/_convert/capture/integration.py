@@ -142,6 +142,14 @@ class Integration:
 INTEGRATIONS: list[Integration] = []
 
 
+def stand_in_for(call: Call, notes: dict[str, Any]) -> StandIn | Unfusable | None:
+    """What the first integration that knows one of the call's arguments makes of it."""
+    for integration in INTEGRATIONS:
+        if (stand_in := integration.stand_in(call, notes)) is not None:
+            return stand_in
+    return None
+
+
 def opaque_of(callee: object) -> Opaque | None:
     """What the first integration that knows the module or function says of it."""
     for integration in INTEGRATIONS:

@@ -14,7 +14,15 @@ from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks, tracing
 from leanops._convert.capture.allow_list import TOO_LONG
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
-from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, UnexpectedResult, Unfusable, unwrapping
+from leanops._convert.capture.integration import (
+    INTEGRATIONS,
+    Call,
+    StandIn,
+    UnexpectedResult,
+    Unfusable,
+    stand_in_for,
+    unwrapping,
+)
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.log import Reporter, Summary, listener
 from leanops._convert.padding import skipping
@@ -107,11 +115,7 @@ class Capture:
         if self.sits_out(block, args):
             return stock(block, *args, **kwargs)
         given = (stock, block, args, kwargs)
-        for integration in INTEGRATIONS:
-            if (stand_in := integration.stand_in(given, self._notes)) is not None:
-                break
-        else:
-            stand_in = None
+        stand_in = stand_in_for(given, self._notes)
         call = stand_in.call if isinstance(stand_in, StandIn) else given
         mode = (block.training, call is not given)
         checkpoint, is_recomputing = current_checkpoint()

@@ -21,7 +21,7 @@ from torch.nn import Module
 from leanops._convert.capture import fallbacks
 from leanops._convert.capture.allow_list import Refusal, is_trusted
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Fuser, Graph, captured, graphs_for
-from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, Unfusable
+from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, Unfusable, stand_in_for
 from leanops._convert.dropout.mode import Scope, is_exporting_onnx
 from leanops._convert.log import Reporter
 from leanops._torch import MissingFromTorch, modules
@@ -84,7 +84,7 @@ def record(given: Call, notes: dict[str, Any], report: Reporter) -> Any:
     is_jit, captures = torch.jit.is_tracing(), _context.captures
     if captures is None or not (is_jit or torch.compiler.is_exporting()) or is_exporting_onnx():
         return NotImplemented
-    stand_in = next(filter(None, (each.stand_in(given, notes) for each in INTEGRATIONS)), None)
+    stand_in = stand_in_for(given, notes)
     stock, block, args, kwargs = call = stand_in.call if isinstance(stand_in, StandIn) else given
     try:
         if isinstance(stand_in, Unfusable):
