@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.25)
 include(cmake/compiler.cmake)
-project(leanops VERSION 0.2.0 LANGUAGES CXX)
+project(leanops VERSION 0.3.0 LANGUAGES CXX)
 
 set(LEANOPS_WITH_CUDA AUTO CACHE STRING "Build the CUDA, cuDNN and cuBLAS back ends: AUTO, ON or OFF")
 option(LEANOPS_BUILD_TESTS "Build the C++ tests" OFF)
