@@ -1,4 +1,6 @@
-"""The docs' Python samples run as written. tests/consumer does the same for the C++ ones."""
+"""The docs' links resolve, and their Python samples run as written. tests/consumer runs the C++ ones."""
+
+import re
 
 import pytest
 
@@ -11,6 +13,28 @@ CASES = [
     for page in PAGES
     if (script := python_script(page))
 ]
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```$", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """GitHub's anchor for a heading is in lower case, without punctuation, and with hyphens for spaces."""
+    headings = re.findall(r"^#+ (.+)$", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_of(target))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_and_their_anchors_resolve(page):
+    links = re.findall(r"\]\((?!\w+://)([^)]+)\)", prose_of(page))
+    assert [link for link in links if not resolves(page, link)] == []
 
 
 @pytest.mark.parametrize("page", CASES)
