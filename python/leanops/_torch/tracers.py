@@ -3,8 +3,9 @@
 import builtins
 import contextvars
 import functools
+import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -83,6 +84,37 @@ def example_size(size: Any) -> int | None:
     return hint
 
 
+def formula_of(size: torch.SymInt) -> Hashable:
+    """The same for all sizes that the guards make equal."""
+    formula: Hashable = size.node.expr
+    return formula
+
+
+def own_symbol_of(size: torch.SymInt) -> Hashable:
+    """The symbol that an input's size began as, whatever the guards have made of it."""
+    symbol: Hashable = size.node._expr
+    return symbol
+
+
+def empty_in_order_of(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A dense tensor like x, whose dimensions lie in memory in the order of the example's."""
+    strides = [example_size(each) or 0 for each in x.stride()]
+    order = sorted(range(x.dim()), key=strides.__getitem__, reverse=True)
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
+
+
+@contextmanager
+def without_data(graph: Graph) -> Iterator[None]:
+    """Makes new tensors fake, as a captured graph's examples are. A call that fails on them logs nothing."""
+    with _fake_mode_of(graph), Overrides() as overrides:
+        overrides.set(logging.getLogger(fusion.FakeTensor.__module__), "disabled", True)
+        yield
+
+
+def _fake_mode_of(graph: Graph) -> Any:
+    return next(each.fake_mode for each in map(example_of, graph.nodes) if hasattr(each, "fake_mode"))
+
+
 def let_vary(tensor: Tensor, dims: Sequence[int]) -> None:
     """Has a capture take these sizes as symbols, for as long as the code allows."""
     for dim in dims:
@@ -98,7 +130,8 @@ class MarkedSymbols(Symbols):
     @contextmanager
     def chosen(self) -> Iterator[None]:
         """Surrounds the capture, inside the capture lock."""
-        with super().chosen(), Overrides() as overrides:
+        # The pass that adds assertions also has the graph read each size from the first input that seems to have it.
+        with super().chosen(), capturing.config.patch(do_not_emit_runtime_asserts=True), Overrides() as overrides:
             run = functools.partial(_run_for_any_kernel, capturing.utils.run_node)
             overrides.set_for_thread(capturing.utils, "run_node", run)
             yield
@@ -115,7 +148,7 @@ class SizeGuards:
     """What a capture has come to assume about the sizes of some of its tensors."""
 
     def __init__(self, graph: Graph, tensors: Sequence[Tensor]) -> None:
-        mode = next(each.fake_mode for each in map(example_of, graph.nodes) if hasattr(each, "fake_mode"))
+        mode = _fake_mode_of(graph)
         self._facts = mode.shape_env
         self._shapes = [mode.from_tensor(each, static_shapes=True).shape for each in tensors]
 

@@ -1,8 +1,10 @@
 """`leanops.fused_tracing`: traces and exports that hold the fused ops, and serve whatever the stock model's serve."""
 
 import copy
+import itertools
 import threading
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -94,6 +96,7 @@ def test_a_model_holds_the_fused_ops_and_takes_other_shapes(tracer, name, report
     assert ours(ops) >= {"linear", "bias_dropout_add_norm", "scaled_dot_product_attention"}
     assert name != "llama" or ours(ops) >= {"rotary", "gated", "norm"}
     assert not ops.keys() & {"aten::linear", "aten::addmm", "aten::layer_norm", "aten::rsqrt", "aten::gelu"}
+    assert "aten::broadcast_tensors" not in ops
     assert "WARNING" not in report()
     assert_serves_other_shapes(program, stock)
 
@@ -250,6 +253,53 @@ def test_beside_one_sample_an_input_may_be_a_batch_or_broadcast():
     for batch in 1, 3:
         inputs = torch.randn(3, 4, 8), torch.randn(batch, 4, 8)
         assert_same(program(*inputs), stock(*inputs))
+
+
+def attend(query, key, value):
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def heads(x):
+    return x.unflatten(-1, (2, 4)).transpose(1, 2)
+
+
+def with_rope(self, x, angles):
+    cos, sin = angles[:, None, :, :4].cos(), angles[:, None, :, :4].sin()
+    query, key = (y * cos + torch.cat([-y[..., 2:], y[..., :2]], -1) * sin for y in (heads(x), heads(self.linear(x))))
+    return attend(query, key, heads(x))
+
+
+# The code, and an op that it must keep.
+BROADCASTING = {
+    "a residual": (lambda self, x, y: y + F.gelu(self.linear(x)), "linear"),
+    "a residual before a norm": (lambda self, x, y: self.norm(y + F.dropout(self.linear(x), 0.2)), "linear"),
+    "a residual after dropout": (lambda self, x, y: y + F.dropout(x, 0.2), "bias_dropout_add"),
+    "a gate": (lambda self, x, y: F.silu(self.linear(x)) * y, "gated"),
+    "sizes": (lambda self, x, y: (x + y) / (x + y).size(0) + y.size(1) * x.size(0) + y.numel(), "linear"),
+    "attention": (lambda self, x, y: x + self.linear(attend(heads(x), heads(y), heads(y))), "linear"),
+    "angles": (with_rope, "rotary"),
+}
+
+
+@pytest.mark.parametrize("case", BROADCASTING)
+def test_sizes_that_are_equal_in_the_example_may_later_broadcast(case, report):
+    code, op = BROADCASTING[case]
+    converted = blocks(code)[1]
+    program, ops = fused("trace", converted, torch.randn(2, 5, 8), torch.randn(2, 5, 8), check_trace=False)
+    assert op in ours(ops)
+    assert "WARNING" not in report()
+    expected = recorded("trace", converted, torch.randn(2, 5, 8), torch.randn(2, 5, 8), check_trace=False)[0]
+    for shape in (3, 4), (1, 4), *([] if case == "angles" else [(3, 1), (1, 1)]):
+        for inputs in itertools.permutations([torch.randn(3, 4, 8), torch.randn(*shape, 8)]):
+            assert_same(*(results_of(each, {}, call=partial(each, *inputs)) for each in (program, expected)))
+
+
+def test_an_input_that_broadcasts_in_the_example_may_later_be_a_batch():
+    stock, converted = blocks(lambda self, x, y: x + y.reshape(y.size(0), -1).mean(1)[:, None, None])
+    program, ops = fused("trace", converted, torch.randn(2, 5, 8), torch.randn(1, 5, 8))
+    inputs = torch.randn(3, 4, 8), torch.randn(3, 4, 8)
+    assert "linear" in ours(ops)
+    assert_same(program(*inputs), stock(*inputs))
 
 
 def at_positions(self, x, weights):

@@ -30,6 +30,7 @@ from leanops._torch.observer import Frame, Owner
 from leanops._torch.tracers import (
     MarkedSymbols,
     SizeGuards,
+    empty_in_order_of,
     example_size,
     keeping_function_modes,
     let_vary,
@@ -100,7 +101,7 @@ def record(given: Call, notes: dict[str, Any], report: Reporter) -> Any:
         return NotImplemented
     report.fused(block, graph.summary)
     with Scope(None), keeping_function_modes():
-        output = graph.trace.run(stock, block, *inputs.for_any_batch((args, kwargs)))
+        output = graph.trace.run(stock, block, args, kwargs)
     return stand_in.finish(output) if isinstance(stand_in, StandIn) else output
 
 
@@ -119,11 +120,9 @@ class _Inputs:
         if is_jit and any(1 in shape[1:] for index, shape in enumerate(shapes) if index == 0 or len(shape) < 4):
             raise Refusal("an input has a length of 1 in the example")
         self.given_shapes: _Shapes = tuple(shapes)
-        self.samples: list[int] = []
-        """In a trace of one sample, the numbers of the tensors that may be batches."""
-        if is_jit and shapes[0][:1] == (1,):  # Dynamo would fix a batch of one, so it gets a size that is new.
-            batch = next(size for size in itertools.count(2) if all(size not in shape for shape in shapes))
-            self.samples = [index for index, shape in enumerate(shapes) if shape[:1] == (1,)]
+        if is_jit:  # Dynamo would fix a first size of 1, which may be a batch's.
+            unused = (size for size in itertools.count(2) if all(size not in shape for shape in shapes))
+            batch = shapes[0][0] if shapes[0] and shapes[0][0] > 1 else next(unused)
             shapes = [(batch, *shape[1:]) if shape[:1] == (1,) else shape for shape in shapes]
         self.shapes: _Shapes = tuple(shapes)
         self.varying: _Dims = frozenset(
@@ -137,21 +136,13 @@ class _Inputs:
         """Tensors without values, for Dynamo."""
         blanks = []
         for index, (x, shape) in enumerate(zip(self.tensors, shapes, strict=True)):
-            strides = [example_size(each) or 0 for each in x.stride()]
-            order = sorted(range(x.dim()), key=strides.__getitem__, reverse=True)
-            blanks.append(torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device))
+            blanks.append(empty_in_order_of(x, shape))
             let_vary(blanks[-1], [dim for owner, dim in varying if owner == index])
         return blanks
 
     def replaced(self, call: Call, others: Sequence[Tensor]) -> Any:
         """The call, with another tensor for each."""
         return *call[:2], *_replaced(call[2:], dict(zip(map(id, self.tensors), others, strict=True)))
-
-    def for_any_batch(self, arguments: Any) -> Any:
-        """Beside one sample, a first dimension of 1 may be the batch or may broadcast. Expanded, it is the batch."""
-        samples = [self.tensors[index] for index in self.samples]
-        expanded = {id(x): x.expand(samples[0].size(0), *[-1] * (x.dim() - 1)) for x in samples[1:]}
-        return _replaced(arguments, expanded)
 
 
 def _in_tuples(tree: object) -> list[Tensor]:
@@ -197,7 +188,7 @@ def _capture(call: Call, inputs: _Inputs, varying: _Dims, is_jit: bool) -> _Reco
     from leanops._convert.patterns.other_sizes import are_alike  # Only a program that captures needs the patterns.
 
     blanks = inputs.blanks(inputs.shapes, varying)
-    fuser = _PublicFuser(call[1], blanks, inputs.samples, is_jit)
+    fuser = _PublicFuser(call[1], blanks, is_jit)
     made = captured(Tracer(), fuser, inputs.replaced(call, blanks), MarkedSymbols())
     if fuser.widths:  # Patterns need those as numbers.
         if any(_outline_for(call, inputs, shapes) is not None for shapes in _wider(inputs.shapes, fuser.widths)):
@@ -205,7 +196,8 @@ def _capture(call: Call, inputs: _Inputs, varying: _Dims, is_jit: bool) -> _Reco
         return _capture(call, inputs, varying.difference(fuser.widths), is_jit)
     if not isinstance(made, Graph):
         return made
-    if inputs.samples and not are_alike(fuser.outline, _outline_for(call, inputs, inputs.given_shapes)):
+    given = inputs.given_shapes
+    if given != inputs.shapes and not are_alike(fuser.outline, _outline_for(call, inputs, given)):
         return Failure("it treats a batch of one apart")
     return _Recordable(made, fuser.sizes)
 
@@ -246,9 +238,9 @@ class _PublicFuser(Fuser):
     sizes: SizeGuards
     outline: object
 
-    def __init__(self, block: Module, blanks: list[Tensor], samples: list[int], is_jit: bool) -> None:
+    def __init__(self, block: Module, blanks: list[Tensor], is_jit: bool) -> None:
         super().__init__()
-        self._blanks, self._samples, self._is_jit = blanks, [blanks[index] for index in samples], is_jit
+        self._blanks, self._is_jit = blanks, is_jit
         attributes = (each for module in block.modules() for each in vars(module).values())
         self._known = set(map(id, (*blanks, *block.parameters(), *block.buffers(), *attributes)))
         self.widths: dict[tuple[int, int], int] = {}
@@ -271,7 +263,7 @@ class _PublicFuser(Fuser):
             self._refuse(frame, f"it asks {value.__name__}()")
 
     def edit(self, graph: fx.Graph, inputs: Sequence[object]) -> Wrapper:
-        from leanops._convert.patterns import other_sizes, public_ops
+        from leanops._convert.patterns import broadcasts, other_sizes, public_ops
 
         self.check_graph(graph, inputs)
         self.sizes = SizeGuards(graph, self._blanks)
@@ -280,12 +272,16 @@ class _PublicFuser(Fuser):
             self._refuse(None, "its graph would hold for one batch size or length alone")
         if self._is_jit:
             self._check_sizes(public_ops.table_lengths(graph))
-            self._check_ones(graph, inputs)
+            if other_sizes.may_squeeze_a_symbol(graph):
+                self._refuse(None, "it squeezes a dimension whose size varies")
         if reason := public_ops.fallback_reason(graph):
             self._refuse(None, reason)
+        probes = broadcasts.Probes(graph) if self._is_jit else None
         self.summary = public_ops.fuse(graph)
         if not self.summary.fused:
             raise Refusal(NOTHING_TO_FUSE)
+        if probes:
+            probes.mend()
         return lambda function: function
 
     def _check_sizes(self, limits: set[int]) -> None:
@@ -298,16 +294,6 @@ class _PublicFuser(Fuser):
         self.widths = dict.fromkeys(self.sizes.fixed(), 2) | dict.fromkeys(widths, _MORE_THAN_A_HEAD)
         if self.widths:
             self._refuse(None, "it needs another capture")
-
-    def _check_ones(self, graph: fx.Graph, inputs: Sequence[object]) -> None:
-        from leanops._convert.patterns import other_sizes
-
-        if other_sizes.may_squeeze_a_symbol(graph):
-            self._refuse(None, "it squeezes a dimension whose size varies")
-        nodes = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
-        others = [nodes[id(x)] for x in self._samples[1:] if id(x) in nodes]
-        if others and other_sizes.mixes_samples(graph, nodes.get(id(self._samples[0])), others, len(self._samples[0])):
-            self._refuse(None, "an example of one sample does not show which of its inputs are batches")
 
 
 def _may_be_width(x: Tensor, dim: int) -> bool:

@@ -1,6 +1,5 @@
 """What a captured graph assumes of sizes with no guard to show it, since Dynamo takes a symbol never to be 1."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch.fx.node import map_arg
 from leanops._convert.patterns.ir.nodes import first, named, operand
 from leanops._convert.patterns.ir.tensors import is_tensor, shape_of
 from leanops._torch.graphs import example_of
-from leanops._torch.tracers import example_size
 
 Outline = list[tuple[Any, ...]]
 """Each call that gives tensors, with its tensors and its constant arguments."""
@@ -47,25 +45,6 @@ def may_squeeze_a_symbol(graph: Graph) -> bool:
             dims = [given, *node.args[2:]] if isinstance(given, int | Node) else given
             if any(isinstance(dim, Node) or isinstance(shape[dim], torch.SymInt) for dim in dims):
                 return True
-    return False
-
-
-def mixes_samples(graph: Graph, batch: Node | None, others: Collection[Node], size: int) -> bool:
-    """Whether the others lose their first dimension, of this size, by the time that they meet the batch.
-
-    If they do not, a copy of one for each sample has the effect that broadcasting it would have.
-    """
-    apart, met = set(others), {batch}
-    for node in graph.nodes:
-        operands = node.all_input_nodes
-        if not (results := _tensors_of(node)) or node.op == "placeholder":
-            continue
-        if not apart.isdisjoint(operands) and any(not x.dim() or example_size(x.size(0)) != size for x in results):
-            return True
-        if not met.isdisjoint(operands):
-            met.add(node)
-        elif not apart.isdisjoint(operands):
-            apart.add(node)
     return False
 
 

@@ -41,7 +41,7 @@ from leanops._torch.graphs import example_of, set_example
 from leanops._torch.modes import switches_mode
 
 _WITHOUT_PUBLIC_OP = (find_decomposed_attention, find_losses, join_head_norms, fuse_qkv, join_gate_halves)
-_TRACEABLE_ARITHMETIC = ("size", "getitem", "add", "sub", "mul", "floordiv")
+_TRACEABLE_ARITHMETIC = ("size", "numel", "getitem", "add", "sub", "mul", "floordiv")
 """In a trace a size is a tensor, on which other calls might give a constant."""
 
 

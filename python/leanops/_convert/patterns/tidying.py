@@ -12,7 +12,16 @@ from torch.nn import functional as F
 
 from leanops._convert.patterns.ir import effects, memory
 from leanops._convert.patterns.ir.nodes import call, first, name_of, named, only_user, replace, rewrite
-from leanops._convert.patterns.ir.tensors import before_upcast, dtype_of, is_cast, is_float, is_tensor, same, shape_of
+from leanops._convert.patterns.ir.tensors import (
+    before_upcast,
+    dtype_of,
+    give_same_size,
+    is_cast,
+    is_float,
+    is_tensor,
+    same,
+    shape_of,
+)
 from leanops._ops.front import ops
 from leanops._torch.graphs import constant_of, example_of
 
@@ -65,7 +74,7 @@ def _read_sizes_from_inputs(graph: Graph) -> None:
     sizes = [node for node in graph.nodes if node.op == "placeholder" and isinstance(example_of(node), torch.SymInt)]
     for node in named(graph, "size", "getitem") if sizes else ():
         size = example_of(node)
-        if isinstance(size, torch.SymInt) and (given := [each for each in sizes if same([example_of(each)], [size])]):
+        if isinstance(size, torch.SymInt) and (given := [each for each in sizes if give_same_size(each, node)]):
             replace(node, given[0])
 
 

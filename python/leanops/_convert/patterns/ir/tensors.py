@@ -52,6 +52,17 @@ def same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(sizes) == len(others) and all(is_always(a == b) for a, b in zip(sizes, others, strict=True))
 
 
+def note_probed_sizes(node: Node, sizes: tuple[int, ...]) -> None:
+    """Keeps the size that the node gives in each of the probes of `broadcasts`."""
+    node.meta["probed_sizes"] = sizes
+
+
+def give_same_size(node: Node, other: Node) -> bool:
+    """Whether the two give one size in every call of the graph, and of a trace of it."""
+    is_same = same([example_of(node)], [example_of(other)])
+    return is_same and node.meta.get("probed_sizes") == other.meta.get("probed_sizes")
+
+
 def is_contiguous(node: Node, order: Sequence[int] | None = None) -> bool:
     """Whether stock's tensor is contiguous in every call of the graph, with its dimensions in this order."""
     value, step = example_of(node).permute(order) if order else example_of(node), 1
