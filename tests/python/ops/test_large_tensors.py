@@ -175,6 +175,8 @@ def test_the_loss_reaches_the_last_rows(shape):
 
     upstream = x[:, 0].float()
     whole = step(loss(target), [x], [upstream])
-    for rows in windows(x.shape):
+    for window in windows(x.shape):
+        # The order of a row's sum follows its place in a cache line, which repeats every 64 rows.
+        rows = slice(window.start // 64 * 64, window.stop)
         assert_identical([result[rows] for result in whole], step(loss(target[rows]), [x[rows]], [upstream[rows]]))
     assert_rounds_from(leanops.cross_entropy(x, target), whole[0].double().mean())
