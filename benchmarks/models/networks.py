@@ -39,10 +39,10 @@ class Network:
 
     @property
     def imports(self) -> list[str]:
-        """The slow imports that building it needs."""
+        """The slow imports that building it needs, but for PEFT, which may load bitsandbytes and so start CUDA."""
         package = self.model_type.replace("-", "_").removesuffix("_text")
         modules = ["transformers.models.auto.modeling_auto", f"transformers.models.{package}.modeling_{package}"]
-        return [] if self.head == LAYERS else modules + ["peft"] * (self.lora_dropout is not None)
+        return [] if self.head == LAYERS else modules
 
     def changed(self, **settings: object) -> "Network":
         """The same with other settings."""
