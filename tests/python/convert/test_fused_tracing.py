@@ -22,8 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "igno
 each_tracer = pytest.mark.parametrize("tracer", ["trace", "export"])
 
 
-def decoder(family):
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 24, "head_dim": 8, "num_hidden_layers": 2}
+def decoder(family, **others):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 24, "head_dim": 8, "num_hidden_layers": 2} | others
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     return lambda p: transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **sizes, **heads, attention_dropout=p)
@@ -31,6 +31,7 @@ def decoder(family):
 
 
 ROWS = MODELS | {name: Model(name, decoder(name), text) for name in ("llama", "qwen3", "phi")}
+ROWS["gpt_neox"] = Model("gpt_neox", decoder("gpt_neox", hidden_size=64, head_dim=16), text)
 
 
 class Positional(nn.Module):
@@ -110,7 +111,7 @@ def test_a_model_without_a_mask_takes_other_shapes(tracer, name):
     assert_serves_other_shapes(program, stock)
 
 
-@pytest.mark.parametrize("name", ["bert", "phi"])
+@pytest.mark.parametrize("name", ["bert", "phi", "gpt_neox"])
 def test_a_trace_of_one_sample_takes_any_batch(name):
     stock, converted = pair(name)
     program, ops = fused("trace", converted, *stock.inputs(1, WIDTH), check_trace=False)
@@ -240,6 +241,11 @@ def test_a_block_is_fused_only_if_it_serves_the_shapes_of_the_stock_trace(case, 
         assert_same(program(x), stock(x))
 
 
+def test_a_sum_that_is_an_inputs_size_is_not_computed():
+    _, converted = blocks(lambda self, x: x + self.table[: x.size(1) + 0])
+    assert fused("trace", converted, torch.randn(2, 5, 8))[1]["aten::add"] == 1
+
+
 def test_a_trace_of_one_token_takes_other_lengths():
     stock, converted = blocks()
     program, x = fused("trace", converted, torch.randn(2, 1, 8))[0], torch.randn(3, 4, 8)
@@ -312,6 +318,7 @@ UNGUARDED = {
     "a constant for one sample": (lambda self, x: x * (2 if len(x) > 1 else 3), 1, None),
     "an operand for one sample": (lambda self, x: x + (self.norm.bias, self.table[0])[len(x) > 1], 1, None),
     "a squeezed batch": (lambda self, x: x + x.squeeze(0).size(0), 2, None),
+    "a slice of two": (lambda self, x: x / x[:2].size(0) + x[-2:].size(0), 3, None),
     "a sum over what broadcasts": (lambda self, x, y: x + y.sum(0), 1, lambda _, length: (1, length, 8)),
     "a further sample": (lambda self, x, y: torch.cat([x, y]), 1, lambda _, length: (1, length, 8)),
     "a length where a width may be": (at_positions, 2, lambda batch, length: (batch, length)),

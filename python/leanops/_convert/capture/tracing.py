@@ -274,6 +274,8 @@ class _PublicFuser(Fuser):
             self._check_sizes(public_ops.table_lengths(graph))
             if other_sizes.may_squeeze_a_symbol(graph):
                 self._refuse(None, "it squeezes a dimension whose size varies")
+            if other_sizes.may_fix_a_slice(graph):
+                self._refuse(None, "it takes two entries of a dimension that may have one")
         if reason := public_ops.fallback_reason(graph):
             self._refuse(None, reason)
         probes = broadcasts.Probes(graph) if self._is_jit else None
@@ -289,8 +291,8 @@ class _PublicFuser(Fuser):
         restricted = self.sizes.restricted(limits)
         # Slicing by another input's width, as partial RoPE does, only restricts that.
         widths = {(index, dim) for index, dim in restricted if index and _may_be_width(self._blanks[index], dim)}
-        if guards := [guard for place, guard in restricted.items() if place not in widths]:
-            self._refuse(None, f"its graph would hold only for sizes that meet {guards[0]}")
+        if restricted and not widths:  # Once a width is a number, its guards on other sizes may go too.
+            self._refuse(None, f"its graph would hold only for sizes that meet {next(iter(restricted.values()))}")
         self.widths = dict.fromkeys(self.sizes.fixed(), 2) | dict.fromkeys(widths, _MORE_THAN_A_HEAD)
         if self.widths:
             self._refuse(None, "it needs another capture")

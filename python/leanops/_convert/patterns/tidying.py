@@ -72,7 +72,7 @@ def _fold_fixed_rates(graph: Graph) -> None:
 def _read_sizes_from_inputs(graph: Graph) -> None:
     """Asking an intermediate for its size would keep it in the graph."""
     sizes = [node for node in graph.nodes if node.op == "placeholder" and isinstance(example_of(node), torch.SymInt)]
-    for node in named(graph, "size", "getitem") if sizes else ():
+    for node in named(graph, "size", "getitem", "add", "sub", "mul", "floordiv") if sizes else ():
         size = example_of(node)
         if isinstance(size, torch.SymInt) and (given := [each for each in sizes if give_same_size(each, node)]):
             replace(node, given[0])
