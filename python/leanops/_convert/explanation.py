@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from leanops._convert import methods, rules
 from leanops._convert.capture import blocks
-from leanops._convert.capture.fallbacks import tensors_in
+from leanops._convert.capture.arguments import tensors_in
 from leanops._convert.capture.runner import capture_of
 from leanops._convert.conversion import called_children
 from leanops._convert.dropout import unconverted_rng

@@ -9,32 +9,25 @@ import torch
 from torch import nn
 
 import leanops
-from architectures import assert_close, build
+from architectures import assert_close
 from language_models import fused_in, labelled, results
 from padded_batches import real_results, skipping_layers, text_batch
 from plans import nodes_behind
+from quantised_models import in_4_bits, qlora_model
 
 bnb = pytest.importorskip("bitsandbytes", reason="needs bitsandbytes")
-peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
 
 WIDTH = 64
 OWN = "4-bit GEMM"
 
 
-def quantised(layer, compute_dtype, **options):
-    sizes = layer.in_features, layer.out_features, layer.bias is not None
-    new = bnb.nn.Linear4bit(*sizes, compute_dtype, **{"quant_type": "nf4"} | options).to(layer.weight.dtype)
-    new.load_state_dict(layer.state_dict())
-    return new.to(layer.weight.device).requires_grad_(False)
-
-
 class Block(nn.Module):
     def __init__(self, device="cpu", dtype=torch.float32, compute_dtype=torch.float32, inner=192, **options):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH, device=device, dtype=dtype)
-        self.up = quantised(nn.Linear(WIDTH, inner, device=device, dtype=dtype), compute_dtype, **options)
-        self.down = quantised(nn.Linear(inner, WIDTH, False, device, dtype), compute_dtype, **options)
+        self.up = in_4_bits(nn.Linear(WIDTH, inner, device=device, dtype=dtype), compute_dtype, **options)
+        self.down = in_4_bits(nn.Linear(inner, WIDTH, False, device, dtype), compute_dtype, **options)
 
     def forward(self, x):
         return x + self.down(nn.functional.silu(self.up(self.norm(x))))
@@ -140,7 +133,7 @@ def test_weights_may_be_made_for_inference_or_loaded_before_backward():
 
 def requantise(model):
     torch.manual_seed(5)
-    model.down.weight = quantised(nn.Linear(192, WIDTH, False), torch.float32, quant_type="fp4").weight
+    model.down.weight = in_4_bits(nn.Linear(192, WIDTH, False), torch.float32, quant_type="fp4").weight
 
 
 CHANGES = {
@@ -171,20 +164,9 @@ def test_a_patch_of_its_gemm_takes_effect(monkeypatch):
 
 
 def qlora(device, is_upcast=False, dropout=0.0, **flags):
-    """Stock and converted. `is_upcast` has the norms and embeddings in float32, as PEFT's recipe does."""
+    """Stock and converted."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_key_value_heads": 2}
-    model = build("llama", "CausalLM", use_cache=False, **sizes).to(device, torch.bfloat16)
-    for parent in list(model.model.layers.modules()):
-        for name, child in parent.named_children():
-            if type(child) is nn.Linear:
-                setattr(parent, name, quantised(child, torch.bfloat16))
-    model.is_loaded_in_4bit = True
-    if is_upcast:
-        peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.enable_input_require_grads()
-    config = peft.LoraConfig(r=8, lora_dropout=dropout, target_modules="all-linear", init_lora_weights=False)
-    stock = peft.get_peft_model(model, config).train()
+    stock = qlora_model("4_bits", device, torch.bfloat16, dropout, is_upcast, use_cache=False, **sizes)
     return stock, leanops.convert(copy.deepcopy(stock), **flags)
 
 

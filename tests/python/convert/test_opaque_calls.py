@@ -20,8 +20,8 @@ from captured_blocks import assert_as_stock, is_fused, stack, with_step
 from language_models import fused_in, labelled, results
 from leanops._convert.integrations import quantised_layers
 from own_models import batch, warnings_in
+from quantised_models import QUANTISERS, in_4_bits, qlora_model
 
-peft = pytest.importorskip("peft")
 pytestmark = pytest.mark.slow
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "num_key_value_heads": 2, "use_cache": False}
@@ -43,45 +43,10 @@ def is_whole(model, inputs, kind="DecoderLayer"):
     return bool(kinds) and all(each.endswith(kind) for each in kinds)
 
 
-def by_bitsandbytes(layer, bits):
-    bnb = pytest.importorskip("bitsandbytes", reason="needs bitsandbytes")
-    sizes = layer.in_features, layer.out_features, layer.bias is not None
-    if bits == 4:
-        new = bnb.nn.Linear4bit(*sizes, compute_dtype=layer.weight.dtype, quant_type="nf4")
-    else:
-        new = bnb.nn.Linear8bitLt(*sizes, has_fp16_weights=False, threshold=6.0)
-    new.to(layer.weight.dtype).load_state_dict(layer.state_dict())
-    return new.to(layer.weight.device)
-
-
-def by_torchao(layer):
-    quantization = pytest.importorskip("torchao.quantization", reason="needs torchao")
-    layer.weight = nn.Parameter(quantization.to_nf4(layer.weight.detach(), 64, 64), requires_grad=False)
-    return layer
-
-
-QUANTISERS = {
-    "4_bits": lambda layer: by_bitsandbytes(layer, 4),
-    "8_bits": lambda layer: by_bitsandbytes(layer, 8),
-    "torchao": by_torchao,
-}
-
-
 def qlora(quantiser, device="cpu", dtype=torch.float32, **settings):
     """Stock and converted."""
-    models = []
-    for _ in range(2):
-        model = build("llama", "CausalLM", **WIDE | settings).to(device, dtype)
-        for parent in list(model.model.layers.modules()):
-            for name, child in parent.named_children():
-                if type(child) is nn.Linear:
-                    setattr(parent, name, QUANTISERS.get(quantiser, lambda layer: layer)(child))
-        model.enable_input_require_grads()  # Or the first layer needs a graph of its own.
-        model.is_loaded_in_4bit, model.is_loaded_in_8bit = quantiser == "4_bits", quantiser == "8_bits"
-        config = peft.LoraConfig(r=8, lora_dropout=0.2, target_modules="all-linear", init_lora_weights=False)
-        torch.manual_seed(1)
-        models.append(peft.get_peft_model(model, config).train())
-    return models[0], leanops.convert(models[1], portable=True)
+    stock, model = (qlora_model(quantiser, device, dtype, dropout=0.2, **WIDE | settings) for _ in range(2))
+    return stock, leanops.convert(model, portable=True)
 
 
 @pytest.mark.parametrize("quantiser", QUANTISERS)
@@ -175,7 +140,7 @@ def test_a_layer_that_gives_an_unexpected_result_runs_the_stock_code(is_checkpoi
 def test_attention_weights_before_an_unexpected_result_are_collected_once(caplog):
     stock = build("llama", "CausalLM", attn_implementation="eager", **WIDE)
     for layer in stock.model.layers:
-        layer.mlp.down_proj = by_bitsandbytes(layer.mlp.down_proj, 4)
+        layer.mlp.down_proj = in_4_bits(layer.mlp.down_proj, torch.float32)
     model, inputs = leanops.convert(copy.deepcopy(stock)), inputs_for(stock) | {"output_attentions": True}
     torch.testing.assert_close(model(**inputs).attentions, stock(**inputs).attentions, rtol=1e-4, atol=1e-4)
     assert any("the 4-bit linear layer should have given" in each for each in warnings_in(caplog))
@@ -187,7 +152,7 @@ def test_a_block_that_edits_a_buffer_before_an_unexpected_result_edits_it_once()
         def __init__(self):
             super().__init__()
             self.norm, self.calls = nn.LayerNorm(128), nn.Buffer(torch.zeros(()))
-            self.linear = by_bitsandbytes(nn.Linear(128, 128), 4)
+            self.linear = in_4_bits(nn.Linear(128, 128), torch.float32)
 
         def forward(self, x):
             return self.linear(self.norm(x) * self.calls.add_(1))

@@ -11,7 +11,7 @@ Other code could change what the rest of the block reads, after the guards have 
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,11 +19,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from leanops._convert import methods
+from leanops._convert.capture.arguments import leaves_of, tensors_in
 from leanops._convert.capture.integration import INTEGRATIONS, Call, Opaque, Result, Wrapper, opaque_of
 from leanops._torch import modules
 from leanops._torch.call_sites import CallSite, Finder, Untraceable, is_compiled_function, scope_of
 
 _NO_WRAPPER = Wrapper("forward", None)
+_OPENED = (tuple, dict)
+"""Another container, such as a mapping with a `to` method, reaches a callee as one object."""
 
 
 class Handling(NamedTuple):
@@ -124,7 +127,7 @@ def _call_module(site: CallSite, handling: Handling, changed: Callable[[], list[
 
     method, device = handling.wrapper
     if device is not None:
-        for each in _leaves(site.arguments()):
+        for each in leaves_of(site.arguments(), _OPENED):
             if each.device != device if isinstance(each, Tensor) else hasattr(each, "to"):
                 raise Untraceable(f"its {type(site.callee).__name__} moves an argument to {device}")
     if handling.opaque is None:
@@ -150,7 +153,7 @@ def _call_opaque(site: CallSite, opaque: Opaque, run: Callable[..., Any], change
         raise Untraceable(f"it calls its {opaque.name} in a way that leanops does not know") from error
     if memory.edits_an_input(site.nodes()):  # The stock code could not start again after an `UnexpectedResult`.
         raise Untraceable(f"it may edit an input or a buffer before its {opaque.name}")
-    tensors = [each for each in _leaves((args, kwargs)) if isinstance(each, Tensor)]
+    tensors = list(tensors_in((args, kwargs), _OPENED))
     four_bit = opaque.four_bit if opaque.four_bit and _is_left_by_autocast(opaque.four_bit.dtype, tensors[0]) else None
     call = OpaqueCall(opaque.name, run, opaque.predict, opaque.is_row_wise, opaque.may_draw, four_bit=four_bit)
     return site.as_one_node(call, functools.partial(_example_of, predicted, tensors, opaque.has_trained_weights))
@@ -182,18 +185,10 @@ def _call_compiled(site: CallSite, changed: Callable[[], list[object]]) -> Any:
     has_effects = any(effects.writes(node) or effects.draws(node) for node in site.nodes() if node not in before)
     if has_effects or not all(any(each.is_private(value) for each in INTEGRATIONS) for value in changed()):
         raise Untraceable("it calls a compiled function that may edit or draw, or that follows a write")
-    for each in _leaves(site.arguments()):
+    for each in leaves_of(site.arguments(), _OPENED):
         if any(integration.is_private(each) for integration in INTEGRATIONS):
             raise Untraceable(f"it hands a {type(each).__name__} to a compiled function")
     return site.as_one_node_like(OpaqueCall("compiled function", _call), traced)
-
-
-def _leaves(tree: object) -> Iterator[Any]:
-    if type(tree) is tuple or type(tree) is dict:
-        for each in tree.values() if type(tree) is dict else tree:
-            yield from _leaves(each)
-    else:
-        yield tree
 
 
 def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

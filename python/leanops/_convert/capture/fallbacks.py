@@ -1,23 +1,13 @@
 """Why a call of a block must run its stock code. These are asked only when no graph's guards hold."""
 
-from collections.abc import Iterator, Mapping
-
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from leanops._convert.capture.arguments import tensors_in
 from leanops._convert.capture.callees import handling_of
 from leanops._torch import capture, fusion
 from leanops._torch.dynamo import is_compiled
 from leanops._torch.modules import ORDINARY_TENSORS
-
-
-def tensors_in(tree: object) -> Iterator[Tensor]:
-    """Yields the tensors in a tree of lists, tuples and mappings."""
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for each in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from tensors_in(each)
 
 
 def for_this_call(block: nn.Module, inputs: object) -> str | None:

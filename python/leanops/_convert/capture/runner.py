@@ -13,6 +13,7 @@ from torch.nn import Module
 from leanops._convert import methods
 from leanops._convert.capture import blocks, checkpoints, fallbacks, tracing
 from leanops._convert.capture.allow_list import TOO_LONG
+from leanops._convert.capture.arguments import tensors_in
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Graph, Graphs, graphs_for
 from leanops._convert.capture.integration import (
     INTEGRATIONS,
@@ -240,7 +241,7 @@ class Capture:
 
 def _situation_of(inputs: object) -> object:
     """What an ordinary job changes, each time between a few values, and always at the cost of a graph."""
-    tensors = tuple((x.dtype, x.requires_grad, *(size == 1 for size in x.shape)) for x in fallbacks.tensors_in(inputs))
+    tensors = tuple((x.dtype, x.requires_grad, *(size == 1 for size in x.shape)) for x in tensors_in(inputs))
     autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, tensors
 

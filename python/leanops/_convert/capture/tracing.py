@@ -20,6 +20,7 @@ from torch.nn import Module
 
 from leanops._convert.capture import fallbacks
 from leanops._convert.capture.allow_list import Refusal, is_trusted
+from leanops._convert.capture.arguments import tensors_in
 from leanops._convert.capture.graphs import NOTHING_TO_FUSE, Failure, Fuser, Graph, captured, graphs_for
 from leanops._convert.capture.integration import INTEGRATIONS, Call, StandIn, Unfusable, stand_in_for
 from leanops._convert.dropout.mode import Scope, is_exporting_onnx
@@ -109,7 +110,7 @@ class _Inputs:
     """A call's tensors, with the shapes for their capture, and the dimensions that the recorded program lets vary."""
 
     def __init__(self, arguments: Any, is_jit: bool) -> None:
-        found = _in_tuples((arguments[0], tuple(arguments[1].values())))
+        found = tensors_in((arguments[0], *arguments[1].values()), only=(tuple,))
         self.tensors = list({id(each): each for each in found}.values())
         if not self.tensors or not all(each.is_cpu or each.is_cuda for each in self.tensors):
             raise Refusal("its inputs are not tensors on the CPU or a GPU")
@@ -143,12 +144,6 @@ class _Inputs:
     def replaced(self, call: Call, others: Sequence[Tensor]) -> Any:
         """The call, with another tensor for each."""
         return *call[:2], *_replaced(call[2:], dict(zip(map(id, self.tensors), others, strict=True)))
-
-
-def _in_tuples(tree: object) -> list[Tensor]:
-    if type(tree) is tuple:
-        return [x for each in tree for x in _in_tuples(each)]
-    return [tree] if isinstance(tree, Tensor) else []
 
 
 def _replaced(arguments: Any, by_id: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from leanops._convert import methods
-from leanops._convert.capture.fallbacks import tensors_in
+from leanops._convert.capture.arguments import tensors_in
 from leanops._convert.dropout import entrance, unconverted_rng
 from leanops._convert.dropout.condition import NEVER
 from leanops._convert.dropout.functions import ROUTED
