@@ -49,6 +49,16 @@ def set_example(node: Node, value: object) -> None:
     node.meta["example_value"] = value
 
 
+def set_probed_sizes(node: Node, sizes: tuple[int, ...]) -> None:
+    """Keeps the size that the node gives in each run of its graph with some inputs' sizes at 1."""
+    node.meta["leanops_probed_sizes"] = sizes
+
+
+def probed_sizes_of(node: Node) -> tuple[int, ...]:
+    """Empty unless the graph is for a trace, and has sizes that may broadcast."""
+    return tuple(node.meta.get("leanops_probed_sizes", ()))
+
+
 def sample_of(value: Any) -> Any:
     """A size, or a sequence of them, with large and distinct numbers for its symbols, so that no sizes coincide."""
     if isinstance(value, tuple | list):

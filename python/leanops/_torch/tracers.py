@@ -126,22 +126,36 @@ class MarkedSymbols(Symbols):
 
     def __init__(self) -> None:
         super().__init__((), fixes_rates=True)
+        self.has_fixed_slice = False
+        """Whether a size became a number only since a symbol is taken to be 2 or more, as that of `x[:2]` does."""
 
     @contextmanager
     def chosen(self) -> Iterator[None]:
         """Surrounds the capture, inside the capture lock."""
         # The pass that adds assertions also has the graph read each size from the first input that seems to have it.
         with super().chosen(), capturing.config.patch(do_not_emit_runtime_asserts=True), Overrides() as overrides:
-            run = functools.partial(_run_for_any_kernel, capturing.utils.run_node)
+            run = functools.partial(self._run, capturing.utils.run_node)
             overrides.set_for_thread(capturing.utils, "run_node", run)
             yield
 
+    def _run(self, run: Any, tracer: Any, node: Node, args: Any, *others: Any) -> Any:
+        # Attention asks about sizes to choose its kernel. The recorded op chooses anew in each call.
+        is_attention = "scaled_dot_product_attention" in str(node.target)
+        with tracer.shape_env.suppress_guards() if is_attention else nullcontext():
+            result = run(tracer, node, args, *others)
+        # The graph will lack a slice of which the code reads only the size.
+        if "getitem" in str(node.target) and isinstance(args[0], Tensor) and _may_take_two(args[1]):
+            self.has_fixed_slice |= _count_symbols(result) < _count_symbols(args[0])
+        return result
 
-def _run_for_any_kernel(run: Any, tracer: Any, node: Node, *others: Any) -> Any:
-    """Attention asks about sizes to choose its kernel. The recorded op chooses anew in each call."""
-    is_attention = "scaled_dot_product_attention" in str(node.target)
-    with tracer.shape_env.suppress_guards() if is_attention else nullcontext():
-        return run(tracer, node, *others)
+
+def _may_take_two(index: object) -> bool:
+    slices = [each for each in (index if isinstance(index, tuple) else [index]) if isinstance(each, slice)]
+    return any(type(end) is int and end == two for each in slices for end, two in ((each.start, -2), (each.stop, 2)))
+
+
+def _count_symbols(x: Tensor) -> int:
+    return sum(isinstance(size, torch.SymInt) and not size.node.expr.is_number for size in x.shape)
 
 
 class SizeGuards:

@@ -183,14 +183,16 @@ def _capture(call: Call, inputs: _Inputs, varying: _Dims, is_jit: bool) -> _Reco
     from leanops._convert.patterns.other_sizes import are_alike  # Only a program that captures needs the patterns.
 
     blanks = inputs.blanks(inputs.shapes, varying)
-    fuser = _PublicFuser(call[1], blanks, is_jit)
-    made = captured(Tracer(), fuser, inputs.replaced(call, blanks), MarkedSymbols())
+    fuser, symbols = _PublicFuser(call[1], blanks, is_jit), MarkedSymbols()
+    made = captured(Tracer(), fuser, inputs.replaced(call, blanks), symbols)
     if fuser.widths:  # Patterns need those as numbers.
         if any(_outline_for(call, inputs, shapes) is not None for shapes in _wider(inputs.shapes, fuser.widths)):
             return Failure("its graph would hold for one width alone, and its code takes others")
         return _capture(call, inputs, varying.difference(fuser.widths), is_jit)
     if not isinstance(made, Graph):
         return made
+    if is_jit and symbols.has_fixed_slice:
+        return Failure("it takes two entries of a dimension that may have one")
     given = inputs.given_shapes
     if given != inputs.shapes and not are_alike(fuser.outline, _outline_for(call, inputs, given)):
         return Failure("it treats a batch of one apart")
@@ -269,8 +271,6 @@ class _PublicFuser(Fuser):
             self._check_sizes(public_ops.table_lengths(graph))
             if other_sizes.may_squeeze_a_symbol(graph):
                 self._refuse(None, "it squeezes a dimension whose size varies")
-            if other_sizes.may_fix_a_slice(graph):
-                self._refuse(None, "it takes two entries of a dimension that may have one")
         if reason := public_ops.fallback_reason(graph):
             self._refuse(None, reason)
         probes = broadcasts.Probes(graph) if self._is_jit else None

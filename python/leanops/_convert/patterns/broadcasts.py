@@ -18,8 +18,8 @@ import leanops
 from leanops._convert.capture.allow_list import Refusal
 from leanops._convert.patterns.ir import effects
 from leanops._convert.patterns.ir.nodes import name_of, named, operand
-from leanops._convert.patterns.ir.tensors import note_probed_sizes, shape_of
-from leanops._torch.graphs import example_of
+from leanops._convert.patterns.ir.tensors import shape_of
+from leanops._torch.graphs import example_of, set_probed_sizes
 from leanops._torch.tracers import empty_in_order_of, example_size, formula_of, own_symbol_of, without_data
 
 _Ones = frozenset[Hashable]
@@ -48,7 +48,7 @@ class Probes:
             raise Refusal("it cannot be tried at other sizes")
         for node in graph.nodes:
             if isinstance(example_of(node), torch.SymInt):
-                note_probed_sizes(node, tuple(values[node] for values in passed))
+                set_probed_sizes(node, tuple(values[node] for values in passed))
 
     def mend(self) -> None:
         """Has the calls of public ops broadcast where they must. Raises a refusal if that is not enough."""

@@ -8,9 +8,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from leanops._convert.patterns.ir.nodes import first, named, operand
-from leanops._convert.patterns.ir.tensors import is_tensor, same, shape_of
+from leanops._convert.patterns.ir.tensors import is_tensor, shape_of
 from leanops._torch.graphs import example_of
-from leanops._torch.tracers import example_size
 
 Outline = list[tuple[Any, ...]]
 """Each call that gives tensors, with its tensors and its constant arguments."""
@@ -47,20 +46,6 @@ def may_squeeze_a_symbol(graph: Graph) -> bool:
             if any(isinstance(dim, Node) or isinstance(shape[dim], torch.SymInt) for dim in dims):
                 return True
     return False
-
-
-def may_fix_a_slice(graph: Graph) -> bool:
-    """Whether a size is a number only because a symbol is taken to be 2 or more, as that of `x[:2]` is."""
-    for node in named(graph, "getitem"):
-        index = node.args[1] if isinstance(node.args[1], tuple) else [node.args[1]]
-        has_two = any(isinstance(each, slice) and (each.stop == 2 or each.start == -2) for each in index)
-        if has_two and is_tensor(node) and _count_symbols(node) < _count_symbols(first(node)):
-            return True
-    return False
-
-
-def _count_symbols(node: Node) -> int:
-    return sum(isinstance(size, torch.SymInt) and not same([size], [example_size(size)]) for size in shape_of(node))
 
 
 def _tensors_of(node: Node) -> list[Tensor]:

@@ -85,6 +85,7 @@ def fuse(graph: Graph) -> Summary:
     fused = lower(graph)
     for node in named(graph, "view", "reshape"):
         _without_sizes(node)
+    effects.remove_unused(graph)
     for node in named(graph, "contiguous"):
         is_plain = len(node.args) == 1 and not node.kwargs
         if is_plain and (_is_dense(first(node)) or (_any_strides_will_do(node) and effects.is_functional(graph))):

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from leanops._convert.patterns.ir.nodes import first, name_of
-from leanops._torch.graphs import example_of, is_always
+from leanops._torch.graphs import example_of, is_always, probed_sizes_of
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16", "double"}
@@ -52,15 +52,10 @@ def same(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return len(sizes) == len(others) and all(is_always(a == b) for a, b in zip(sizes, others, strict=True))
 
 
-def note_probed_sizes(node: Node, sizes: tuple[int, ...]) -> None:
-    """Keeps the size that the node gives in each of the probes of `broadcasts`."""
-    node.meta["probed_sizes"] = sizes
-
-
 def give_same_size(node: Node, other: Node) -> bool:
     """Whether the two give one size in every call of the graph, and of a trace of it."""
     is_same = same([example_of(node)], [example_of(other)])
-    return is_same and node.meta.get("probed_sizes") == other.meta.get("probed_sizes")
+    return is_same and probed_sizes_of(node) == probed_sizes_of(other)
 
 
 def is_contiguous(node: Node, order: Sequence[int] | None = None) -> bool:
