@@ -17,6 +17,7 @@ import rare_models
 from leanops._convert.dropout import audit
 from leanops._convert.state import state_of
 from make_fixtures import FIXTURES, saved
+from padded_batches import skipping_layers
 from programs import run_python
 from stored_models import ROWS, VARIANTS, converted, seeded_output
 
@@ -123,6 +124,8 @@ def test_converting_a_stored_model_again_gives_a_freshly_converted_one(stored, v
         ("0.2.0", "pre_norm", "portable"),
         ("0.2.0", "own", "sharded"),
         ("0.2.0", "llama", "plain"),
+        ("0.3.0", "gpt2", "sharded"),
+        ("0.3.0", "pre_norm", "subclass"),
     ],
 )
 def test_the_layers_of_a_stored_model_are_fused_with_the_same_masks(stored, variant):
@@ -168,8 +171,9 @@ print("transformers" in sys.modules)
 
 
 @pytest.mark.parametrize("variant", ["plain", "portable", "sharded"])
-def test_rules_joined_classes_audits_and_per_sample_draws_of_0_2_are_as_they_were(variant):
-    content, expected = torch.load(FIXTURES / "0.2.0" / "rare_models.pt")[variant]
+@pytest.mark.parametrize("release", ["0.2.0", "0.3.0"])
+def test_rules_joined_classes_audits_and_per_sample_draws_are_as_they_were(release, variant):
+    content, expected = torch.load(FIXTURES / release / "rare_models.pt")[variant]
     model = pickle.loads(content)
     assert (getattr(state_of(model), "audit", None) is not None) == (variant == "sharded")
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
@@ -179,6 +183,16 @@ def test_rules_joined_classes_audits_and_per_sample_draws_of_0_2_are_as_they_wer
         rare_models.OwnResidual,
         leanops.nn.Dropout,
     ]
+
+
+@pytest.mark.slow
+def test_a_stored_model_keeps_both_flags_and_gives_the_stock_loss():
+    content, inputs, loss = torch.load(FIXTURES / "0.3.0" / "model_with_flags.pt")
+    model = with_kernel_wrappers(pickle.loads(content))
+    output = model(**inputs)
+    assert_close(output.loss, loss)
+    assert output.logits.deferred.value is None
+    assert skipping_layers(model, inputs) == model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize("variant", ["plain", "portable", "sharded"])

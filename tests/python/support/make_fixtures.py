@@ -213,6 +213,17 @@ def write_rare_models(path):
     torch.save({name: (pickle.dumps(model), rare_models.seeded_output(model)) for name, model in models.items()}, path)
 
 
+def write_model_with_flags(path):
+    """The pickle of a decoder with both flags, a ragged batch, and the stock model's loss on it."""
+    torch.manual_seed(0)
+    model = stored_models.further_rows()["llama"].stock(0.0, dtype=torch.float32)
+    model.config.use_cache = False
+    tokens, is_real = torch.randint(model.config.vocab_size, (3, 9)), torch.arange(9) < torch.tensor([[9], [2], [5]])
+    inputs = {"input_ids": tokens, "attention_mask": is_real.long(), "labels": tokens.where(is_real, -100)}
+    loss = model(**inputs).loss.detach()
+    torch.save((pickle.dumps(leanops.convert(model, skip_padding=True, lazy_logits=True)), inputs, loss), path)
+
+
 # What each release added, by the first file that a writer makes.
 RELEASES = {
     "0.1.0": {
@@ -226,6 +237,9 @@ RELEASES = {
         "exported.pt2": lambda path: write_programs(path, TransformerOps, scripted=True),
     },
     "0.3.0": {
+        "converted_models.tar.xz": write_converted_models,
+        "rare_models.pt": write_rare_models,
+        "model_with_flags.pt": write_model_with_flags,
         "exported.pt2": lambda path: write_programs(path, RaggedOps, scripted=True),
         "fused_traced.pt": write_fused_programs,
     },

@@ -1,4 +1,4 @@
-"""A model with each of the rarer things that a pickle of 0.2.0 can name. Stored pickles name these classes."""
+"""A model with each of the rarer things that a pickle can name. Stored pickles name these classes."""
 
 import torch
 from torch import nn

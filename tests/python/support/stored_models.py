@@ -22,6 +22,8 @@ ROWS = {
     ),
     # Captured blocks, torch's layers, routed functions, and a routed loss.
     "0.2.0": ("gpt2", "pre_norm", "own", "llama"),
+    # The same, as stock classes with settings.
+    "0.3.0": ("gpt2", "pre_norm", "own", "llama"),
 }
 VARIANTS = ("plain", "portable", "sharded", "subclass")
 SUBCLASSED = {
