@@ -68,7 +68,7 @@ class Explanation:
     def __repr__(self) -> str:
         sections = {
             "Fused": self.fused,
-            "Dropout and attention by leanops": self.routed,
+            "Other dropout and attention by leanops": self.routed,
             "Stock": self.stock,
             "Random ops that are not leanops'": self.random,
             **({"Padding": self.padding} if self.padding else {}),
