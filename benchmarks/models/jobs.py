@@ -178,12 +178,12 @@ def _is_bound_by_kernels(job: Job) -> bool:
     return job.device == "cuda" and not any(word in job.name for word in small)
 
 
-# Where it can, the hand-tuned peer replays CUDA graphs. They fail under checkpointing, and `sft` has no use for them.
+# The hand-tuned peer replays CUDA graphs, but `sft` has no use for them. Under checkpointing, those of blocks fail.
 WHOLE, BLOCKS, NO_GRAPHS = "compile_graphs", "compile_blocks_graphs", "compile_blocks"
 PAIRS, CHATS = (Lengths(9, 3, 32), Lengths(77, 32, 256)), Lengths(180, 136, 1024)
 GLUE = ragged("model/glue", networks.BERT, 32, Lengths(39, 19, 128), gib=5, hand_tuned=WHOLE)
-LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2, CHATS, gib=8, hand_tuned=NO_GRAPHS)
-LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=BLOCKS)
+LORA = ragged("model/lora", replace(networks.LLAMA_LORA, checkpointing=True), 2, CHATS, gib=8, hand_tuned=WHOLE)
+LORA_SAVED = ragged("model/lora/saved", networks.LLAMA_LORA, 2, CHATS, gib=11, hand_tuned=WHOLE)
 QLORA = replace(LORA, name="model/qlora", network=replace(LORA.network, is_quantised=True))
 SFT = ragged("model/sft", networks.QWEN3, 8, Lengths(500, 400, 2048), gib=70, hand_tuned=NO_GRAPHS)
 EMBED = ragged("model/embed", replace(networks.BERT, head=networks.ENCODER), 128, *PAIRS, gib=20, hand_tuned=BLOCKS)
