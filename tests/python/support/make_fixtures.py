@@ -215,10 +215,12 @@ def write_rare_models(path):
 
 def write_model_with_flags(path):
     """The pickle of a decoder with both flags, a ragged batch, and the stock model's loss on it."""
+    from padded_batches import real_positions  # It needs transformers.
+
     torch.manual_seed(0)
     model = stored_models.further_rows()["llama"].stock(0.0, dtype=torch.float32)
     model.config.use_cache = False
-    tokens, is_real = torch.randint(model.config.vocab_size, (3, 9)), torch.arange(9) < torch.tensor([[9], [2], [5]])
+    tokens, is_real = torch.randint(model.config.vocab_size, (3, 9)), real_positions((9, 2, 5))
     inputs = {"input_ids": tokens, "attention_mask": is_real.long(), "labels": tokens.where(is_real, -100)}
     loss = model(**inputs).loss.detach()
     torch.save((pickle.dumps(leanops.convert(model, skip_padding=True, lazy_logits=True)), inputs, loss), path)

@@ -142,17 +142,14 @@ class _Inputs:
         return blanks
 
     def replaced(self, call: Call, others: Sequence[Tensor]) -> Any:
-        """The call, with another tensor for each."""
-        return *call[:2], *_replaced(call[2:], dict(zip(map(id, self.tensors), others, strict=True)))
+        """The call with another tensor for each. It looks into tuples alone, as the block may edit other containers."""
+        stock, block, args, kwargs = call
+        by_id = dict(zip(map(id, self.tensors), others, strict=True))
 
+        def swapped(tree: Any) -> Any:
+            return tuple(map(swapped, tree)) if type(tree) is tuple else by_id.get(id(tree), tree)
 
-def _replaced(arguments: Any, by_id: dict[int, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Takes args and kwargs. It looks into tuples alone, since the block may edit any other container."""
-
-    def replaced(tree: Any) -> Any:
-        return tuple(map(replaced, tree)) if type(tree) is tuple else by_id.get(id(tree), tree)
-
-    return replaced(arguments[0]), {name: replaced(each) for name, each in arguments[1].items()}
+        return stock, block, swapped(args), {name: swapped(each) for name, each in kwargs.items()}
 
 
 def _find_or_capture(call: Call, is_jit: bool, known: dict[object, _Captures]) -> tuple[_Inputs, _Recordable]:
