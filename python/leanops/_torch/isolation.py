@@ -1,6 +1,7 @@
 """Keeps a capture from showing in the rest of the process. The user has not asked for Dynamo, nor for its changes."""
 
 import functools
+import inspect
 import logging
 import os
 import random
@@ -99,7 +100,14 @@ def leaving_no_trace() -> Iterator[None]:
         if not torch.cuda.is_initialized():
             _spare_cuda(overrides)
         _silence(overrides)
+        overrides.callback(forget_inspected_classes)
         yield
+
+
+def forget_inspected_classes() -> None:
+    """In Python 3.12.0 to 3.12.3, `inspect.getattr_static` keeps an object's class alive, and all that it refers to."""
+    if cache := getattr(inspect, "_shadowed_dict_from_mro_tuple", None):
+        cache.cache_clear()
 
 
 def _spare_generators(overrides: Overrides) -> None:

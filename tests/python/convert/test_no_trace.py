@@ -124,14 +124,16 @@ def test_a_block_that_asks_for_a_missing_attribute_is_freed_with_its_input():
     assert [each() for each in alive] == [None] * 3
 
 
-def test_a_model_is_freed_although_its_class_refers_to_it():
+@pytest.mark.parametrize("is_called", [False, True])
+def test_a_model_is_freed_although_its_class_refers_to_it(is_called):
     def build():
         class Local(nn.Linear):
             def forward(self, x):
-                return F.gelu(super().forward(x)) * (2 if self is model else 3)
+                return F.gelu(super().forward(x)) * (2 if self is model else self.in_features)
 
         model = leanops.convert(Local(WIDTH, WIDTH))
-        assert is_fused(model, torch.randn(4, WIDTH))
+        if is_called:
+            assert is_fused(model, torch.randn(4, WIDTH))
         return [weakref.ref(each) for each in (Local, model, model.weight)]
 
     alive = build()

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from leanops._convert.dropout.condition import NEVER, DropoutCondition
 from leanops._convert.dropout.functions import ATTENTIONS, DROPOUTS, PER_SAMPLE, ROUTED
 from leanops._convert.methods import is_ours
+from leanops._torch.isolation import forget_inspected_classes
 from leanops._torch.modules import children_of
 
 _UNKNOWN = object()
@@ -91,6 +92,7 @@ class Scanner:
             except Exception as error:  # Even to ask an object for its class can run its author's code.
                 self._helpers.clear()  # One may be half read.
                 self._draws[module] = Draws({}, {f"anything, since reading its code raised {error!r}"}, set())
+            forget_inspected_classes()
         return self._draws[module]
 
 
