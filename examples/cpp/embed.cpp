@@ -1,7 +1,7 @@
 // Embeds texts with a converted all-MiniLM-L6-v2, from the file that trace_embedder.py writes.
 //
-// usage: embed MODEL DEVICE                 reads each text's token ids from a line, and prints its embedding on one
-//        embed MODEL DEVICE BATCH LENGTH    times the model on random tokens
+// usage: embed MODEL DEVICE                          reads a text's token ids from each line, and prints its embedding
+//        embed MODEL DEVICE BATCH LENGTH [OTHER...]  times the model on random tokens, and any others beside it
 
 #include <torch/script.h>
 
@@ -42,35 +42,43 @@ void print_embeddings(torch::jit::Module& model, const torch::Tensor& tokens) {
   }
 }
 
-void print_time(torch::jit::Module& model, const torch::Tensor& tokens) {
+/// The models take turns, so that a drift in the host's speed falls on all alike.
+void print_times(std::vector<torch::jit::Module>& models, const torch::Tensor& tokens) {
   using Clock = std::chrono::steady_clock;
+  constexpr size_t kCallsATurn = 5;
   const torch::Tensor is_real = tokens != kPadding;
-  // TorchScript optimises a model during its first calls.
-  for (int i = 0; i < 5; ++i) embed(model, tokens, is_real);
-  std::vector<std::chrono::duration<double, std::milli>> times;
-  for (const auto end = Clock::now() + std::chrono::seconds(2); times.size() < 5 || Clock::now() < end;) {
-    const auto start = Clock::now();
-    embed(model, tokens, is_real);
-    times.emplace_back(Clock::now() - start);
+  std::vector<std::vector<std::chrono::duration<double, std::milli>>> times(models.size());
+  const auto take_turns = [&] {
+    for (size_t i = 0; i < models.size() * kCallsATurn; ++i) {
+      const auto start = Clock::now();
+      embed(models[i / kCallsATurn], tokens, is_real);
+      times[i / kCallsATurn].emplace_back(Clock::now() - start);
+    }
+  };
+  take_turns();  // TorchScript optimises a model during its first calls.
+  for (auto& each : times) each.clear();
+  for (const auto end = Clock::now() + std::chrono::seconds(2); Clock::now() < end;) take_turns();
+  for (auto& each : times) {
+    std::sort(each.begin(), each.end());
+    std::cout << each[each.size() / 2].count() << " ms, the median of " << each.size() << " calls\n";
   }
-  std::sort(times.begin(), times.end());
-  std::cout << times[times.size() / 2].count() << " ms, the median of " << times.size() << " calls\n";
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 3 && argc != 5) {
-    std::cerr << "usage: embed MODEL DEVICE [BATCH LENGTH]\n";
+  if (argc != 3 && argc < 5) {
+    std::cerr << "usage: embed MODEL DEVICE [BATCH LENGTH [OTHER...]]\n";
     return 2;
   }
   const torch::Device device(argv[2]);
-  torch::jit::Module model = torch::jit::load(argv[1], device);
+  std::vector<torch::jit::Module> models{torch::jit::load(argv[1], device)};
+  for (int i = 5; i < argc; ++i) models.push_back(torch::jit::load(argv[i], device));
   const c10::InferenceMode inference;
   if (argc == 3) {
-    print_embeddings(model, read_tokens(std::cin).to(device));
+    print_embeddings(models[0], read_tokens(std::cin).to(device));
   } else {
-    print_time(model, torch::randint(1, 1000, {std::stoll(argv[3]), std::stoll(argv[4])}, torch::kLong).to(device));
+    print_times(models, torch::randint(1, 1000, {std::stoll(argv[3]), std::stoll(argv[4])}, torch::kLong).to(device));
   }
   return 0;
 } catch (const c10::Error& error) {

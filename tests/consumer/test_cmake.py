@@ -181,6 +181,8 @@ def test_the_embedder_gives_the_stock_models_embeddings(examples, device, tmp_pa
         actual = torch.tensor([list(map(float, line.split())) for line in printed.splitlines()])
         torch.testing.assert_close(actual, stock.encode(texts, convert_to_tensor=True), rtol=0, atol=tolerance)
     assert float(run(examples / "embed", path, device, "2", "8").split()[0]) > 0
+    first, second = run(examples / "embed", path, device, "2", "8", path).splitlines()
+    assert first.partition(" ms")[2] == second.partition(" ms")[2] != ""  # As many calls of each.
 
 
 def test_the_cpp_samples_of_the_docs_run(plain_libtorch, tmp_path):
