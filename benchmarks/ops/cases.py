@@ -209,6 +209,13 @@ def few_rows(width: int, batch: tuple[int, ...] = ()) -> list[Plan]:
     return [Plan("Few rows", settings, [Target(["eager"], TOTAL, 1)], floor=False)]
 
 
+def few_rows_of_a_head(width: int) -> list[Plan]:
+    """At the most rows the op waits for the GPU, to find the ignored ones, so only the host's clock can time it."""
+    (plan,) = few_rows(width)
+    by_the_wall_clock = replace(plan, section="Loss by the wall clock", settings=plan.settings[-1:], wall_clock=True)
+    return [replace(plan, settings=plan.settings[:-1]), by_the_wall_clock]
+
+
 def few_adapted(*out_widths: int) -> list[Plan]:
     """An adapter's kernels take at most half the time of the GEMMs that it is added to."""
     settings = on_gpu([(rows, width) for width in out_widths for rows in (128, 400, 1024)], ["bfloat16"])
@@ -341,7 +348,7 @@ CASES = [
     Case("rotary/few_rows", partial(workloads.rotary, group=4), few_rows(64, batch=(1, 32))),
     Case("attention/few_rows", gpu_attention, few_rows(64, batch=(1, 12))),
     Case("cross_entropy/few_rows", workloads.cross_entropy, few_rows(128256)),
-    Case("linear_cross_entropy/few_rows", workloads.linear_cross_entropy, few_rows(128256)),
+    Case("linear_cross_entropy/few_rows", workloads.linear_cross_entropy, few_rows_of_a_head(128256)),
     Case("lora_linear/2048/few_rows", partial(workloads.lora_linear, in_width=2048), few_adapted(2048, 8192)),
     Case("lora_linear/8192/few_rows", partial(workloads.lora_linear, in_width=8192), few_adapted(2048)),
     Case("dropout/small", dropout, small_call(within("eager", 1.1))),
