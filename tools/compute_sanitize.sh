@@ -15,7 +15,8 @@ for tool in ${SANITIZER_TOOLS:-memcheck racecheck initcheck}; do
     racecheck)
       # It loses track of launches from several host threads, and stops checking.
       left_out+=':*ManyThreads*'
-      # On Hopper it reports a hazard inside the kernel that cuBLAS picks for this head.
+      # On Hopper it reports a hazard inside the kernel that cuBLAS picks for this head, and crashes if told to skip that
+      # kernel. It does both with a plain torch.mm of the same shape.
       left_out+=':*capped_head*'
       ;;
     initcheck)
