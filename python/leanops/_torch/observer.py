@@ -50,6 +50,8 @@ class Owner(NamedTuple):
     value: Any
     """The object itself if it is an instance, class or Python module that Dynamo holds, else None."""
     is_tracked: bool
+    node: torch.fx.Node | None = None
+    """That of a tensor, in the graph so far."""
 
 
 class Observer(Protocol):
@@ -213,7 +215,8 @@ def _owner(variable: Any) -> Owner:
     variable, cls = variable.realize(), object
     with suppress(NotImplementedError):
         cls = variable.python_type()
-    return Owner(cls, vars(variable).get("value"), variable.source is not None)
+    node = variable.as_proxy().node if isinstance(variable, capturing.TensorVariable) else None
+    return Owner(cls, vars(variable).get("value"), variable.source is not None, node)
 
 
 def _root_of(source: str) -> str:

@@ -340,6 +340,31 @@ def test_a_trace_is_right_where_no_guard_on_a_size_would_tell(case):
         assert_same(program(*given), expected(*given))
 
 
+# The code, and whether the block is fused.
+WITH_A_MASK = {
+    "its size": (lambda self, x, mask: x / mask.size(2), False),
+    "its shape": (lambda self, x, mask: x + mask.sum((1, 2))[..., None] / mask.shape[-2], False),
+    "its count": (lambda self, x, mask: x / mask.numel(), False),
+    "the size of a product with it": (lambda self, x, mask: x / (mask * x[:, None, None, :, 0]).size(2), False),
+    "the size of a part": (lambda self, x, mask: x / mask.unbind(1)[0].size(1), False),
+    "a size that it is a factor of": (lambda self, x, mask: x / mask.flatten(1).size(1), False),
+    "the size of the scores": (lambda self, x, mask: x / (heads(x) @ heads(x).mT + mask).size(2), True),
+    "the size of another 1": (lambda self, x, mask: x / x[:, None].size(1) + mask.mean(), True),
+}
+
+
+@pytest.mark.parametrize("case", WITH_A_MASK)
+def test_a_mask_on_the_keys_may_later_be_one_on_each_query(case, report):
+    code, is_fused = WITH_A_MASK[case]
+    stock, converted = blocks(code)
+    program, ops = fused("trace", converted, torch.randn(2, 5, 8), torch.randn(2, 1, 1, 5))
+    for queries in 1, 4:
+        inputs = torch.randn(3, 4, 8), torch.randn(3, 1, queries, 4)
+        assert_same(program(*inputs), stock(*inputs))
+    assert bool(ours(ops)) == is_fused
+    assert is_fused or "reads a size that is 1 in the example" in report()
+
+
 def test_an_export_keeps_a_length_that_a_capture_would_fix():
     stock, converted = blocks(lambda self, x: x + x[:, x.size(1) - 1, None])
     program, x = fused("export", converted, torch.randn(2, 5, 8))[0], torch.randn(3, 9, 8)

@@ -41,6 +41,7 @@ from leanops._torch.tracers import (
 _Dims = frozenset[tuple[int, int]]
 """Some dimensions of a call's tensors, each as the number of the tensor and that of the dimension."""
 _Shapes = tuple[tuple[int, ...], ...]
+_SIZE_READS = ("shape", "size", "numel", "nelement")
 _MORE_THAN_A_HEAD = 16
 """Times the width of RoPE's cos and sin, however small a part of a head they cover."""
 
@@ -241,9 +242,13 @@ class _PublicFuser(Fuser):
         """The dimensions that seem to take only one size, each with a multiple that must fail. They end the capture."""
 
     def read_attribute(self, frame: Frame, owner: Owner, name: str) -> None:
+        from leanops._convert.patterns.other_sizes import may_follow_a_one
+
         super().read_attribute(frame, owner, name)
         if name == "requires_grad" and not is_trusted(frame):
             self._refuse(frame, "it reads requires_grad")
+        if self._is_jit and name in _SIZE_READS and owner.node and may_follow_a_one(owner.node):
+            self._refuse(frame, "it reads a size that is 1 in the example, and would keep that 1")
 
     def use(self, frame: Frame, value: object, home: str) -> bool:
         if isinstance(value, Tensor) and value.dim() and id(value) not in self._known:  # Its sizes would be fixed.

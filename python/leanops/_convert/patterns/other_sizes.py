@@ -48,6 +48,22 @@ def may_squeeze_a_symbol(graph: Graph) -> bool:
     return False
 
 
+def may_follow_a_one(node: Node) -> bool:
+    """Whether the tensor's sizes may follow an input's size of 1, as in a mask of `[batch, 1, 1, length]`."""
+    followers: set[Node] = set()
+    for each in node.graph.nodes:
+        sizes = [size for x in _tensors_of(each) for size in x.shape]
+        has_one = any(type(size) is int and size == 1 for size in sizes)
+        if each.op == "placeholder":  # Only the call's tensors have symbols. A weight's sizes stay.
+            follows = has_one and any(isinstance(size, torch.SymInt) for size in sizes)
+        else:  # Once a 1 has been broadcast, the size is another operand's.
+            sources = [source in followers for source in each.all_input_nodes if _tensors_of(source)]
+            follows = any(sources) and (has_one or all(sources))
+        if follows:
+            followers.add(each)
+    return node in followers
+
+
 def _tensors_of(node: Node) -> list[Tensor]:
     value = example_of(node)
     return [each for each in (value if isinstance(value, tuple | list) else [value]) if isinstance(each, Tensor)]
