@@ -45,14 +45,16 @@ void print_embeddings(torch::jit::Module& model, const torch::Tensor& tokens) {
 /// The models take turns, so that a drift in the host's speed falls on all alike.
 void print_times(std::vector<torch::jit::Module>& models, const torch::Tensor& tokens) {
   using Clock = std::chrono::steady_clock;
-  constexpr size_t kCallsATurn = 5;
+  constexpr int kCallsATurn = 5;
   const torch::Tensor is_real = tokens != kPadding;
   std::vector<std::vector<std::chrono::duration<double, std::milli>>> times(models.size());
   const auto take_turns = [&] {
-    for (size_t i = 0; i < models.size() * kCallsATurn; ++i) {
-      const auto start = Clock::now();
-      embed(models[i / kCallsATurn], tokens, is_real);
-      times[i / kCallsATurn].emplace_back(Clock::now() - start);
+    for (size_t i = 0; i < models.size(); ++i) {
+      for (int call = 0; call < kCallsATurn; ++call) {
+        const auto start = Clock::now();
+        embed(models[i], tokens, is_real);
+        times[i].emplace_back(Clock::now() - start);
+      }
     }
   };
   take_turns();  // TorchScript optimises a model during its first calls.
